@@ -1,0 +1,21 @@
+"""CIFAR-100 with ResNet-20 in 20 epochs instead of 150: the benchmark at a laptop's budget.
+
+    python launch/run.py --config=configs/cifar_cpu.py[:method=prototype]
+
+Takes under an hour on two CPU cores. docs/results.md has the measured accuracies.
+"""
+
+from ml_collections import ConfigDict
+
+from fscil_jax.config import Recipe
+
+
+def get_config(keys: str = "") -> ConfigDict:
+    return Recipe.parse(keys, backbone="resnet20").config(
+        {
+            "data": {"name": "cifar100"},
+            "protocol": {"base_classes": 60, "sessions": 8, "way": 5, "shot": 5},
+            "view": {"size": 32, "augment": "shift_flip", "normalisation": "cifar"},
+            "train": {"epochs": 20, "schedule": "cosine", "warmup_steps": 100},
+        }
+    )

@@ -1,0 +1,31 @@
+"""Few-shot class-incremental learning in JAX. docs/api.md lists the public surface."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from fscil_jax.errors import UserError
+    from fscil_jax.experiment import run
+    from fscil_jax.learner import Learner, load
+    from fscil_jax.scores.composition import composition_score
+
+__all__ = ["Learner", "UserError", "composition_score", "load", "run"]
+
+_HOMES = {
+    "Learner": "learner",
+    "UserError": "errors",
+    "composition_score": "scores.composition",
+    "load": "learner",
+    "run": "experiment",
+}
+
+
+def __getattr__(name: str) -> Any:
+    # Imported on first use, so that `fscil --help` and data workers do not wait for JAX.
+    if name not in _HOMES:
+        raise AttributeError(f"module 'fscil_jax' has no attribute {name!r}")
+    return getattr(import_module(f"fscil_jax.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

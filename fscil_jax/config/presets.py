@@ -1,0 +1,86 @@
+"""Defaults, and what the recipe keys `method`, `head`, `backbone` and `recipe` choose."""
+
+from dataclasses import dataclass, fields, replace
+from typing import Any
+
+from ml_collections import ConfigDict
+
+from fscil_jax.config.settings import default_fields
+from fscil_jax.errors import UserError, look_up, unknown
+
+
+def _pretrained(weights: str, *, normalisation: str = "imagenet", power: float) -> dict[str, Any]:
+    return {
+        "backbone": {"weights": weights, "frozen": True, "rate_factor": 0.1},
+        "view": {"size": 224, "augment": "none", "normalisation": normalisation},
+        "train": {"epochs": 0},
+        "comp": {"primitives": 16, "start": "data", "power": power},
+    }
+
+
+BACKBONES: dict[str, dict[str, Any]] = {
+    "convnet5": {"view": {"size": 32}},
+    "resnet12": {},
+    "resnet18": {},
+    "resnet20": {"view": {"size": 32}},
+}
+
+# Where the paper's text differs from the release.
+_PAPER = {
+    "primitives": 16,
+    "pooled_head": "cosine",
+    "pooled_scale": 16.0,
+    "pooled_power": 1.0,
+    "centre_pooled": False,
+    "scale": 16.0,
+    "learn_scale": False,
+    "sharpness": 64.0,
+    "power_in_reuse": True,
+    "session_trains_weights": False,
+    "session_sharpness": 64.0,
+}
+
+
+def defaults() -> ConfigDict:
+    """Every field at its default. Types are checked when the run starts, not on assignment."""
+    return ConfigDict(default_fields(), type_safe=False)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recipe:
+    """The keys after the colon in `--config=cifar.py:backbone=resnet12,recipe=paper`."""
+
+    backbone: str
+    method: str = "comp"
+    head: str | None = None
+    recipe: str = "release"
+
+    @classmethod
+    def parse(cls, keys: str, *, backbone: str) -> "Recipe":
+        """Read `key=value,...`, with the given default backbone."""
+        known, chosen = [field.name for field in fields(cls)], cls(backbone=backbone)
+        for pair in filter(None, keys.split(",")):
+            key, _, value = (part.strip() for part in pair.partition("="))
+            if key not in known:
+                raise UserError(f"{unknown('recipe key', key, known)} Set fields with --config.FIELD=VALUE.")
+            chosen = replace(chosen, **{key: value})
+        look_up("backbone", chosen.backbone, BACKBONES)
+        look_up("recipe", chosen.recipe, {"release": None, "paper": None})
+        return chosen
+
+    def config(self, *layers: dict[str, Any], row: dict[str, Any] | None = None, paper_weight: float = 2.0) -> ConfigDict:
+        """The defaults, then `layers`, then the backbone's settings, then the paper's if asked for.
+
+        Args:
+            layers: nested dicts of fields.
+            row: this benchmark's own settings for the backbone, replacing the general preset.
+            paper_weight: of the composition and reuse losses under `recipe=paper`.
+        """
+        config = defaults()
+        keys = {"method": self.method, "head": self.head, "backbone": {"name": self.backbone}}
+        for layer in (*layers, BACKBONES[self.backbone] if row is None else row, keys):
+            config.update(layer)
+        if self.recipe == "paper":
+            weights = ("composition_weight", "reuse_weight", "session_reuse_weight")
+            config.comp.update(_PAPER | dict.fromkeys(weights, paper_weight))
+        return config

@@ -1,0 +1,106 @@
+"""A config, read and checked once, as frozen objects."""
+
+import os
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+import pydantic
+from flax.traverse_util import flatten_dict
+from ml_collections import ConfigDict
+
+from fscil_jax.data.protocol import Protocol
+from fscil_jax.data.sources import Data
+from fscil_jax.data.views import View
+from fscil_jax.errors import UserError, look_up, unknown
+from fscil_jax.methods import REGISTRY, Head, Method
+from fscil_jax.methods.optimisers import Training
+from fscil_jax.options import Options, Seed
+
+T = TypeVar("T", bound=Options)
+
+# These say where and how fast, and change no result.
+_INCIDENTAL = {"name", "data.path", "data.shot_lists", "data.workers", "data.cache_mb", "train.watch"}
+
+
+class BackboneSettings(Options):
+    """`weights` is a hub name or a folder, and brings its own architecture."""
+
+    name: str = "resnet20"
+    weights: str | None = None
+    frozen: bool = False
+    rate_factor: pydantic.PositiveFloat = 1.0
+
+
+class Common(Options):
+    """The fields that every config has. Each method and head adds a section."""
+
+    name: str | None = None
+    method: str = "comp"
+    head: str | None = None
+    seed: Seed = 0
+    init_from: str | None = None
+    data: Data = Data()
+    protocol: Protocol = Protocol()
+    view: View = View()
+    backbone: BackboneSettings = BackboneSettings()
+    train: Training = Training()
+
+
+class Settings(Common):
+    chosen_method: Method = pydantic.Field(exclude=True)
+    chosen_head: Head = pydantic.Field(exclude=True)
+
+    @classmethod
+    def of(cls, config: ConfigDict | Mapping[str, Any]) -> "Settings":
+        fields = _plain(config)
+        sections = {name: _validated(kind, fields.pop(name, {}), name) for name, kind in REGISTRY.items()}
+        common = _validated(Common, fields)
+        methods = {name: part for name, part in sections.items() if isinstance(part, Method)}
+        heads = {name: part for name, part in sections.items() if isinstance(part, Head)}
+        method = look_up("method", common.method, methods)
+        head = common.head or method.default_head
+        if common.backbone.frozen and not (common.backbone.weights or common.init_from):
+            raise UserError(
+                f"backbone.frozen would leave {common.backbone.name} random. Choose a pretrained "
+                "backbone, or set backbone.frozen=False."
+            )
+        return cls(**dict(common) | {"head": head}, chosen_method=method, chosen_head=look_up("head", head, heads))
+
+    @property
+    def shot_seed(self) -> int:
+        return self.seed if self.protocol.seed is None else self.protocol.seed
+
+    def to_json(self) -> dict[str, Any]:
+        parts = {self.method: self.chosen_method, str(self.head): self.chosen_head}
+        return self.model_dump(mode="json") | {k: v.model_dump(mode="json") for k, v in parts.items()}
+
+    def differences(self, other: "Settings") -> dict[str, tuple[Any, Any]]:
+        """The fields that would change a result, with this value and the other's."""
+        ours, theirs = (flatten_dict(s.to_json(), sep=".") for s in (self, other))
+        shared = sorted(ours.keys() & theirs.keys() - _INCIDENTAL)
+        return {name: (ours[name], theirs[name]) for name in shared if ours[name] != theirs[name]}
+
+
+def field_names() -> list[str]:
+    return list(flatten_dict(default_fields(), sep="."))
+
+
+def default_fields() -> dict[str, Any]:
+    return Common().model_dump() | {name: kind().model_dump() for name, kind in REGISTRY.items()}
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, ConfigDict | Mapping):
+        return {key: _plain(item) for key, item in value.items()}
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def _validated(kind: type[T], fields: Any, *section: str) -> T:
+    try:
+        return kind.model_validate(fields)
+    except pydantic.ValidationError as error:
+        problem = error.errors()[0]
+        name = ".".join(map(str, (*section, *problem["loc"])))
+        if problem["type"] == "extra_forbidden":
+            raise unknown("config field", name, field_names()) from None
+        raise UserError(f"{name} cannot be {problem['input']!r}. {problem['msg']}.") from None

@@ -1,0 +1,76 @@
+"""Labelled images, whatever they are stored in."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Protocol
+
+import numpy as np
+from jaxtyping import Int
+from PIL import Image
+
+from fscil_jax.data import images
+from fscil_jax.data.rows import Rows
+
+
+class Source(Protocol):
+    def open(self, row: int) -> Image.Image: ...
+
+
+@dataclass(frozen=True)
+class Listed:
+    """Paths, PIL images or arrays, each decoded when asked for."""
+
+    items: Sequence[images.ImageLike]
+
+    def open(self, row: int) -> Image.Image:
+        return images.load(self.items[row])
+
+
+@dataclass(frozen=True)
+class Decoded:
+    """RGB pixels of one size, so that a whole batch is one look-up."""
+
+    pixels: np.ndarray | Rows
+    size: int
+    viewed: bool = False  # Already resized and cropped as for testing.
+
+    def open(self, row: int) -> Image.Image:
+        return Image.fromarray(self.pixels[np.array([row])][0])
+
+
+@dataclass(frozen=True, eq=False)
+class Examples:
+    """Some rows of a source. `ids` name the images the same way wherever the data is kept."""
+
+    source: Source
+    rows: Int[np.ndarray, " k"]
+    labels: Int[np.ndarray, " k"]
+    ids: np.ndarray
+
+    @classmethod
+    def of(cls, source: Source, labels: Sequence[int] | np.ndarray, ids: Sequence[str]) -> "Examples":
+        return cls(source, np.arange(len(ids)), np.asarray(labels, np.int32), np.array(ids, object))
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, which: np.ndarray | slice) -> "Examples":
+        return replace(self, rows=self.rows[which], labels=self.labels[which], ids=self.ids[which])
+
+    def in_order(self) -> "Examples":
+        """By class, then by id, so that nothing depends on the order of storage."""
+        return self[np.lexsort((self.ids, self.labels))]
+
+    def positions_by_class(self) -> dict[int, Int[np.ndarray, " k"]]:
+        order = np.argsort(self.labels, kind="stable")
+        labels, starts = np.unique(self.labels[order], return_index=True)
+        return dict(zip(labels.tolist(), np.split(order, starts)[1:], strict=True))
+
+
+@dataclass(frozen=True)
+class Dataset:
+    """Labels index `class_names`. `test` is None for data that came without a split."""
+
+    class_names: tuple[str, ...]
+    train: Examples
+    test: Examples | None

@@ -1,0 +1,79 @@
+"""Turning whatever a user calls an image into upright 8-bit RGB."""
+
+import os
+import warnings
+from typing import IO
+
+import numpy as np
+from etils import epath
+from PIL import Image, ImageOps
+
+from fscil_jax.errors import UserError
+
+ImageLike = str | os.PathLike[str] | Image.Image | np.ndarray
+
+MAX_PIXELS = 120_000_000  # Above any camera's usual output; 360 MB once decoded.
+
+# Our own limit is checked below; Pillow's warning about a lower one would only alarm.
+warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning, module="PIL")
+
+
+def load(image: ImageLike) -> Image.Image:
+    if isinstance(image, Image.Image):
+        return _upright_rgb(image)
+    if isinstance(image, str | os.PathLike):
+        return read(image)
+    array = np.asarray(image)
+    channels = array.shape[2:] in ((), (1,), (3,), (4,))
+    if array.dtype != np.uint8 or array.ndim < 2 or not channels or not array.size:
+        raise UserError(
+            f"An image array must be uint8, [H, W] or [H, W, 1, 3 or 4], not {array.dtype} "
+            f"{list(array.shape)}. Paths and PIL images work too."
+        )
+    return _upright_rgb(Image.fromarray(array[..., 0] if array.shape[2:] == (1,) else array))
+
+
+def read(path: str | os.PathLike[str], *, thumbnail: bool = False) -> Image.Image:
+    try:
+        with epath.Path(path).open("rb") as file:
+            return decode(file, os.fspath(path), thumbnail=thumbnail)
+    except OSError as error:
+        raise UserError(f"Cannot open the image {path}: {error.strerror or error}.") from error
+
+
+def decode(file: IO[bytes], name: str, *, thumbnail: bool = False) -> Image.Image:
+    """With `thumbnail`, a JPEG is read to its end at an eighth of its size: a quick check."""
+    too_large = UserError(f"The image {name} has over {MAX_PIXELS:,} pixels. Shrink or remove it.")
+    try:
+        image = Image.open(file, formats=_FORMATS)
+        if image.width * image.height <= MAX_PIXELS:
+            if thumbnail:
+                image.draft(None, (1, 1))
+            return _upright_rgb(image)
+    except Image.DecompressionBombError:
+        pass
+    except (OSError, SyntaxError, ValueError, EOFError) as error:
+        reason = "unknown format" if isinstance(error, Image.UnidentifiedImageError) else error
+        raise UserError(
+            f"The image {name} is damaged or not an image ({reason}). Replace or remove it."
+        ) from error
+    raise too_large
+
+
+# Naming the formats keeps Pillow from handing a disguised PostScript file to Ghostscript.
+_FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "AVIF")
+EXTENSIONS = frozenset(
+    ".jpg .jpeg .jpe .jfif .png .bmp .gif .tif .tiff .webp .ppm .pgm .pbm .avif".split()  # noqa: SIM905
+)
+
+
+def _upright_rgb(image: Image.Image) -> Image.Image:
+    image = ImageOps.exif_transpose(image)
+    if image.mode.startswith("I"):
+        # Pillow would clip 16-bit values at 255 and turn the picture white.
+        image = Image.fromarray(np.rint(np.asarray(image).clip(0, 65535) / 257).astype(np.uint8))
+    if image.mode == "F":
+        raise UserError("its pixels are floating-point, of unknown range; save it with 8 or 16 bits")
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image.convert("RGB")

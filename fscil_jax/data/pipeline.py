@@ -1,0 +1,169 @@
+"""grain pipelines. A batch is a pure function of its number, so a step count resumes a run."""
+
+import os
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from typing import NamedTuple, TypeVar
+
+import grain
+import numpy as np
+from jaxtyping import Int, UInt8
+
+from fscil_jax.console import progress
+from fscil_jax.data import images
+from fscil_jax.data.dataset import Decoded, Examples, Listed
+from fscil_jax.data.rows import RowCache
+from fscil_jax.data.views import View
+from fscil_jax.seeds import generator
+
+T = TypeVar("T")
+
+_MAX_DECODED_SIZE = 64  # Pixels. Up to here, decoding costs more than the training step.
+_WORTH_WORKERS = 5000  # Images. Workers take seconds to start.
+
+
+class Pictures(NamedTuple):
+    pixels: UInt8[np.ndarray, "B H W 3"]
+    jitter: Int[np.ndarray, "B 3"]
+
+
+@dataclass(frozen=True)
+class Order:
+    """Which examples make up each training step.
+
+    An epoch's remainder is dropped, and a set smaller than one batch is repeated to fill it.
+    """
+
+    examples: int
+    batch_size: int
+    seed: int
+
+    @property
+    def steps_per_epoch(self) -> int:
+        return max(1, self.examples // self.batch_size)
+
+    def __getitem__(self, step: int) -> Int[np.ndarray, " B"]:
+        epoch, start = divmod(step, self.steps_per_epoch)
+        positions = start * self.batch_size + np.arange(self.batch_size)
+        return _permutation(self.examples, self.seed, epoch)[positions % self.examples]
+
+
+@lru_cache(maxsize=2)
+def _permutation(count: int, seed: int, epoch: int) -> np.ndarray:
+    return generator(seed, "order", epoch).permutation(count)
+
+
+@dataclass(frozen=True)
+class Loader:
+    """Reads examples through a view. `workers=None` uses the cores that are spare."""
+
+    view: View
+    workers: int | None = 0
+
+    def training_batches(
+        self, examples: Examples, order: Order, steps: range, share: slice
+    ) -> Iterator[tuple[Pictures, Int[np.ndarray, " b"]]]:
+        """This host's `share` of each step's augmented batch, and its labels."""
+
+        def read(step: int) -> tuple[Pictures, np.ndarray]:
+            batch = examples[order[step]]
+            return self._augmented(batch, order.seed, step, share), batch.labels[share]
+
+        return self._prefetched(read, steps, examples, len(steps) * order.batch_size)
+
+    def single_pass(
+        self, examples: Examples, batch_size: int, augment_seed: int | None = None
+    ) -> Iterator[Pictures]:
+        """Every example once, in order: as in testing, unless given a seed to augment with."""
+
+        def read(start: int) -> Pictures:
+            batch = examples[start : start + batch_size]
+            if augment_seed is None:
+                return Pictures(self._pixels(batch), np.zeros((len(batch), 3), np.int32))
+            # Seeded by position, since the batch size varies with the devices.
+            singles = (self._augmented(batch[i : i + 1], augment_seed, start + i) for i in range(len(batch)))
+            return Pictures(*map(np.concatenate, zip(*singles, strict=True)))
+
+        return self._prefetched(read, range(0, len(examples), batch_size), examples, len(examples))
+
+    def preload(self, examples: Examples, cache: RowCache) -> Examples:
+        """Meet any bad file now, not hours in; and keep small images decoded."""
+        if self._is_decoded(examples):
+            return examples
+        if self.view.size <= _MAX_DECODED_SIZE and self.view.augment != "crop_flip":
+            batches = (batch.pixels for batch in self.single_pass(examples, 256))
+            pixels = cache.store(_counted(batches, "Reading images", len(examples)), len(examples))
+            source = Decoded(pixels, self.view.size, viewed=True)
+            return replace(examples, source=source, rows=np.arange(len(examples)))
+        if isinstance(examples.source, Listed):
+            paths = [examples.source.items[row] for row in examples.rows]
+            _check_files([path for path in paths if isinstance(path, str | os.PathLike)])
+        return examples
+
+    def _is_decoded(self, examples: Examples) -> bool:
+        source = examples.source
+        if not isinstance(source, Decoded) or source.size != self.view.size:
+            return False
+        return self.view.augment != "crop_flip" and (source.viewed or self.view.fit == "stretch")
+
+    def _pixels(self, batch: Examples) -> UInt8[np.ndarray, "B H W 3"]:
+        if isinstance(batch.source, Decoded) and self._is_decoded(batch):
+            return batch.source.pixels[batch.rows]
+        views = (self.view.for_testing(batch.source.open(row)) for row in batch.rows)
+        return np.stack([np.asarray(view) for view in views])
+
+    def _augmented(self, batch: Examples, seed: int, step: int, share: slice = slice(None)) -> Pictures:
+        jitter = self.view.draw_jitter(len(batch), generator(seed, "jitter", step))[share]
+        if self.view.augment != "crop_flip":
+            return Pictures(self._pixels(batch[share]), jitter)
+        crops = (
+            self.view.for_training(batch.source.open(batch.rows[i]), generator(seed, "crop", step, i))
+            for i in range(len(batch))[share]
+        )
+        return Pictures(np.stack([np.asarray(crop) for crop in crops]), jitter)
+
+    def _prefetched(
+        self, read: Callable[[int], T], numbers: range, examples: Examples, image_count: int
+    ) -> Iterator[T]:
+        cores = os.cpu_count() or 1
+        workers = max(0, min(cores - 2, 32)) if self.workers is None else self.workers
+        cheap = self._is_decoded(examples)
+        if cheap or (self.workers is None and image_count < _WORTH_WORKERS):
+            workers = 0
+        # Pillow releases the interpreter lock, so threads serve where workers are not worth it.
+        return prefetched(read, numbers, threads=1 if cheap or workers else min(cores, 8), workers=workers)
+
+
+def prefetched(
+    read: Callable[[int], T], numbers: range, *, threads: int = 1, workers: int = 0
+) -> Iterator[T]:
+    """`read(number)` for each number in order, computed a little ahead."""
+    if not numbers:
+        return
+    dataset = grain.MapDataset.range(numbers.start, numbers.stop, numbers.step).map(read)
+    stream = dataset.to_iter_dataset(grain.ReadOptions(threads, prefetch_buffer_size=2 * threads))
+    if workers:
+        stream = stream.mp_prefetch(grain.MultiprocessingOptions(workers, per_worker_buffer_size=2))
+    iterator = iter(stream)
+    try:
+        yield from iterator
+    finally:
+        iterator.close()
+
+
+def _check_files(paths: list[str | os.PathLike[str]]) -> None:
+    def check(start: int) -> list[tuple[int, int]]:
+        return [images.read(path, thumbnail=True).size for path in paths[start : start + 32]]
+
+    groups = prefetched(check, range(0, len(paths), 32), threads=min(os.cpu_count() or 1, 16))
+    with progress("Checking images", len(paths), unit="image") as bar:
+        for group in groups:
+            bar.update(len(group))
+
+
+def _counted(batches: Iterator[np.ndarray], description: str, total: int) -> Iterator[np.ndarray]:
+    with progress(description, total, unit="image") as bar:
+        for batch in batches:
+            yield batch
+            bar.update(len(batch))

@@ -1,0 +1,140 @@
+"""Who is in which session."""
+
+import hashlib
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Annotated, Literal
+
+import numpy as np
+from pydantic import Field, NonNegativeInt, PositiveInt
+
+from fscil_jax.data.dataset import Dataset, Examples
+from fscil_jax.errors import UserError
+from fscil_jax.options import Options, Seed
+from fscil_jax.seeds import generator
+
+
+class Protocol(Options):
+    """Sizes left at None are chosen to suit the data, and `seed` follows the run's."""
+
+    base_classes: Annotated[int, Field(ge=2)] | None = None
+    way: PositiveInt | None = None
+    shot: PositiveInt | None = None
+    sessions: NonNegativeInt | None = None
+    seed: Seed | None = None
+    shots: Literal["auto", "official", "seeded"] = "auto"
+    validation: bool = False
+
+
+@dataclass(frozen=True)
+class Lesson:
+    """One session's classes and their images, labelled in the order that classes arrive."""
+
+    class_names: tuple[str, ...]
+    train: Examples
+    test: Examples
+
+
+def class_counts(protocol: Protocol, available: int) -> list[int]:
+    """How many classes each session brings. By default 60 % come first, as in the benchmarks."""
+    base, way, sessions = protocol.base_classes, protocol.way, protocol.sessions
+    if available < 2:
+        raise UserError(f"The data has {available} class; classifying needs at least two.")
+    novel = available - base if base else available * 2 // 5 if available >= 5 else 0
+    if way is None:
+        way = max(1, novel // sessions if sessions else min(5, novel // 2), novel // 10 * (not sessions))
+    if sessions is None:
+        sessions = max(0, novel // way)
+    base = base or max(2, available - way * sessions)
+    if base + way * sessions > available:
+        raise UserError(
+            f"The protocol needs {base} + {sessions} x {way} = {base + way * sessions} classes, "
+            f"but the data has {available}. Lower protocol.base_classes, protocol.sessions or "
+            "protocol.way."
+        )
+    return [base] + [way] * sessions
+
+
+def hold_out(examples: Examples, names: Sequence[str], fraction: float, seed: int) -> tuple[Examples, Examples]:
+    """Split each class into a part to train on and a `fraction` to test on."""
+    examples = examples.in_order()
+    held = np.zeros(len(examples), bool)
+    for label, positions in examples.positions_by_class().items():
+        if len(positions) < 2:
+            raise UserError(
+                f"The class {names[label]!r} has one image, and needs at least one to train on "
+                "and one to test on. Add images, or teach it afterwards with `fscil add`."
+            )
+        count = min(max(1, round(fraction * len(positions))), len(positions) - 1)
+        held[generator(seed, "hold out", names[label]).permutation(positions)[:count]] = True
+    return examples[~held], examples[held]
+
+
+def at_most(examples: Examples, per_class: int | None, names: Sequence[str], seed: int, purpose: str) -> Examples:
+    """A seeded sample of each class. A larger sample contains a smaller one."""
+    examples = examples.in_order()
+    if per_class is None:
+        return examples
+    keep = np.zeros(len(examples), bool)
+    for label, positions in examples.positions_by_class().items():
+        keep[generator(seed, purpose, names[label]).permutation(positions)[:per_class]] = True
+    return examples[keep]
+
+
+def for_validation(dataset: Dataset, counts: list[int], fraction: float, seed: int) -> tuple[Dataset, list[int]]:
+    """A smaller protocol cut from the base classes' training images, whose last classes play novel."""
+    base = counts[0]
+    if base < 3:
+        raise UserError(f"protocol.validation needs at least 3 base classes, not {base}.")
+    way = min(counts[-1], base * 2 // 5)
+    sessions = round(0.4 * base / way) if len(counts) > 1 else 0
+    names = dataset.class_names[:base]
+    train, held_out = hold_out(dataset.train[dataset.train.labels < base], names, fraction, seed)
+    return Dataset(names, train, held_out), [base - way * sessions] + [way] * sessions
+
+
+def divide(dataset: Dataset, counts: Sequence[int]) -> list[Lesson]:
+    """Each session's classes with all of their images."""
+    assert dataset.test is not None
+    lessons, first = [], 0
+    for count in counts:
+        train, test = (
+            part[(part.labels >= first) & (part.labels < first + count)].in_order()
+            for part in (dataset.train, dataset.test)
+        )
+        for kind, part in (("training", train), ("test", test)):
+            if missing := set(range(first, first + count)) - set(part.labels.tolist()):
+                name = dataset.class_names[min(missing)]
+                raise UserError(f"The class {name!r} has no {kind} images. Add some, or remove the class.")
+        lessons.append(Lesson(dataset.class_names[first : first + count], train, test))
+        first += count
+    return lessons
+
+
+def draw_shots(lessons: list[Lesson], shot: int | None, seed: int) -> list[Lesson]:
+    """Keep `shot` images of each novel class: by default five, or as many as every class has."""
+    names = [name for lesson in lessons for name in lesson.class_names]
+    sizes = {
+        names[label]: len(positions)
+        for lesson in lessons[1:]
+        for label, positions in lesson.train.positions_by_class().items()
+    }
+    shot = shot or min([5, *sizes.values()])
+    for name, size in sizes.items():
+        if size < shot:
+            raise UserError(
+                f"The class {name!r} has {size} training images, fewer than protocol.shot = {shot}. "
+                "Add images or lower protocol.shot."
+            )
+    drawn = (replace(lesson, train=at_most(lesson.train, shot, names, seed, "shots")) for lesson in lessons[1:])
+    return [lessons[0], *drawn]
+
+
+def fingerprint(lessons: Sequence[Lesson]) -> str:
+    """A hash of which image has which label and role."""
+    listing = [
+        [lesson.class_names, *([part.ids.tolist(), part.labels.tolist()] for part in (lesson.train, lesson.test))]
+        for lesson in lessons
+    ]
+    return hashlib.sha256(json.dumps(listing).encode()).hexdigest()[:16]

@@ -1,0 +1,64 @@
+"""An array that lives on disk when it would not fit its memory allowance."""
+
+import math
+import tempfile
+import threading
+import weakref
+from collections.abc import Iterable
+
+import numpy as np
+from jaxtyping import Int, Shaped
+
+
+class Rows:
+    """Equally shaped rows, written once and read in any order."""
+
+    def __init__(self, batches: Iterable[np.ndarray], count: int, *, memory_bytes: int) -> None:
+        self._array: np.ndarray | None = None
+        self._lock = threading.Lock()
+        filled = 0
+        for batch in batches:
+            if filled == 0:
+                self._allocate(batch, count, memory_bytes)
+            if self._array is None:
+                self._file.write(batch.tobytes())
+            else:
+                self._array[filled : filled + len(batch)] = batch
+            filled += len(batch)
+
+    def _allocate(self, like: np.ndarray, count: int, memory_bytes: int) -> None:
+        self.row_shape, self._dtype = like.shape[1:], like.dtype
+        if count * math.prod(self.row_shape) * like.itemsize <= memory_bytes:
+            self._array = np.empty((count, *self.row_shape), self._dtype)
+        else:
+            # Not a memory map: pages read through one count as the process's memory.
+            self._file = tempfile.TemporaryFile()  # noqa: SIM115
+            weakref.finalize(self, self._file.close)
+
+    @property
+    def memory_bytes(self) -> int:
+        return 0 if self._array is None else self._array.nbytes
+
+    def __getitem__(self, indices: Int[np.ndarray, " k"]) -> Shaped[np.ndarray, "k ..."]:
+        if self._array is not None:
+            return self._array[indices]
+        rows = np.empty((len(indices), *self.row_shape), self._dtype)
+        with self._lock:
+            for row, index in zip(rows, indices, strict=True):
+                self._file.seek(int(index) * row.nbytes)
+                self._file.readinto(row.data)
+        return rows
+
+
+class RowCache:
+    """Makes `Rows` that together keep within one memory allowance."""
+
+    def __init__(self, memory_bytes: int) -> None:
+        self._allowance = memory_bytes
+        self._alive: weakref.WeakSet[Rows] = weakref.WeakSet()
+
+    def store(self, batches: Iterable[np.ndarray], count: int) -> Rows:
+        left = self._allowance - sum(rows.memory_bytes for rows in self._alive)
+        rows = Rows(batches, count, memory_bytes=left)
+        self._alive.add(rows)
+        return rows

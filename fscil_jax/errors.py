@@ -1,0 +1,25 @@
+"""The one exception that means "the input is wrong", as opposed to "the program is"."""
+
+import difflib
+from collections.abc import Iterable, Mapping
+from typing import TypeVar
+
+T = TypeVar("T")
+
+
+class UserError(ValueError):
+    """A mistake the user can fix. The message names the cause and the fix."""
+
+
+def unknown(kind: str, name: str, known: Iterable[str]) -> UserError:
+    """The error for a name that is not among `known`, with a guess at the typo."""
+    known = sorted(known)
+    close = difflib.get_close_matches(name, known, n=1, cutoff=0.7)
+    advice = f"Did you mean {close[0]!r}?" if close else f"Choose from: {', '.join(known)}."
+    return UserError(f"Unknown {kind} {name!r}. {advice}")
+
+
+def look_up(kind: str, name: str, table: Mapping[str, T]) -> T:
+    if name not in table:
+        raise unknown(kind, name, table)
+    return table[name]

@@ -1,0 +1,155 @@
+"""The loop over sessions: learn, save, test."""
+
+import os
+import time
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+from ml_collections import ConfigDict
+
+from fscil_jax import console, origins
+from fscil_jax.config import read_config
+from fscil_jax.config.settings import Settings
+from fscil_jax.data.protocol import Lesson, fingerprint
+from fscil_jax.data.sources import Plan, make_plan
+from fscil_jax.errors import UserError
+from fscil_jax.methods.interface import Session, Tree
+from fscil_jax.storage.run_folder import Manifest, RunFolder, Taught, assemble_results
+from fscil_jax.training import devices, partition
+from fscil_jax.training.evaluation import Examiner
+from fscil_jax.training.journal import Journal, SessionObserver
+from fscil_jax.training.model import Model
+
+
+def run(config: ConfigDict | str, workdir: str | os.PathLike[str] | None = None) -> dict[str, Any]:
+    """Run every session of `config`, or whatever is left of them, and return `results.json`.
+
+    Args:
+        config: a config, or what `--config` takes, such as `"demo:method=prototype"`.
+        workdir: the run folder, local or `gs://`. The default is a named folder under `runs/`.
+    """
+    settings = Settings.of(read_config(config) if isinstance(config, str) else config)
+    folder = RunFolder(workdir or f"runs/{settings.name or 'run'}")
+    if not devices.is_primary():
+        console.mute()
+    _check_folder(folder, settings)
+    if results := _finished_without_data(folder, settings):
+        return results
+    plan = make_plan(settings.data, settings.protocol, settings.shot_seed)
+    _check_folder(folder, settings, plan)
+    console.say(f"{plan.describe()}\nRunning on {devices.describe()}, in {folder}")
+
+    newest = folder.newest_session() if folder.holds_run else None
+    results = folder.read_results() if newest else None
+    if newest and results and newest[0] + 1 == len(results["sessions"]) == len(plan.lessons):
+        console.say("This run is finished.")
+        return results
+
+    # Everything that can fail on bad input does so before the folder is touched.
+    origin = origins.resumed(folder, newest[1]) if newest else origins.fresh(settings, plan)
+    model = Model(settings, origin.architecture)
+    needs_base_images = newest is None and not origin.trained
+    if needs_base_images:
+        devices.check_batch_size(settings.train.batch_size)
+    lessons = [
+        replace(lesson, train=model.loader.preload(lesson.train, model.cache)) if index or needs_base_images else lesson
+        for index, lesson in enumerate(plan.lessons)
+    ]
+    manifest = _manifest(settings, plan, origin)
+    experiment = _Experiment(model, lessons, Examiner(model, lessons), Journal(folder), manifest)
+
+    def inspect() -> None:
+        _check_folder(folder, settings, plan)
+        if not folder.holds_run:
+            folder.write_manifest(manifest)
+
+    with experiment.journal.claimed(inspect):
+        return experiment.finish(origin, newest[0] if newest else -1, results["sessions"] if results else [])
+
+
+@dataclass(frozen=True)
+class _Experiment:
+    model: Model
+    lessons: list[Lesson]
+    examine: Examiner
+    journal: Journal
+    manifest: Manifest
+
+    def finish(self, origin: origins.Origin, saved: int, tested: list[Tree]) -> Tree:
+        """Carry on from the checkpoint of session `saved` and the results so far."""
+        folder, tested = self.journal.folder, tested[: max(saved, 0)]
+        self.journal.check_same_everywhere(saved, len(tested))
+        params = origin.params or self.model.random_params()
+        for index in range(len(tested), len(self.lessons)):
+            began = time.monotonic()
+            if index <= saved:
+                params = partition.complete(folder.load_session(index))
+            else:
+                params = self._learn(params, index, reuse=origin.trained and index == 0)
+                self.journal.commit(partial(folder.save_session, index, params))
+            tested.append(figures := self.examine(params, index))
+            self.journal.log("test", index, {k: v for k, v in figures.items() if isinstance(v, float)})
+            results = assemble_results(self.manifest, self.model.head.headline, tested)
+            self.journal.commit(partial(folder.write_results, results))
+            console.say(
+                f"Session {index}: {figures['accuracy']:.2f} % on {figures['classes']} classes "
+                f"({time.monotonic() - began:.1f} s)"
+            )
+        self.journal.commit(folder.remove_snapshots)
+        return results
+
+    def _learn(self, params: Tree, index: int, *, reuse: bool) -> Tree:
+        counts = [len(lesson.class_names) for lesson in self.lessons[: index + 1]]
+        session = self.model.session(counts, self.lessons[index].train)
+        if reuse:
+            params = params if params["head"] else self.model.enrol(params, session)
+        else:
+            observer = SessionObserver(self.journal, index, partial(self._accuracy, session))
+            params = self.model.learn(params, session, observer)
+        # Each host enrolled by itself. All must test the checkpoint that is saved.
+        return params | {"head": devices.from_primary(params["head"])}
+
+    def _accuracy(self, session: Session, params: Tree) -> float:
+        return self.examine(self.model.conclude(params, session), session.index)["accuracy"]
+
+
+def _manifest(settings: Settings, plan: Plan, origin: origins.Origin) -> Manifest:
+    return Manifest(
+        config=settings.to_json(),
+        architecture=origin.architecture,
+        shots=plan.shots,
+        split_hash=fingerprint(plan.lessons),
+        base_hash=fingerprint(plan.lessons[:1]),
+        base_config=origin.base_config,
+        sessions=tuple(
+            Taught(class_names=lesson.class_names, shots=tuple(lesson.train.ids) if index else ())
+            for index, lesson in enumerate(plan.lessons)
+        ),
+    )
+
+
+def _check_folder(folder: RunFolder, settings: Settings, plan: Plan | None = None) -> None:
+    """Accept an empty folder, or this very run."""
+    if not folder.holds_run:
+        return folder.check_vacant()
+    manifest = folder.read_manifest()
+    changed = Settings.of(manifest.config).differences(settings)
+    if manifest.extended:
+        reason = "it holds a saved learner"
+    elif changed:
+        reason = "; ".join(f"{name} was {old!r} and is now {new!r}" for name, (old, new) in changed.items())
+    elif plan and fingerprint(plan.lessons) != manifest.split_hash:
+        reason = "its classes, images or shots differ from those in the data now"
+    else:
+        return None
+    raise UserError(f"{folder} holds a different run: {reason}. Choose another --workdir.")
+
+
+def _finished_without_data(folder: RunFolder, settings: Settings) -> Tree | None:
+    """A finished run's results, if its data has gone and so cannot be compared."""
+    if not folder.holds_run or settings.data.name == "digits" or settings.data.location.exists():
+        return None
+    manifest, results = folder.read_manifest(), folder.read_results()
+    same_path = manifest.config["data"]["path"] == settings.data.path
+    return results if same_path and results and len(results["sessions"]) == len(manifest.sessions) else None

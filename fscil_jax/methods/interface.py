@@ -1,0 +1,124 @@
+"""What a method and a head are. docs/extending.md has a worked example.
+
+Parameters are one tree of dicts with up to four branches: `backbone` and its `batch_stats`,
+`method` (whatever the method keeps, a second network or a memory of images included) and `head`.
+"""
+
+from abc import abstractmethod
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple, Protocol
+
+import numpy as np
+import optax
+from jaxtyping import Array, Float, Int, PRNGKeyArray
+
+from fscil_jax.backbones import Backbone, Features
+from fscil_jax.data.dataset import Examples
+from fscil_jax.methods.optimisers import Training
+from fscil_jax.options import Options
+from fscil_jax.scores.reuse import Share, unshared
+
+Tree = dict[str, Any]
+Scalars = dict[str, Float[Array, ""]]
+FeatureStream = Iterator[tuple[Features, Int[np.ndarray, " B"]]]
+
+
+class Batch(NamedTuple):
+    """One device's part of a training step. `images` is None if the backbone does not train."""
+
+    features: Features
+    labels: Int[Array, " B"]
+    images: Float[Array, "B H W 3"] | None = None
+    key: PRNGKeyArray | None = None
+    share: Share = unshared
+
+
+@dataclass(frozen=True, kw_only=True)
+class Stage:
+    """One stretch of gradient descent.
+
+    Attributes:
+        loss: `(params, batch)` to the loss and any terms worth plotting.
+        trainable: paths such as `"backbone"` or `"method/scale"`. The rest is not differentiated.
+        update_statistics: whether batch norm uses and remembers each batch's statistics.
+    """
+
+    loss: Callable[[Tree, Batch], tuple[Float[Array, ""], Scalars]]
+    trainable: tuple[str, ...]
+    examples: Examples
+    training: Training
+    update_statistics: bool = True
+
+
+class Extract(Protocol):
+    def __call__(self, params: Tree, *, augment: bool = False) -> FeatureStream: ...
+
+
+@dataclass(frozen=True, kw_only=True)
+class Session:
+    """What a method may know of a session. No test image can be reached from here.
+
+    Attributes:
+        class_counts: how many classes each session has brought, this one last.
+        examples: the session's training images, sorted by label.
+        features: the examples' features under given parameters, batch by batch.
+    """
+
+    class_counts: tuple[int, ...]
+    examples: Examples
+    features: Extract
+    backbone: Backbone
+    feature_shape: tuple[int, int]
+    training: Training
+    key: PRNGKeyArray
+
+    @property
+    def index(self) -> int:
+        return len(self.class_counts) - 1
+
+    @property
+    def old_classes(self) -> int:
+        return sum(self.class_counts[:-1])
+
+    @property
+    def new_classes(self) -> int:
+        return self.class_counts[-1]
+
+
+class Method(Options):
+    """Trains the backbone. Each session runs `begin`, the `stages`, then `finish`."""
+
+    default_head: ClassVar[str]
+
+    def begin(self, params: Tree, session: Session) -> Tree:
+        """The `method` branch to start the session from."""
+        return params["method"]
+
+    def stages(self, params: Tree, session: Session) -> tuple[Stage, ...]:
+        return ()
+
+    def finish(self, params: Tree, session: Session) -> Tree:
+        """The `method` branch to keep."""
+        return params["method"]
+
+
+class Head(Options):
+    """Enrols classes and scores images, on a backbone that it does not change."""
+
+    @property
+    @abstractmethod
+    def headline(self) -> str:
+        """Which of the scores is the prediction."""
+
+    @abstractmethod
+    def enrol(self, params: Tree, session: Session) -> Tree:
+        """The `head` branch with the session's classes added."""
+
+    @abstractmethod
+    def scores(self, head: Tree, features: Features) -> dict[str, Float[Array, "B C"]]:
+        """Named scores of every class so far. Higher is better."""
+
+
+def cross_entropy(logits: Float[Array, "B C"], labels: Int[Array, " B"]) -> Float[Array, ""]:
+    return optax.softmax_cross_entropy_with_integer_labels(logits, labels).mean()

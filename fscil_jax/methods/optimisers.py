@@ -1,0 +1,61 @@
+"""Schedules and optimisers that match PyTorch's."""
+
+from typing import Annotated, Any, Literal
+
+import jax
+import jax.numpy as jnp
+import optax
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+
+from fscil_jax.options import Fraction, Options
+
+
+class Training(Options):
+    """`milestones` are shares of `epochs`, so that a shorter run keeps the schedule's shape."""
+
+    epochs: NonNegativeInt = 20
+    batch_size: PositiveInt = 128
+    learning_rate: PositiveFloat = 0.1
+    schedule: Literal["cosine", "milestones"] = "cosine"
+    milestones: tuple[Fraction, ...] = ()
+    warmup_steps: NonNegativeInt = 0
+    momentum: Annotated[float, Field(ge=0, lt=1)] = 0.9
+    weight_decay: NonNegativeFloat = 5e-4
+    precision: Literal["auto", "float32", "bfloat16"] = "auto"
+    watch: bool = False
+
+    def rate(self, steps_per_epoch: int) -> optax.Schedule:
+        """The learning rate at each step: a linear warm-up, then the schedule."""
+        steps = self.epochs * steps_per_epoch
+        drops = [round(share * self.epochs) * steps_per_epoch for share in self.milestones]
+
+        def at(step: Any) -> jax.Array:
+            if self.schedule == "cosine":
+                elapsed = jnp.maximum(step - self.warmup_steps, 0) / max(1, steps - self.warmup_steps)
+                decay = (1 + jnp.cos(jnp.pi * elapsed)) / 2
+            else:
+                decay = 0.1 ** jnp.sum(step >= jnp.array([drop for drop in drops if drop], int))
+            return self.learning_rate * jnp.minimum(1, (step + 1) / max(1, self.warmup_steps)) * decay
+
+        return at
+
+    def optimiser(self, steps_per_epoch: int) -> optax.GradientTransformation:
+        """Nesterov SGD, with weight decay added to the gradient of every parameter."""
+        return optax.chain(
+            optax.add_decayed_weights(self.weight_decay),
+            optax.sgd(self.rate(steps_per_epoch), self.momentum, nesterov=True),
+        )
+
+
+def dampened_sgd(learning_rate: float, momentum: float = 0.9) -> optax.GradientTransformation:
+    """PyTorch's SGD with `dampening=momentum`: a running mean that starts at the first gradient."""
+
+    def init(params: Any) -> Any:
+        return jnp.zeros(()), optax.tree.zeros_like(params)
+
+    def update(gradients: Any, state: Any, params: Any = None) -> tuple[Any, Any]:
+        keep, buffer = state
+        buffer = jax.tree.map(lambda old, new: keep * old + (1 - keep) * new, buffer, gradients)
+        return optax.tree.scale(-learning_rate, buffer), (jnp.full_like(keep, momentum), buffer)
+
+    return optax.GradientTransformation(init, update)

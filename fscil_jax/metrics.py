@@ -1,0 +1,59 @@
+"""Predictions in, percentages out. docs/protocols.md defines every figure."""
+
+from collections.abc import Sequence
+from statistics import fmean
+from typing import Any
+
+import numpy as np
+from jaxtyping import Bool, Float, Int
+
+Figures = dict[str, Any]
+
+
+def choose(scores: Float[np.ndarray, "B C"], base_classes: int) -> Int[np.ndarray, "B 2"]:
+    """Each image's best class among all, and among the novel ones (-1 while there are none)."""
+    novel = scores[:, base_classes:]
+    best_novel = base_classes + novel.argmax(axis=1) if novel.shape[1] else np.full(len(scores), -1)
+    return np.stack([scores.argmax(axis=1), best_novel], axis=1)
+
+
+def session_figures(
+    choices: Int[np.ndarray, "T 2"], labels: Int[np.ndarray, " T"], class_counts: Sequence[int]
+) -> Figures:
+    """The figures of one session, given how many classes each session so far has brought."""
+    right, right_among_novel = (choices == labels[:, None]).T
+    taught_in = np.searchsorted(np.cumsum(class_counts), labels, side="right")
+    base, novel = _percent(right[taught_in == 0]), _percent(right[taught_in > 0])
+    return {
+        "accuracy": _percent(right),
+        "base_accuracy": base,
+        "novel_accuracy": novel,
+        "novel_only_accuracy": _percent(right_among_novel[taught_in > 0]),
+        "harmonic_mean": _harmonic_mean(base, novel),
+        "accuracy_by_session": [_percent(right[taught_in == j]) for j in range(len(class_counts))],
+    }
+
+
+def summarise(sessions: Sequence[Figures]) -> Figures:
+    """The figures of a whole run."""
+    accuracies = [session["accuracy"] for session in sessions]
+    *earlier, last = (session["accuracy_by_session"] for session in sessions)
+    forgotten = [max(row[j] for row in earlier[j:]) - last[j] for j in range(len(earlier))]
+    return {
+        "first_accuracy": accuracies[0],
+        "last_accuracy": accuracies[-1],
+        "average_accuracy": fmean(accuracies),
+        "performance_drop": accuracies[0] - accuracies[-1],
+        "harmonic_mean": sessions[-1]["harmonic_mean"],
+        "forgetting": fmean(forgotten) if forgotten else None,
+    }
+
+
+def _percent(right: Bool[np.ndarray, " T"]) -> float | None:
+    return 100 * int(right.sum()) / len(right) if len(right) else None
+
+
+def _harmonic_mean(a: float | None, b: float | None) -> float | None:
+    if a is None or b is None:
+        return None
+    return 2 * a * b / (a + b) if a + b else 0.0

@@ -1,0 +1,9 @@
+"""Folders that sit at the top of a checkout and inside the package in a wheel."""
+
+from pathlib import Path
+
+_PACKAGE = Path(__file__).parent
+_ROOT = _PACKAGE if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent
+
+CONFIGS = _ROOT / "configs"
+THIRD_PARTY = _ROOT / "third_party"

@@ -1,0 +1,15 @@
+"""Scores between one vector an image and one a class."""
+
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from fscil_jax.scores.transforms import normalise
+
+
+def cosine(x: Float[Array, "B d"], w: Float[Array, "C d"]) -> Float[Array, "B C"]:
+    return jnp.matmul(normalise(x), normalise(w).T, precision="highest")
+
+
+def squared_distance(x: Float[Array, "B d"], w: Float[Array, "C d"]) -> Float[Array, "B C"]:
+    lengths = jnp.square(x).sum(axis=1)[:, None] + jnp.square(w).sum(axis=1)[None, :]
+    return lengths - 2 * jnp.matmul(x, w.T, precision="highest")

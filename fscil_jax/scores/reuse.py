@@ -1,0 +1,67 @@
+"""Primitive reuse: rebuilding a class's primitives from those of other classes."""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from fscil_jax.scores.chunking import RowFunction, in_chunks
+from fscil_jax.scores.transforms import centre
+
+# Applies a row-wise function to all rows, dividing the work as it likes.
+Share = Callable[[RowFunction, Array], Array]
+
+
+def unshared(function: RowFunction, rows: Array) -> Array:
+    return function(rows)
+
+
+def reuse_among(
+    primitives: Float[Array, "C N d"], sharpness: float, share: Share = unshared
+) -> Float[Array, "C N d"]:
+    """Replace each centred primitive by a soft nearest neighbour among other classes' ones.
+
+    The weights `softmax(-sharpness * squared distance)` carry no gradient; the values do.
+    """
+    classes, per_class, d = primitives.shape
+    values = centre(primitives)
+    keys = jax.lax.stop_gradient(values)
+
+    def rebuild(owners: Array) -> Array:
+        logits = _attention_logits(keys[owners], keys.reshape(-1, d), sharpness)
+        own = owners[:, None, None] == jnp.arange(classes * per_class) // per_class
+        return _attend(jnp.where(own, -jnp.inf, logits), values.reshape(-1, d))
+
+    def rebuild_in_chunks(owners: Array) -> Array:
+        return in_chunks(rebuild, owners, elements_per_row=classes * per_class**2)
+
+    return share(rebuild_in_chunks, jnp.arange(classes))
+
+
+def reuse_from(
+    primitives: Float[Array, "C N d"], sources: Float[Array, "S M d"], sharpness: float
+) -> Float[Array, "C N d"]:
+    """Replace each primitive by a soft nearest neighbour among `sources`, differentiably."""
+    flat = sources.reshape(-1, sources.shape[-1])
+    return in_chunks(
+        lambda queries: _attend(_attention_logits(queries, flat, sharpness), flat),
+        primitives,
+        elements_per_row=primitives.shape[1] * len(flat),
+    )
+
+
+def _attention_logits(
+    queries: Float[Array, "C N d"], keys: Float[Array, "K d"], sharpness: float
+) -> Float[Array, "C N K"]:
+    # The query's own length is the same for every key, so the softmax does not see it.
+    products = jnp.einsum("cnd,kd->cnk", queries, keys, precision="highest")
+    return sharpness * (2 * products - jnp.square(keys).sum(axis=-1)[None, None, :])
+
+
+def _attend(logits: Float[Array, "C N K"], values: Float[Array, "K d"]) -> Float[Array, "C N d"]:
+    gaps = logits - jax.lax.stop_gradient(logits.max(axis=-1, keepdims=True))
+    # Weights under e^-40 change nothing, and their products are denormals, which CPUs crawl on.
+    weights = jnp.where(gaps < -40, 0, jnp.exp(gaps))
+    total = jnp.einsum("cnk,kd->cnd", weights, values, precision="highest")
+    return total / weights.sum(axis=-1, keepdims=True)

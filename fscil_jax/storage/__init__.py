@@ -1,0 +1,1 @@
+"""The run folder, local or in a bucket, and pretrained weights."""

@@ -1,0 +1,76 @@
+"""Orbax checkpoints of NumPy arrays, which load on any devices.
+
+A list of checksums is written last. Without it a checkpoint is unfinished; if it does not match,
+the checkpoint is damaged. Buckets are reached by copying a local checkpoint, so one host can save
+by itself.
+"""
+
+import hashlib
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from etils import epath
+from flax.traverse_util import flatten_dict, unflatten_dict
+from orbax.checkpoint import v1 as ocp
+
+from fscil_jax.errors import UserError
+from fscil_jax.storage import files
+
+_CHECKSUMS = "checksums.json"
+
+
+class DamagedError(UserError):
+    pass
+
+
+def is_finished(folder: epath.Path) -> bool:
+    return (folder / _CHECKSUMS).exists()
+
+
+def save(folder: epath.Path, tree: dict[str, Any]) -> None:
+    tree = unflatten_dict({path: np.asarray(leaf) for path, leaf in flatten_dict(tree).items()})
+    with files.writing(folder), files.local_stand_in(folder) as local:
+        files.remove(folder)
+        with _alone():
+            ocp.save(local, tree)
+        checksums = {}
+        for file in sorted(filter(Path.is_file, Path(local).rglob("*"))):
+            name = file.relative_to(local).as_posix()
+            checksums[name] = _checksum(local / name)
+            if local == folder:
+                files.flush_to_disk(file)
+            else:
+                files.copy(local / name, folder / name)
+        files.write_json(folder / _CHECKSUMS, checksums)
+
+
+def load(folder: epath.Path) -> dict[str, Any]:
+    with files.local_stand_in(folder) as local:
+        try:
+            for name, checksum in files.read_json(folder / _CHECKSUMS).items():
+                if name.startswith("/") or ".." in name.split("/"):
+                    raise UserError(f"{name} is outside it")
+                if local != folder:
+                    files.copy(folder / name, local / name)
+                if _checksum(local / name) != checksum:
+                    raise UserError(f"{name} has changed")
+        except (FileNotFoundError, UserError) as error:
+            raise DamagedError(f"The checkpoint {folder} is damaged: {str(error).rstrip('.')}.") from error
+        with _alone():
+            return jax.tree.map(np.asarray, ocp.load(local))
+
+
+def _alone() -> ocp.Context:
+    """Orbax otherwise waits for every host."""
+    context, host = ocp.Context(), jax.process_index()
+    context.multiprocessing.primary_host = host
+    context.multiprocessing.active_processes = {host}
+    context.multiprocessing.barrier_sync_key_prefix = f"host_{host}"
+    return context
+
+
+def _checksum(file: epath.Path) -> str:
+    with Path(file).open("rb") as handle:
+        return hashlib.file_digest(handle, "sha256").hexdigest()

@@ -1,0 +1,83 @@
+"""Writing so that a kill or a full disk leaves the old file or the new one, never half of either."""
+
+import json
+import os
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from etils import epath
+
+from fscil_jax.errors import UserError
+
+PARTIAL = ".partial"
+
+
+def locate(path: str | os.PathLike[str]) -> epath.Path:
+    return epath.Path(path if is_remote(path) else Path(path).expanduser().absolute())
+
+
+def is_remote(path: str | os.PathLike[str]) -> bool:
+    return "://" in os.fspath(path)
+
+
+@contextmanager
+def writing(path: epath.Path) -> Iterator[None]:
+    """Turn a failed write into advice. TensorStore reports one as a `ValueError`."""
+    try:
+        yield
+    except UserError:
+        raise
+    except (OSError, ValueError) as error:
+        cause = getattr(error, "strerror", None) or str(error).split(" [")[0]
+        raise UserError(
+            f"Cannot write {path}: {cause}. If the disk is full, make room and repeat the command; "
+            "what was saved before is intact."
+        ) from error
+
+
+def write_json(path: epath.Path, value: Any) -> None:
+    text = json.dumps(value, indent=1, allow_nan=False) + "\n"
+    with writing(path):
+        if is_remote(path):
+            path.write_text(text)  # An object appears whole or not at all.
+            return
+        partial = Path(f"{path}{PARTIAL}")
+        partial.write_text(text)
+        flush_to_disk(partial)
+        partial.replace(path)
+
+
+def read_json(path: epath.Path) -> Any:
+    try:
+        return json.loads(path.read_text())
+    except ValueError as error:
+        raise UserError(f"{path} is damaged: {error}.") from error
+
+
+def flush_to_disk(file: Path) -> None:
+    """A preempted machine loses what is only in its page cache."""
+    with file.open("rb+") as handle:
+        os.fsync(handle.fileno())
+
+
+def remove(folder: epath.Path) -> None:
+    if folder.exists():
+        folder.rmtree()
+
+
+def copy(source: epath.Path, target: epath.Path) -> None:
+    target.parent.mkdir(parents=True, exist_ok=True)
+    target.write_bytes(source.read_bytes())
+
+
+@contextmanager
+def local_stand_in(folder: epath.Path) -> Iterator[epath.Path]:
+    """`folder` itself if it is local, or else a path in a temporary folder."""
+    if not is_remote(folder):
+        yield folder
+        return
+    with tempfile.TemporaryDirectory() as scratch:
+        yield epath.Path(scratch) / folder.name

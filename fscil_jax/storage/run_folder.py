@@ -1,0 +1,161 @@
+"""A run folder's layout, which docs/run-folder.md describes."""
+
+import os
+import re
+from collections.abc import Iterable
+from importlib import metadata
+from typing import Any
+
+import pydantic
+from etils import epath
+
+from fscil_jax import metrics
+from fscil_jax.console import warn
+from fscil_jax.errors import UserError
+from fscil_jax.options import Options
+from fscil_jax.storage import checkpoints, files
+
+FORMAT = 1
+
+Tree = dict[str, Any]
+
+
+class Taught(Options):
+    """One session's classes and, after the base session, the ids of the images that taught them."""
+
+    class_names: tuple[str, ...]
+    shots: tuple[str, ...] = ()
+
+
+def _versions() -> dict[str, str]:
+    packages = ("fscil-jax", "jax", "flax", "optax", "orbax-checkpoint", "grain", "numpy", "pillow")
+    return {name: metadata.version(name) for name in packages}
+
+
+class Manifest(Options):
+    """`run.json`: all that is needed, beside a checkpoint, to rebuild a model."""
+
+    format: int = FORMAT
+    versions: dict[str, str] = pydantic.Field(default_factory=_versions)
+    config: Tree
+    architecture: Tree
+    shots: str
+    split_hash: str
+    base_hash: str
+    base_config: Tree | None = None  # Of the run that trained the base session, if another did.
+    extended: bool = False  # Saved from a `Learner`, so it has that learner's checkpoint only.
+    sessions: tuple[Taught, ...]
+
+
+class RunFolder:
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = files.locate(path)
+
+    def __str__(self) -> str:
+        return os.fspath(self.path)
+
+    @property
+    def holds_run(self) -> bool:
+        return (self.path / "run.json").exists()
+
+    def check_vacant(self) -> None:
+        if self.path.exists() and not self.path.is_dir():
+            raise UserError(f"{self} is a file. Choose a new folder.")
+        # What a command killed before its first write leaves, and what file managers do.
+        if any(n != f"run.json{files.PARTIAL}" and not n.startswith(".") for n in _names(self.path)):
+            raise UserError(f"{self} is not empty, and nothing in it will be overwritten. Choose a new folder.")
+
+    def create(self) -> None:
+        with files.writing(self.path):
+            if not files.is_remote(self.path):
+                self.path.mkdir(parents=True, exist_ok=True)
+
+    def read_manifest(self) -> Manifest:
+        if not self.holds_run:
+            raise UserError(f"{self} is not a run folder: it has no run.json.")
+        fields = files.read_json(self.path / "run.json")
+        try:
+            if fields["format"] > FORMAT:
+                raise UserError(f"{self} has format {fields['format']}; this fscil-jax reads up to {FORMAT}. Upgrade it.")
+            return Manifest.model_validate(fields)
+        except (pydantic.ValidationError, KeyError, TypeError) as error:
+            raise UserError(f"{self.path / 'run.json'} is damaged, or is not from fscil-jax.") from error
+
+    def write_manifest(self, manifest: Manifest) -> None:
+        files.write_json(self.path / "run.json", manifest.model_dump(mode="json"))
+
+    def read_results(self) -> Tree | None:
+        file = self.path / "results.json"
+        return files.read_json(file) if file.exists() else None
+
+    def write_results(self, results: Tree) -> None:
+        files.write_json(self.path / "results.json", results)
+
+    # One checkpoint a session.
+
+    def saved_sessions(self) -> list[int]:
+        return [session for (session,) in _finished(self.path / "checkpoints", r"session_(\d+)")]
+
+    def save_session(self, session: int, params: Tree) -> None:
+        checkpoints.save(self._session(session), params)
+
+    def load_session(self, session: int) -> Tree:
+        return checkpoints.load(self._session(session))
+
+    def newest_session(self) -> tuple[int, Tree] | None:
+        """The last session whose checkpoint is intact."""
+        return _first_intact((session, self._session(session)) for session in self.saved_sessions()[::-1])
+
+    def _session(self, session: int) -> epath.Path:
+        return self.path / "checkpoints" / f"session_{session:02d}"
+
+    # Snapshots inside a session, kept until the run ends.
+
+    def save_snapshot(self, position: tuple[int, int, int], tree: Tree) -> None:
+        """`position` is (session, stage, step). One earlier snapshot stays, in case of damage."""
+        checkpoints.save(self._snapshot(position), tree)
+        earlier = [other for other in self._snapshots() if other < position]
+        keep = {self._snapshot(kept).name for kept in (*earlier[-1:], position)}
+        for name in set(_names(self.path / "snapshots")) - keep:
+            files.remove(self.path / "snapshots" / name)
+
+    def newest_snapshot(self, session: int) -> tuple[tuple[int, ...], Tree] | None:
+        return _first_intact((p, self._snapshot(p)) for p in self._snapshots()[::-1] if p[0] == session)
+
+    def remove_snapshots(self) -> None:
+        files.remove(self.path / "snapshots")
+
+    def _snapshots(self) -> list[tuple[int, ...]]:
+        return _finished(self.path / "snapshots", r"session_(\d+)_stage_(\d+)_step_(\d+)")
+
+    def _snapshot(self, position: tuple[int, ...]) -> epath.Path:
+        return self.path / "snapshots" / "session_{:02d}_stage_{}_step_{:07d}".format(*position)
+
+
+def assemble_results(manifest: Manifest, headline: str, sessions: list[metrics.Figures]) -> Tree:
+    """The contents of `results.json`. It holds no times, so equal runs write equal files."""
+    context = {
+        "headline": headline,
+        "tested_on": "validation" if manifest.config["protocol"]["validation"] else "test",
+        "shots": manifest.shots,
+        "split_hash": manifest.split_hash,
+    }
+    return {"format": FORMAT, "summary": metrics.summarise(sessions) | context, "sessions": sessions}
+
+
+def _names(folder: epath.Path) -> list[str]:
+    return [child.name for child in folder.iterdir()] if folder.exists() else []
+
+
+def _finished(folder: epath.Path, pattern: str) -> list[tuple[int, ...]]:
+    matches = filter(None, (re.fullmatch(pattern, name) for name in _names(folder)))
+    return sorted(tuple(map(int, m.groups())) for m in matches if checkpoints.is_finished(folder / m.string))
+
+
+def _first_intact(candidates: Iterable[tuple[Any, epath.Path]]) -> tuple[Any, Tree] | None:
+    for key, folder in candidates:
+        try:
+            return key, checkpoints.load(folder)
+        except checkpoints.DamagedError as error:
+            warn(f"{error} Falling back to what was saved before it.")
+    return None

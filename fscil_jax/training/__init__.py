@@ -1,0 +1,1 @@
+"""One session's training and testing, for any method, on any devices."""

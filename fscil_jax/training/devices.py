@@ -1,0 +1,170 @@
+"""The only module that knows about devices and hosts."""
+
+import math
+import os
+from collections.abc import Callable
+from functools import cache
+from typing import Any, TypeVar
+
+import jax
+import numpy as np
+from flax import jax_utils
+from jax.experimental import multihost_utils
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jaxtyping import Array, Shaped
+
+from fscil_jax.errors import UserError
+from fscil_jax.scores.chunking import RowFunction, join_rows, split_rows
+
+T = TypeVar("T")
+
+AXIS = "devices"
+
+
+# Setting up. Only a command calls these, and before any array exists.
+
+
+def use_cpu_cores(batch_size: int) -> None:
+    """Make each core a device: XLA's CPU convolutions parallelise better that way."""
+    chosen_by_user = jax.config.jax_num_cpu_devices > 0 or "device_count" in os.environ.get("XLA_FLAGS", "")  # type: ignore[attr-defined]
+    if not chosen_by_user:
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+        jax.config.update("jax_num_cpu_devices", math.gcd(batch_size, 2 ** int(math.log2(min(cores or 1, 8)))))
+
+
+def join_hosts(coordinator: str | None, hosts: int | None, host_id: int | None) -> None:
+    """Join a multi-host run. Without a coordinator, JAX asks Cloud TPU or Slurm for one."""
+    if coordinator is None:
+        jax.distributed.initialize()
+    else:
+        jax.distributed.initialize(
+            coordinator, hosts, host_id, coordinator_bind_address=coordinator, cluster_detection_method="deactivate"
+        )
+
+
+# What there is.
+
+
+def describe() -> str:
+    hosts = f" on {jax.process_count()} hosts" if jax.process_count() > 1 else ""
+    return f"{jax.device_count()} x {jax.local_devices()[0].device_kind}{hosts}"
+
+
+def accelerated() -> bool:
+    return jax.default_backend() != "cpu"
+
+
+def is_primary() -> bool:
+    return jax.process_index() == 0
+
+
+def local_count() -> int:
+    return jax.local_device_count()
+
+
+def check_batch_size(batch_size: int) -> None:
+    if batch_size % (count := jax.device_count()):
+        raise UserError(
+            f"train.batch_size = {batch_size} does not divide among {count} devices. "
+            f"Choose a multiple, such as {-(-batch_size // count) * count}."
+        )
+
+
+def host_share(count: int) -> slice:
+    """This host's part of `count` things."""
+    host, hosts = jax.process_index(), jax.process_count()
+    return slice(count * host // hosts, count * (host + 1) // hosts)
+
+
+# Training: one program over every device of every host.
+
+
+def parallel(step: Callable[..., T]) -> Callable[..., T]:
+    """Map `step` over the devices, reusing the memory of its first argument."""
+    return jax.pmap(step, AXIS, donate_argnums=0)
+
+
+def replicate(tree: T) -> T:
+    return jax_utils.replicate(tree)
+
+
+def deal(batch: T) -> T:
+    """Divide this host's batch among its devices."""
+    return jax.tree.map(lambda x: x.reshape(local_count(), -1, *x.shape[1:]), batch)
+
+
+def first_copy(tree: T) -> T:
+    """A replicated tree as NumPy arrays, safe from later donation."""
+    return jax.tree.map(lambda x: np.array(x.addressable_shards[0].data).reshape(x.shape[1:]), tree)
+
+
+def mean(tree: T) -> T:
+    return jax.lax.pmean(tree, AXIS)
+
+
+def share(function: RowFunction, rows: Array) -> Array:
+    """Inside a step, `function(rows)` for rows that all devices hold, each computing a part."""
+    mine = split_rows(rows, jax.lax.axis_size(AXIS))[jax.lax.axis_index(AXIS)]
+    return join_rows(jax.lax.all_gather(function(mine), AXIS), len(rows))
+
+
+# Inference: each host by itself.
+
+
+@cache
+def _local_mesh() -> Mesh:
+    return Mesh(np.array(jax.local_devices()), ("local",))
+
+
+def place(tree: T) -> T:
+    """Copy to each of this host's devices once, for many calls of a `spread` function."""
+    return jax.device_put(tree, NamedSharding(_local_mesh(), PartitionSpec()))
+
+
+def spread(function: Callable[[Any, Any], T], rows_per_device: int) -> Callable[[Any, Any], T]:
+    """Compile `function(shared, batch)` once, for batches of up to so many rows a device."""
+    specs = PartitionSpec(), PartitionSpec("local")
+    compiled = jax.jit(jax.shard_map(function, mesh=_local_mesh(), in_specs=specs, out_specs=specs[1], check_vma=False))
+
+    def pad(x: np.ndarray) -> np.ndarray:
+        missing = rows_per_device * local_count() - len(x)
+        return np.pad(x, [(0, missing)] + [(0, 0)] * (x.ndim - 1)) if missing else x
+
+    def call(shared: Any, batch: Any) -> T:
+        rows = len(jax.tree.leaves(batch)[0])
+        # Full precision, so that a checkpoint predicts the same on any hardware.
+        with jax.default_matmul_precision("highest"):
+            result = compiled(shared, jax.tree.map(pad, batch))
+        return jax.tree.map(lambda x: np.asarray(x)[:rows], result)
+
+    return call
+
+
+# Agreeing. Every host must make the same calls in the same order.
+
+
+def from_primary(tree: T) -> T:
+    return tree if jax.process_count() == 1 else multihost_utils.broadcast_one_to_all(tree)
+
+
+def from_all_hosts(rows: Shaped[np.ndarray, "r ..."]) -> Shaped[np.ndarray, "R ..."]:
+    """Every host's rows, in order. Their numbers may differ."""
+    if jax.process_count() == 1:
+        return rows
+    counts = multihost_utils.process_allgather(np.array(len(rows)))
+    padded = np.pad(rows, [(0, counts.max() - len(rows))] + [(0, 0)] * (rows.ndim - 1))
+    gathered = multihost_utils.process_allgather(padded)
+    return np.concatenate([part[:count] for part, count in zip(gathered, counts, strict=True)])
+
+
+def on_primary(action: Callable[[], object]) -> None:
+    """Run `action` on one host while the others wait. If it fails, all stop."""
+    failed = True
+    try:
+        if is_primary():
+            action()
+        failed = False
+    finally:
+        failed = bool(from_primary(np.array(failed)))
+    if failed:
+        raise UserError("Stopping, because host 0 did. Its log has the cause.")

@@ -1,0 +1,38 @@
+"""Testing on every test image of every class so far."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+import numpy as np
+
+from fscil_jax import metrics
+from fscil_jax.data.protocol import Lesson
+from fscil_jax.methods.interface import Tree
+from fscil_jax.training import devices
+from fscil_jax.training.model import Model
+
+
+class Examiner:
+    """Holds this host's share of each session's test images."""
+
+    def __init__(self, model: Model, lessons: Sequence[Lesson]) -> None:
+        self._model = model
+        self._counts = [len(lesson.class_names) for lesson in lessons]
+        shares = (lesson.test[devices.host_share(len(lesson.test))] for lesson in lessons)
+        self._tests = [model.loader.preload(share, model.cache) for share in shares]
+
+    def __call__(self, params: Tree, session: int) -> metrics.Figures:
+        """The entry of `results.json` for `session`."""
+        model, counts, tests = self._model, self._counts[: session + 1], self._tests[: session + 1]
+        batches = (batch for test in tests for batch in model.extractor.table(params, test).batches(model.scoring_batch))
+        choices = defaultdict(list)
+        for scores in model.scores(params, batches):
+            for name, values in scores.items():
+                choices[name].append(metrics.choose(values, counts[0]))
+        labels = devices.from_all_hosts(np.concatenate([test.labels for test in tests]))
+        figures = {
+            name: metrics.session_figures(devices.from_all_hosts(np.concatenate(parts)), labels, counts)
+            for name, parts in sorted(choices.items())
+        }
+        sizes = {"session": session, "classes": sum(counts), "test_images": len(labels)}
+        return sizes | figures[model.head.headline] | {"scores": figures}

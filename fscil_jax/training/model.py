@@ -1,0 +1,136 @@
+"""A backbone, a method and a head, put together: learn a session, score images."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from functools import cached_property
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Float
+
+from fscil_jax import backbones
+from fscil_jax.backbones import Architecture, Features
+from fscil_jax.config.settings import Settings
+from fscil_jax.data.dataset import Examples
+from fscil_jax.data.pipeline import Loader
+from fscil_jax.data.rows import RowCache
+from fscil_jax.errors import UserError
+from fscil_jax.methods.interface import FeatureStream, Session, Stage, Tree
+from fscil_jax.seeds import generator
+from fscil_jax.training import devices, partition
+from fscil_jax.training.features import Extractor
+from fscil_jax.training.trainer import Observer, Trainer
+
+_SCORED_PER_DEVICE = 64
+
+
+class Model:
+    """Holds compiled functions and caches. Parameters go in and come out; none are kept."""
+
+    def __init__(self, settings: Settings, architecture: Architecture) -> None:
+        self.settings, self.architecture = settings, architecture
+        self.method, self.head = settings.chosen_method, settings.chosen_head
+        self.backbone = backbones.build(architecture)
+        self.loader = Loader(settings.view, settings.data.workers)
+        self.cache = RowCache(settings.data.cache_mb * 2**20)
+        self.extractor = Extractor(self.backbone, self.loader, self.cache)
+        self.scoring_batch = _SCORED_PER_DEVICE * devices.local_count()
+        self._score = devices.spread(self.head.scores, _SCORED_PER_DEVICE)
+
+    @cached_property
+    def _shapes(self) -> tuple[Features, Tree]:
+        size = self.settings.view.size
+        blank = jax.ShapeDtypeStruct((1, size, size, 3), jnp.float32)
+        return jax.eval_shape(lambda x: self.backbone.init_with_output(jax.random.key(0), x, train=False), blank)
+
+    @property
+    def feature_shape(self) -> tuple[int, int]:
+        _, patches, channels = self._shapes[0].patches.shape
+        return patches, channels
+
+    def random_params(self) -> Tree:
+        blank = np.zeros((1, self.settings.view.size, self.settings.view.size, 3), np.float32)
+        variables = jax.jit(lambda key: self.backbone.init(key, blank, train=False))(self._key("backbone"))
+        branches = {"backbone": variables["params"], "batch_stats": variables.get("batch_stats", {})}
+        return partition.complete(jax.device_get(branches))
+
+    def session(self, class_counts: Sequence[int], examples: Examples) -> Session:
+        index = len(class_counts) - 1
+
+        def features(params: Tree, *, augment: bool = False) -> FeatureStream:
+            batches: Iterable[Features]
+            if self.settings.backbone.frozen:  # It sees each image once, so unaugmented.
+                batches = self.extractor.table(params, examples).batches(self.scoring_batch)
+            else:
+                batches = self.extractor.stream(params, examples, self._seed("shots", index) if augment else None)
+            start = 0
+            for batch in batches:
+                yield batch, examples.labels[start : start + len(batch.pooled)]
+                start += len(batch.pooled)
+
+        return Session(
+            class_counts=tuple(class_counts),
+            examples=examples,
+            features=features,
+            backbone=self.backbone,
+            feature_shape=self.feature_shape,
+            training=self.settings.train,
+            key=self._key("session", index),
+        )
+
+    def learn(self, params: Tree, session: Session, observer: Observer | None = None) -> Tree:
+        """The parameters after `session`: the method trains, then the head enrols."""
+        observer = observer or Observer()
+        params = params | {"method": jax.device_get(self.method.begin(params, session))}
+        stages = self.method.stages(params, session)
+        if resumed := observer.resume() if stages else None:
+            params = partition.complete(resumed.params)
+        for number, stage in enumerate(stages):
+            if stage.training.epochs and (resumed is None or number >= resumed.stage):
+                trainer = self.trainer(params, stage, session.index, number, observer)
+                params = trainer.run(params, resumed if resumed and resumed.stage == number else None)
+        params = self.conclude(params, session)
+        self.extractor.forget(session.examples)
+        return params
+
+    def conclude(self, params: Tree, session: Session) -> Tree:
+        return self.enrol(params | {"method": self.method.finish(params, session)}, session)
+
+    def enrol(self, params: Tree, session: Session) -> Tree:
+        params = jax.tree.map(np.asarray, params | {"head": self.head.enrol(params, session)})
+        if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(params["head"])):
+            raise UserError(
+                f"Session {session.index} left weights that are not finite in the head "
+                f"{self.settings.head!r}. Lower its learning rate."
+            )
+        return params
+
+    def trainer(self, params: Tree, stage: Stage, session: int, number: int, observer: Observer) -> Trainer:
+        cached = None
+        if self.settings.backbone.frozen:
+            kept = tuple(path for path in stage.trainable if path.split("/")[0] != "backbone")
+            stage, cached = replace(stage, trainable=kept), self.extractor.table(params, stage.examples)
+        precision = stage.training.precision
+        halved = precision == "bfloat16" or (precision == "auto" and devices.accelerated())
+        return Trainer(
+            stage=stage,
+            number=number,
+            backbone=self.backbone.clone(axis_name=devices.AXIS, dtype=jnp.bfloat16 if halved else jnp.float32),
+            backbone_rate=self.settings.backbone.rate_factor,
+            loader=self.loader,
+            cached=cached,
+            seed=self._seed("stage", session, number),
+            observer=observer,
+        )
+
+    def scores(self, params: Tree, batches: Iterable[Features]) -> Iterator[dict[str, Float[np.ndarray, "B C"]]]:
+        """The head's scores, for batches of at most `scoring_batch` images."""
+        head = devices.place(params["head"])
+        return (self._score(head, batch) for batch in batches)
+
+    def _seed(self, purpose: str, *position: int) -> int:
+        return int(generator(self.settings.seed, purpose, *position).integers(2**31))
+
+    def _key(self, purpose: str, *position: int) -> jax.Array:
+        return jax.random.key(self._seed(purpose, *position))

@@ -1,0 +1,58 @@
+"""Stopping on SIGTERM or Ctrl-C, at a moment when the work can be saved."""
+
+import signal
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+
+class Stopped(KeyboardInterrupt):
+    """A signal ended the run, which can be resumed."""
+
+    def __init__(self, number: int) -> None:
+        super().__init__(f"stopped by {signal.Signals(number).name}")
+        self.number = number
+
+
+@dataclass
+class Request:
+    made: bool = False
+    signal: int = signal.SIGTERM
+
+
+@contextmanager
+def immediate() -> Iterator[None]:
+    """Raise `Stopped` as soon as a signal arrives."""
+
+    def stop(number: int) -> None:
+        raise Stopped(number)
+
+    with _handling(stop):
+        yield
+
+
+@contextmanager
+def deferred() -> Iterator[Request]:
+    """Only note a signal, for the caller to act on. A second Ctrl-C does not wait."""
+    request = Request()
+
+    def note(number: int) -> None:
+        if request.made and number == signal.SIGINT:
+            raise Stopped(number)
+        request.made, request.signal = True, number
+
+    with _handling(note):
+        yield request
+
+
+@contextmanager
+def _handling(handler: Callable[[int], None]) -> Iterator[None]:
+    in_main_thread = threading.current_thread() is threading.main_thread()
+    numbers = (signal.SIGTERM, signal.SIGINT) if in_main_thread else ()
+    previous = [signal.signal(number, lambda n, _: handler(n)) for number in numbers]
+    try:
+        yield
+    finally:
+        for number, old in zip(numbers, previous, strict=True):
+            signal.signal(number, signal.SIG_DFL if old is None else old)

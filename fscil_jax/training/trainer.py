@@ -1,0 +1,178 @@
+"""Driving a stage's steps: feeding them, watching them, and saving enough to resume."""
+
+import time
+from collections import deque
+from collections.abc import Iterator
+from contextlib import closing
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from fscil_jax.backbones import Backbone
+from fscil_jax.console import progress
+from fscil_jax.data.pipeline import Loader, Order, prefetched
+from fscil_jax.errors import UserError
+from fscil_jax.methods.interface import Stage, Tree
+from fscil_jax.seeds import generator
+from fscil_jax.training import devices, partition, signals
+from fscil_jax.training.features import FeatureTable
+from fscil_jax.training.step import Inputs, State, make_step
+
+SAVE_SECONDS = 30  # A kill loses at most this much work, or one epoch if that is longer.
+
+
+class Snapshot(NamedTuple):
+    """Everything needed to continue a stage after `step` steps."""
+
+    stage: int
+    step: int
+    params: Tree
+    optimiser: list[np.ndarray]
+
+
+class Observer:
+    """Is told how training goes. This one ignores it all."""
+
+    def resume(self) -> Snapshot | None:
+        return None
+
+    def save(self, snapshot: Snapshot) -> None:
+        pass
+
+    def log(self, step: int, scalars: dict[str, float]) -> None:
+        pass
+
+    def watch(self, step: int, params: Tree) -> None:
+        pass
+
+
+@dataclass(frozen=True, kw_only=True)
+class Trainer:
+    """Trains one stage, on images or, when given, on their `cached` features."""
+
+    stage: Stage
+    number: int
+    backbone: Backbone
+    backbone_rate: float
+    loader: Loader
+    cached: FeatureTable | None
+    seed: int
+    observer: Observer
+
+    @property
+    def order(self) -> Order:
+        return Order(len(self.stage.examples), self.stage.training.batch_size, self.seed)
+
+    def start(self, params: Tree) -> tuple[Any, State, partition.Leaves]:
+        """The mapped step, its first state and the frozen leaves, the last two on the host."""
+        optimiser = self.stage.training.optimiser(self.order.steps_per_epoch)
+        trainable, _ = partition.split(params, self.stage.trainable)
+        moving = ["batch_stats"] if self.cached is None and self.stage.update_statistics else []
+        statistics, _ = partition.split(params, moving)
+        _, frozen = partition.split(params, [*self.stage.trainable, *moving])
+        step = make_step(self.stage, optimiser, self.backbone, self.loader.view, self.backbone_rate)
+        return step, State(trainable, statistics, jax.jit(optimiser.init)(trainable)), frozen
+
+    def inputs(self, steps: range, stop: signals.Request) -> Iterator[Inputs]:
+        order, examples, cached = self.order, self.stage.examples, self.cached
+        share, count = devices.host_share(order.batch_size), devices.local_count()
+        batches: Any
+        if cached is None:
+            batches = self.loader.training_batches(examples, order, steps, share)
+        else:
+            batches = prefetched(lambda s: (cached[order[s][share]], examples.labels[order[s][share]]), steps)
+        with closing(batches):
+            for step, (seen, labels) in zip(steps, batches, strict=True):
+                key = generator(self.seed, "loss", step).integers(2**32, size=2, dtype=np.uint32)
+                stopping = np.full(count, stop.made, np.float32)
+                yield devices.deal(Inputs(seen, labels, np.tile(key, (count, 1)), stopping))  # type: ignore[arg-type]
+
+    def run(self, params: Tree, resumed: Snapshot | None = None) -> Tree:
+        step, state, frozen = self.start(params)
+        if resumed:
+            state = state._replace(optimiser=jax.tree.unflatten(jax.tree.structure(state.optimiser), resumed.optimiser))
+        per_epoch = self.order.steps_per_epoch
+        steps = range(resumed.step if resumed else 0, self.stage.training.epochs * per_epoch)
+        state, frozen_on_devices = devices.replicate((state, frozen))
+
+        def snapshot(done: int) -> Snapshot:
+            trainable, statistics, optimiser = devices.first_copy(state)
+            if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves((trainable, statistics))):
+                raise _diverged(done)
+            return Snapshot(self.number, done, partition.merge(frozen, statistics, trainable), jax.tree.leaves(optimiser))
+
+        clock = _SaveClock()
+        with (
+            signals.deferred() as stop,
+            progress("Training", steps.stop, unit="step", done=steps.start) as bar,
+            closing(self.inputs(steps, stop)) as batches,  # type: ignore[type-var]
+        ):
+            readings = _Readings(self.observer, bar)
+            for done, inputs in enumerate(batches, start=steps.start + 1):
+                state, terms = step(state, frozen_on_devices, inputs)
+                epoch_over = done % per_epoch == 0
+                stopping = readings.add(done, terms, flush=done == steps.stop)
+                if stopping or (epoch_over and clock.due()):
+                    self.observer.save(snapshot(done))
+                if stopping:
+                    raise signals.Stopped(stop.signal)
+                if epoch_over and self.stage.training.watch:
+                    self.observer.watch(done, snapshot(done).params)
+            last = snapshot(steps.stop)
+            if devices.from_all_hosts(np.array([stop.made])).any():
+                self.observer.save(last)
+                raise signals.Stopped(stop.signal)
+        return last.params
+
+
+class _Readings:
+    """Reads each step's losses a little late, so that the devices never wait for the host."""
+
+    LOG_EVERY = 20
+
+    def __init__(self, observer: Observer, bar: Any) -> None:
+        self._observer, self._bar = observer, bar
+        self._lag = 4 if devices.accelerated() else 1
+        self._pending: deque[tuple[int, Any]] = deque()
+        self._window: list[dict[str, float]] = []
+
+    def add(self, step: int, terms: Any, *, flush: bool) -> bool:
+        """Whether some host has asked to stop."""
+        self._pending.append((step, terms))
+        stop = False
+        while len(self._pending) > (0 if flush else self._lag):
+            step, terms = self._pending.popleft()
+            values = {name: float(value) for name, value in devices.first_copy(terms).items()}
+            if not np.isfinite(values["loss"]):
+                raise _diverged(step)
+            stop |= values.pop("stop") > 0
+            self._window.append(values)
+            self._bar.update()
+            if step % self.LOG_EVERY == 0 or (flush and not self._pending):
+                means = {name: float(np.mean([v[name] for v in self._window])) for name in values}
+                self._observer.log(step, means)
+                self._bar.set_postfix(loss=f"{means['loss']:.3f}", refresh=False)
+                self._window.clear()
+        return stop
+
+
+class _SaveClock:
+    def __init__(self) -> None:
+        self._saved = self._epoch_began = time.monotonic()
+
+    def due(self) -> bool:
+        """Asked at each epoch's end: would one more epoch leave too much unsaved?"""
+        now = time.monotonic()
+        late = (now - self._saved) + (now - self._epoch_began) >= SAVE_SECONDS
+        due = bool(devices.from_primary(np.array(late)))
+        self._saved, self._epoch_began = now if due else self._saved, now
+        return due
+
+
+def _diverged(step: int) -> UserError:
+    return UserError(
+        f"Training diverged: the loss or the weights were not finite at step {step}. "
+        "Lower train.learning_rate or raise train.warmup_steps, and use a new --workdir."
+    )
