@@ -85,7 +85,7 @@ def parallel(step: Callable[..., T]) -> Callable[..., T]:
 
 
 def replicate(tree: T) -> T:
-    return jax_utils.replicate(tree)
+    return jax_utils.replicate(tree, axis_name=AXIS)
 
 
 def deal(batch: T) -> T:
