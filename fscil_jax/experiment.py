@@ -12,7 +12,7 @@ from fscil_jax import console, origins
 from fscil_jax.config import read_config
 from fscil_jax.config.settings import Settings
 from fscil_jax.data.protocol import Lesson, fingerprint
-from fscil_jax.data.sources import Plan, make_plan
+from fscil_jax.data.plan import Plan, make_plan
 from fscil_jax.errors import UserError
 from fscil_jax.methods.interface import Session, Tree
 from fscil_jax.storage.run_folder import Manifest, RunFolder, Taught, assemble_results
@@ -50,7 +50,7 @@ def run(config: ConfigDict | str, workdir: str | os.PathLike[str] | None = None)
     origin = origins.resumed(folder, newest[1]) if newest else origins.fresh(settings, plan)
     model = Model(settings, origin.architecture)
     needs_base_images = newest is None and not origin.trained
-    if needs_base_images:
+    if needs_base_images and settings.train.epochs:
         devices.check_batch_size(settings.train.batch_size)
     lessons = [
         replace(lesson, train=model.loader.preload(lesson.train, model.cache)) if index or needs_base_images else lesson
@@ -148,7 +148,7 @@ def _check_folder(folder: RunFolder, settings: Settings, plan: Plan | None = Non
 
 def _finished_without_data(folder: RunFolder, settings: Settings) -> Tree | None:
     """A finished run's results, if its data has gone and so cannot be compared."""
-    if not folder.holds_run or settings.data.name == "digits" or settings.data.location.exists():
+    if not folder.holds_run or settings.data.generated or settings.data.location.exists():
         return None
     manifest, results = folder.read_manifest(), folder.read_results()
     same_path = manifest.config["data"]["path"] == settings.data.path

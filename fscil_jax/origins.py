@@ -7,9 +7,10 @@ from fscil_jax.backbones import Architecture
 from fscil_jax.config.settings import Settings
 from fscil_jax.console import say, warn
 from fscil_jax.data.protocol import fingerprint
-from fscil_jax.data.sources import Plan
+from fscil_jax.data.plan import Plan
 from fscil_jax.errors import UserError, look_up
 from fscil_jax.methods.interface import Tree
+from fscil_jax.storage import pretrained
 from fscil_jax.storage.run_folder import RunFolder
 from fscil_jax.training.partition import complete
 
@@ -35,6 +36,11 @@ def resumed(folder: RunFolder, params: Tree) -> Origin:
 def fresh(settings: Settings, plan: Plan) -> Origin:
     if settings.init_from:
         return _borrowed(RunFolder(settings.init_from), settings, plan)
+    if settings.backbone.weights:
+        if settings.data.name == "mini_imagenet":
+            warn("miniImageNet is part of ImageNet, so a pretrained backbone has probably seen its novel classes.")
+        architecture, params = pretrained.load(settings.backbone.weights, settings.view.size)
+        return Origin(architecture, complete(params))
     return Origin(look_up("backbone", settings.backbone.name, backbones.from_scratch(settings.view.size)))
 
 

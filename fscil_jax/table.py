@@ -1,6 +1,13 @@
-"""The table that ends a run."""
+"""Results and predictions as text."""
 
+import csv
+import io
+import json
+from collections.abc import Mapping, Sequence
 from typing import Any
+
+import numpy as np
+from jaxtyping import Float
 
 _COLUMNS = {
     "accuracy": "accuracy*",
@@ -12,21 +19,71 @@ _COLUMNS = {
 
 
 def format_results(results: dict[str, Any]) -> str:
+    """The table that ends a run."""
     summary, sessions = results["summary"], results["sessions"]
     others = [name for name in sessions[0]["scores"] if name != summary["headline"]]
     rows = [["session", "classes", *_COLUMNS.values(), *(f"({name})" for name in others)]]
     for session in sessions:
-        figures = [session[key] for key in _COLUMNS] + [session["scores"][name]["accuracy"] for name in others]
-        rows.append([str(session["session"]), str(session["classes"])] + ["-" if x is None else f"{x:.2f}" for x in figures])
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = ["  ".join(map(str.rjust, row, widths)) for row in rows]
-    return "\n".join(
-        [
-            *lines,
-            "",
-            f"* The headline: percent of {summary['tested_on']} images that the {summary['headline']} score gets right."
-            + " Other scores are in brackets." * bool(others),
-            f"Last {summary['last_accuracy']:.2f}, average {summary['average_accuracy']:.2f}, "
-            f"drop {summary['performance_drop']:.2f}. The shots are {summary['shots']}; split {summary['split_hash']}.",
-        ]
+        rows.append([session[key] for key in ("session", "classes", *_COLUMNS)] + [session["scores"][name]["accuracy"] for name in others])
+    return (
+        f"{_aligned(rows)}\n\n"
+        f"* The headline: percent of {summary['tested_on']} images that the {summary['headline']} "
+        f"score gets right.{' Other scores are in brackets.' * bool(others)}\n"
+        f"Last {summary['last_accuracy']:.2f}, average {summary['average_accuracy']:.2f}, "
+        f"drop {summary['performance_drop']:.2f}. "
+        f"The shots are {summary['shots']}; split {summary['split_hash']}."
     )
+
+
+def format_comparison(runs: Mapping[str, dict[str, Any]]) -> str:
+    keys = ("headline", "first_accuracy", "last_accuracy", "average_accuracy", "harmonic_mean", "shots", "split_hash")
+    rows = [["run", "score", "first", "last", "average", "harmonic", "shots", "split"]]
+    rows += [[name, *(results["summary"][key] for key in keys)] for name, results in runs.items()]
+    unlike = len({results["summary"]["split_hash"] for results in runs.values()}) > 1
+    caveat = "\n\nThe splits differ: these runs did not learn from and test on the same images."
+    return _aligned(rows) + caveat * unlike
+
+
+def rank(images: Sequence[str], scores: Float[np.ndarray, "B C"], class_names: Sequence[str], top: int) -> list[dict[str, Any]]:
+    """Each image's `top` classes, best first."""
+    return [
+        {
+            "image": image,
+            "predictions": [{"class": class_names[c], "score": float(row[c])} for c in np.argsort(-row, kind="stable")[:top]],
+        }
+        for image, row in zip(images, scores, strict=True)
+    ]
+
+
+def format_predictions(ranked: list[dict[str, Any]], layout: str) -> str:
+    if layout == "json":
+        return json.dumps(ranked, indent=1) + "\n"
+    text = io.StringIO()
+    rows = csv.writer(text, lineterminator="\n")
+    if layout == "csv":
+        rows.writerow(["image", "rank", "class", "score"])
+    for entry in ranked:
+        if layout == "text":
+            print(_printable(entry["image"]), file=text)
+        for place, guess in enumerate(entry["predictions"], start=1):
+            if layout == "csv":
+                rows.writerow([_as_text(entry["image"]), place, _as_text(guess["class"]), f"{guess['score']:.6f}"])
+            else:
+                print(f"  {guess['score']:7.4f}  {_printable(guess['class'])}", file=text)
+    return text.getvalue()
+
+
+def _printable(name: str) -> str:
+    """A file name can hold a terminal's escape codes."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in name)
+
+
+def _as_text(cell: str) -> str:
+    """Keep a spreadsheet from running a name as a formula."""
+    return "'" * cell.lstrip().startswith(("=", "+", "-", "@")) + _printable(cell)
+
+
+def _aligned(rows: Sequence[Sequence[Any]]) -> str:
+    cells = [["-" if x is None else f"{x:.2f}" if isinstance(x, float) else str(x) for x in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return "\n".join("  ".join(map(str.rjust, row, widths)) for row in cells)

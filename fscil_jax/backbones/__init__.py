@@ -4,6 +4,7 @@ from typing import Any
 
 from fscil_jax.backbones.base import Backbone, Features
 from fscil_jax.backbones.convnets import ConvNet5, ResNet, ResNet12
+from fscil_jax.backbones.transformers import Swin, ViT
 
 __all__ = ["Architecture", "Backbone", "Features", "build", "from_scratch"]
 
@@ -14,6 +15,8 @@ _FAMILIES: dict[str, type[Backbone]] = {
     "convnet5": ConvNet5,
     "resnet": ResNet,
     "resnet12": ResNet12,
+    "swin": Swin,
+    "vit": ViT,
 }
 
 

@@ -23,6 +23,10 @@ BACKBONES: dict[str, dict[str, Any]] = {
     "resnet12": {},
     "resnet18": {},
     "resnet20": {"view": {"size": 32}},
+    "resnet18_imagenet": _pretrained("microsoft/resnet-18", power=0.5),
+    "swin_tiny": _pretrained("microsoft/swin-tiny-patch4-window7-224", power=1.0),
+    "dinov2_small": _pretrained("facebook/dinov2-small", power=1.0),
+    "vit_base": _pretrained("google/vit-base-patch16-224", normalisation="half", power=1.0),
 }
 
 # Where the paper's text differs from the release.
@@ -44,6 +48,11 @@ _PAPER = {
 def defaults() -> ConfigDict:
     """Every field at its default. Types are checked when the run starts, not on assignment."""
     return ConfigDict(default_fields(), type_safe=False)
+
+
+def stepped(epochs: int, *drops: int) -> dict[str, Any]:
+    """The `train` fields for a rate that falls tenfold after each of these epochs."""
+    return {"epochs": epochs, "schedule": "milestones", "milestones": tuple(epoch / epochs for epoch in drops)}
 
 
 @dataclass(frozen=True, kw_only=True)

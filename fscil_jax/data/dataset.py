@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Protocol
 
 import numpy as np
@@ -13,7 +14,11 @@ from fscil_jax.data.rows import Rows
 
 
 class Source(Protocol):
-    def open(self, row: int) -> Image.Image: ...
+    def open(self, row: int, *, thumbnail: bool = False) -> Image.Image:
+        """Upright RGB. With `thumbnail` it may be smaller: a quick check that it decodes."""
+
+    def encoded(self, row: int) -> bytes:
+        """An image file's contents that decode to the same pixels."""
 
 
 @dataclass(frozen=True)
@@ -22,8 +27,12 @@ class Listed:
 
     items: Sequence[images.ImageLike]
 
-    def open(self, row: int) -> Image.Image:
-        return images.load(self.items[row])
+    def open(self, row: int, *, thumbnail: bool = False) -> Image.Image:
+        return images.load(self.items[row], thumbnail=thumbnail)
+
+    def encoded(self, row: int) -> bytes:
+        item = self.items[row]
+        return Path(item).read_bytes() if isinstance(item, str) else images.as_png(self.open(row))
 
 
 @dataclass(frozen=True)
@@ -34,8 +43,11 @@ class Decoded:
     size: int
     viewed: bool = False  # Already resized and cropped as for testing.
 
-    def open(self, row: int) -> Image.Image:
+    def open(self, row: int, *, thumbnail: bool = False) -> Image.Image:
         return Image.fromarray(self.pixels[np.array([row])][0])
+
+    def encoded(self, row: int) -> bytes:
+        return images.as_png(self.open(row))
 
 
 @dataclass(frozen=True, eq=False)

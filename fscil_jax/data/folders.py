@@ -86,6 +86,18 @@ def assemble(train: list[Entry], test: list[Entry] | None) -> Dataset:
     return Dataset(tuple(names), examples(train), None if test is None else examples(test))
 
 
+def choose_test(splits: dict[str, list[Entry]], source: Path) -> list[Entry] | None:
+    """Of the splits that are not for training, the one to test on."""
+    names = [name for name in TEST_NAMES if name in splits]
+    if names[1:]:
+        warn(f"Testing on the {names[0]} images in {source}, and not using {', '.join(names[1:])}.")
+    return splits[names[0]] if names else None
+
+
+def images_below(root: Path) -> list[Path]:
+    return [file for _, files in _walk(root, frozenset()) for file in files if _is_image(file)]
+
+
 def canonical(name: str) -> str:
     """macOS spells accents in file names with other code points than everyone else."""
     return unicodedata.normalize("NFC", name)

@@ -1,5 +1,6 @@
 """Turning whatever a user calls an image into upright 8-bit RGB."""
 
+import io
 import os
 import warnings
 from typing import IO
@@ -18,11 +19,11 @@ MAX_PIXELS = 120_000_000  # Above any camera's usual output; 360 MB once decoded
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning, module="PIL")
 
 
-def load(image: ImageLike) -> Image.Image:
+def load(image: ImageLike, *, thumbnail: bool = False) -> Image.Image:
     if isinstance(image, Image.Image):
         return _upright_rgb(image)
     if isinstance(image, str | os.PathLike):
-        return read(image)
+        return read(image, thumbnail=thumbnail)
     array = np.asarray(image)
     channels = array.shape[2:] in ((), (1,), (3,), (4,))
     if array.dtype != np.uint8 or array.ndim < 2 or not channels or not array.size:
@@ -60,6 +61,11 @@ def decode(file: IO[bytes], name: str, *, thumbnail: bool = False) -> Image.Imag
     raise too_large
 
 
+def as_png(image: Image.Image) -> bytes:
+    image.save(buffer := io.BytesIO(), "PNG")
+    return buffer.getvalue()
+
+
 # Naming the formats keeps Pillow from handing a disguised PostScript file to Ghostscript.
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "AVIF")
 EXTENSIONS = frozenset(
@@ -73,7 +79,7 @@ def _upright_rgb(image: Image.Image) -> Image.Image:
         # Pillow would clip 16-bit values at 255 and turn the picture white.
         image = Image.fromarray(np.rint(np.asarray(image).clip(0, 65535) / 257).astype(np.uint8))
     if image.mode == "F":
-        raise UserError("its pixels are floating-point, of unknown range; save it with 8 or 16 bits")
+        raise UserError("floating-point pixels have no known range; save it with 8 or 16 bits")
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image.convert("RGB")

@@ -11,8 +11,7 @@ import numpy as np
 from jaxtyping import Int, UInt8
 
 from fscil_jax.console import progress
-from fscil_jax.data import images
-from fscil_jax.data.dataset import Decoded, Examples, Listed
+from fscil_jax.data.dataset import Decoded, Examples
 from fscil_jax.data.rows import RowCache
 from fscil_jax.data.views import View
 from fscil_jax.seeds import generator
@@ -96,9 +95,8 @@ class Loader:
             pixels = cache.store(_counted(batches, "Reading images", len(examples)), len(examples))
             source = Decoded(pixels, self.view.size, viewed=True)
             return replace(examples, source=source, rows=np.arange(len(examples)))
-        if isinstance(examples.source, Listed):
-            paths = [examples.source.items[row] for row in examples.rows]
-            _check_files([path for path in paths if isinstance(path, str | os.PathLike)])
+        if not isinstance(examples.source, Decoded):
+            _check_images(examples)
         return examples
 
     def _is_decoded(self, examples: Examples) -> bool:
@@ -152,12 +150,12 @@ def prefetched(
         iterator.close()
 
 
-def _check_files(paths: list[str | os.PathLike[str]]) -> None:
+def _check_images(examples: Examples) -> None:
     def check(start: int) -> list[tuple[int, int]]:
-        return [images.read(path, thumbnail=True).size for path in paths[start : start + 32]]
+        return [examples.source.open(row, thumbnail=True).size for row in examples.rows[start : start + 32]]
 
-    groups = prefetched(check, range(0, len(paths), 32), threads=min(os.cpu_count() or 1, 16))
-    with progress("Checking images", len(paths), unit="image") as bar:
+    groups = prefetched(check, range(0, len(examples), 32), threads=min(os.cpu_count() or 1, 16))
+    with progress("Checking images", len(examples), unit="image") as bar:
         for group in groups:
             bar.update(len(group))
 

@@ -99,6 +99,15 @@ class RunFolder:
     def save_session(self, session: int, params: Tree) -> None:
         checkpoints.save(self._session(session), params)
 
+    def save_learner(self, manifest: Manifest, params: Tree) -> None:
+        """Fill a vacant folder. If that fails it is left vacant, so the command can be repeated."""
+        try:
+            self.save_session(len(manifest.sessions) - 1, params)
+            self.write_manifest(manifest)
+        except BaseException:
+            files.remove(self.path / "checkpoints")
+            raise
+
     def load_session(self, session: int) -> Tree:
         return checkpoints.load(self._session(session))
 

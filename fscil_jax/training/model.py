@@ -60,10 +60,12 @@ class Model:
 
         def features(params: Tree, *, augment: bool = False) -> FeatureStream:
             batches: Iterable[Features]
-            if self.settings.backbone.frozen:  # It sees each image once, so unaugmented.
-                batches = self.extractor.table(params, examples).batches(self.scoring_batch)
-            else:
+            if not self.settings.backbone.frozen:
                 batches = self.extractor.stream(params, examples, self._seed("shots", index) if augment else None)
+            elif self.settings.train.epochs or self.method is not self.head:
+                batches = self.extractor.table(params, examples).batches(self.scoring_batch)
+            else:  # Nothing will ask for them again.
+                batches = self.extractor.stream(params, examples)
             start = 0
             for batch in batches:
                 yield batch, examples.labels[start : start + len(batch.pooled)]

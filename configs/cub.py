@@ -1,0 +1,53 @@
+"""CUB-200-2011: 100 base classes, then 10 sessions of 10-way 5-shot. Needs an accelerator.
+
+    python launch/run.py --config=configs/cub.py[:backbone=swin_tiny]
+
+Both backbones start from ImageNet weights and are fine-tuned at a tenth of the rate.
+Published for Comp-FSCIL, first and last session (the paper picks its epoch on the test set):
+
+    resnet18 (default)   80.94 -> 61.17
+    swin_tiny            87.67 -> 72.80
+"""
+
+from typing import Any
+
+from ml_collections import ConfigDict
+
+from fscil_jax.config import Recipe, stepped
+
+
+def _fine_tuned(weights: str) -> dict[str, Any]:
+    return {
+        "backbone": {"weights": weights, "rate_factor": 0.1},
+        "train": stepped(80, 15, 40, 60),
+        "comp": {
+            "pooled_head": "cosine",
+            "pooled_scale": 16.0,
+            "composition_weight": 0.01,
+            "reuse_weight": 0.001,
+            "power": 0.5,
+            "pooled_power": 1.2,
+            "sharpness": 4096.0,
+            "scale": 16.0,
+        },
+    }
+
+
+ROWS = {
+    "resnet18": _fine_tuned("microsoft/resnet-18"),
+    # The release has no such row: these are ResNet-18's settings, untuned.
+    "swin_tiny": _fine_tuned("microsoft/swin-tiny-patch4-window7-224"),
+}
+
+
+def get_config(keys: str = "") -> ConfigDict:
+    recipe = Recipe.parse(keys, backbone="resnet18")
+    return recipe.config(
+        {
+            "data": {"name": "cub200"},
+            "protocol": {"base_classes": 100, "sessions": 10, "way": 10, "shot": 5},
+            "view": {"size": 224, "fit": "crop", "augment": "crop_flip"},
+        },
+        row=ROWS.get(recipe.backbone),
+        paper_weight=0.01,
+    )

@@ -1,0 +1,120 @@
+"""From a `transformers` model's config and tensors to our architecture and parameters."""
+
+import math
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from jaxtyping import Float
+
+from fscil_jax.backbones import Architecture
+from fscil_jax.errors import UserError, look_up
+
+Config = Mapping[str, Any]
+
+# Applied in order to each tensor's name. Their layers count from 0, and ours from 1.
+_RENAMES: list[tuple[str, Any]] = [
+    (r"^(resnet|swin|vit|dinov2)\.", ""),
+    (r"encoder\.(?:stages|layers)\.(\d+)\.(?:layers|blocks)\.(\d+)", lambda m: f"stage{int(m[1]) + 1}_block{int(m[2]) + 1}"),
+    (r"encoder\.layers\.(\d+)\.downsample\.", lambda m: f"stage{int(m[1]) + 1}_"),
+    (r"encoder\.layer\.(\d+)", lambda m: f"block{int(m[1]) + 1}"),
+    (r"layer\.(\d+)", lambda m: f"layer{int(m[1]) + 1}"),
+    (r"embedder\.embedder", "stem"),
+    (r"(convolution|normalization)\.", ""),
+    (r"running_mean", "mean"),
+    (r"running_var", "variance"),
+    (r"embeddings\.patch_embeddings\.projection", "embed"),
+    (r"embeddings\.norm", "embed_norm"),
+    (r"embeddings\.cls_token", "class_token"),
+    (r"embeddings\.position_embeddings", "positions"),
+    (r"intermediate\.dense|mlp\.fc1", "expand"),
+    (r"(?<!attention\.)output\.dense|mlp\.fc2", "contract"),
+    (r"attention\.output\.dense", "output"),
+    (r"attention\.(attention|self)\.", ""),
+    (r"relative_position_bias_table", "offsets"),
+    (r"layer_scale(\d)\.lambda1", r"gain\1"),
+    (r"layernorm_before", "norm1"),
+    (r"layernorm_after", "norm2"),
+    (r"^layernorm", "norm"),
+    (r"_reduction", "_merge"),
+]
+
+
+def architecture(config: Config, image_size: int) -> Architecture:
+    families = {"resnet": _resnet, "swin": _swin, "vit": _vit, "dinov2": _vit}
+    return look_up("kind of pretrained model", config["model_type"], families)(config, image_size)
+
+
+def convert(name: str, tensor: np.ndarray) -> tuple[tuple[str, ...], np.ndarray]:
+    """A tensor's path in our parameters, and its value in Flax's layout."""
+    for pattern, replacement in _RENAMES:
+        name = re.sub(pattern, replacement, name)
+    *layer, leaf = name.split(".")
+    if leaf == "weight":
+        leaf = "scale" if tensor.ndim == 1 else "kernel"
+        tensor = tensor.transpose(2, 3, 1, 0) if tensor.ndim == 4 else tensor.T
+        if layer == ["embed"]:
+            tensor = tensor.reshape(-1, tensor.shape[-1])
+    branch = "batch_stats" if leaf in ("mean", "variance") else "backbone"
+    return (branch, *layer, leaf), np.ascontiguousarray(tensor, np.float32)
+
+
+def resize_positions(positions: Float[np.ndarray, "1 1+m d"], tokens: int) -> Float[np.ndarray, "1 tokens d"]:
+    """A ViT's position table for another image size, interpolated as PyTorch's bicubic does."""
+    old, new = math.isqrt(positions.shape[1] - 1), math.isqrt(tokens - 1)
+    centres = (np.arange(new) + 0.5) * old / new - 0.5
+    taps = np.floor(centres).astype(int)[:, None] + np.arange(-1, 3)
+    t, a = abs(centres[:, None] - taps), -0.75  # `jax.image.resize` has a = -0.5.
+    weights = np.where(t <= 1, ((a + 2) * t - (a + 3)) * t**2 + 1, a * (((t - 5) * t + 8) * t - 4))
+    matrix = np.einsum("nt,nto->no", weights, np.eye(old)[taps.clip(0, old - 1)])
+    grid = np.einsum("ri,cj,ijd->rcd", matrix, matrix, positions[0, 1:].reshape(old, old, -1), optimize=True)
+    return np.concatenate([positions[:, :1], grid.reshape(1, new**2, -1)], axis=1, dtype=np.float32)
+
+
+def _resnet(config: Config, image_size: int) -> Architecture:
+    blocks = config["depths"][0]
+    _require(config, layer_type="basic", hidden_act="relu", downsample_in_first_stage=False, depths=[blocks] * len(config["depths"]))
+    return {"family": "resnet", "widths": config["hidden_sizes"], "blocks": blocks}
+
+
+def _vit(config: Config, image_size: int) -> Architecture:
+    _require(config, hidden_act="gelu", use_swiglu_ffn=False)
+    _require_multiple(image_size, config["patch_size"])
+    dino = config["model_type"] == "dinov2"
+    return {
+        "family": "vit",
+        "width": config["hidden_size"],
+        "depth": config["num_hidden_layers"],
+        "heads": config["num_attention_heads"],
+        "hidden": int(config["mlp_ratio"] * config["hidden_size"]) if dino else config["intermediate_size"],
+        "patch": config["patch_size"],
+        "epsilon": config["layer_norm_eps"],
+        "layer_scale": dino,
+    }
+
+
+def _swin(config: Config, image_size: int) -> Architecture:
+    _require(config, hidden_act="gelu", use_absolute_embeddings=False)
+    _require_multiple(image_size, config["patch_size"] * config["window_size"] * 2 ** (len(config["depths"]) - 1))
+    return {
+        "family": "swin",
+        "width": config["embed_dim"],
+        "depths": config["depths"],
+        "heads": config["num_heads"],
+        "expansion": config["mlp_ratio"],
+        "patch": config["patch_size"],
+        "window": config["window_size"],
+        "epsilon": config["layer_norm_eps"],
+    }
+
+
+def _require(config: Config, **supported: Any) -> None:
+    for field, value in supported.items():
+        if config.get(field, value) != value:
+            raise UserError(f"This pretrained model has {field} = {config[field]!r}; only {value!r} is supported.")
+
+
+def _require_multiple(image_size: int, step: int) -> None:
+    if image_size % step:
+        raise UserError(f"This backbone needs a view.size that is a multiple of {step}, not {image_size}.")

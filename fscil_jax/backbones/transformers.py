@@ -1,0 +1,138 @@
+"""Vision transformers, to be given pretrained weights. They have no dropout or stochastic depth."""
+
+from collections.abc import Callable
+from functools import partial
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int
+
+from fscil_jax.backbones.base import Backbone, Features, Images
+
+Tokens = Float[Array, "... n d"]
+Grid = Float[Array, "B side side d"]
+
+
+class Block(nn.Module):
+    """Attention and then an MLP, each normalised first and added to its input.
+
+    Attributes:
+        window: if given, tokens are a square of this side, with a learned bias for each offset.
+        layer_scale: DINOv2's learned gain on each branch.
+    """
+
+    heads: int
+    hidden: int
+    epsilon: float
+    window: int | None = None
+    layer_scale: bool = False
+
+    @nn.compact
+    def __call__(self, x: Tokens, apart: Bool[np.ndarray, "windows n n"] | None = None) -> Tokens:
+        dense, norm = partial(nn.Dense, dtype=x.dtype), _layer_norm(self.epsilon, x.dtype)
+        y = self._attend(norm(name="norm1")(x), dense, apart)
+        x = x + self._scaled(dense(x.shape[-1], name="output")(y), "gain1")
+        y = nn.gelu(dense(self.hidden, name="expand")(norm(name="norm2")(x)), approximate=False)
+        return x + self._scaled(dense(x.shape[-1], name="contract")(y), "gain2")
+
+    def _attend(self, x: Tokens, dense: Callable[..., nn.Dense], apart: np.ndarray | None) -> Tokens:
+        query, key, value = (
+            dense(x.shape[-1], name=name)(x).reshape(*x.shape[:-1], self.heads, -1).swapaxes(-2, -3)
+            for name in ("query", "key", "value")
+        )
+        logits = (query @ key.swapaxes(-1, -2)).astype(jnp.float32) * query.shape[-1] ** -0.5
+        if self.window:
+            table = self.param("offsets", nn.initializers.zeros, ((2 * self.window - 1) ** 2, self.heads))
+            logits += table.T[:, _offset_indices(self.window)]
+        if apart is not None:
+            logits -= 100 * apart[:, None]
+        return (jax.nn.softmax(logits).astype(x.dtype) @ value).swapaxes(-2, -3).reshape(x.shape)
+
+    def _scaled(self, y: Tokens, name: str) -> Tokens:
+        return y * self.param(name, nn.initializers.ones, y.shape[-1:]).astype(y.dtype) if self.layer_scale else y
+
+
+class ViT(Backbone, kw_only=True):
+    """ViT and DINOv2. The patches are its patch tokens, and the pooled feature its class token."""
+
+    width: int
+    depth: int
+    heads: int
+    hidden: int
+    patch: int
+    epsilon: float
+    layer_scale: bool
+
+    @nn.compact
+    def __call__(self, images: Images, train: bool) -> Features:
+        x = _embed(images.astype(self.dtype), self.patch, self.width).reshape(len(images), -1, self.width)
+        token = self.param("class_token", nn.initializers.zeros, (1, 1, self.width))
+        x = jnp.concatenate([jnp.repeat(token, len(x), axis=0), x], axis=1)
+        x = (x + self.param("positions", nn.initializers.zeros, (1, *x.shape[1:]))).astype(self.dtype)
+        for block in range(1, self.depth + 1):
+            x = Block(self.heads, self.hidden, self.epsilon, layer_scale=self.layer_scale, name=f"block{block}")(x)
+        x = _layer_norm(self.epsilon, jnp.float32)(name="norm")(x)
+        return Features(x[:, 1:], x[:, 0])
+
+
+class Swin(Backbone, kw_only=True):
+    """Attention within windows, which every second block shifts by half (Liu et al. 2021)."""
+
+    width: int
+    depths: tuple[int, ...]
+    heads: tuple[int, ...]
+    expansion: float
+    patch: int
+    window: int
+    epsilon: float
+
+    @nn.compact
+    def __call__(self, images: Images, train: bool) -> Features:
+        fixed_norm = _layer_norm(1e-5, self.dtype)
+        x = fixed_norm(name="embed_norm")(_embed(images.astype(self.dtype), self.patch, self.width))
+        for stage, (depth, heads) in enumerate(zip(self.depths, self.heads, strict=True), start=1):
+            hidden = int(self.expansion * x.shape[-1])
+            for index in range(depth):
+                block = Block(heads, hidden, self.epsilon, self.window, name=f"stage{stage}_block{index + 1}")
+                shift = self.window // 2 if index % 2 and x.shape[1] > self.window else 0
+                x = _within_windows(block, x, self.window, shift)
+            if stage < len(self.depths):
+                x = jnp.concatenate([x[:, i::2, j::2] for j in (0, 1) for i in (0, 1)], axis=-1)
+                x = fixed_norm(name=f"stage{stage}_norm")(x)
+                x = nn.Dense(x.shape[-1] // 2, use_bias=False, dtype=self.dtype, name=f"stage{stage}_merge")(x)
+        return Features.of_map(_layer_norm(self.epsilon, jnp.float32)(name="norm")(x))
+
+
+def _layer_norm(epsilon: float, dtype: jnp.dtype) -> Callable[..., nn.LayerNorm]:
+    # The fast variance cancels badly on the huge activations that pretrained ViTs have.
+    return partial(nn.LayerNorm, epsilon=epsilon, dtype=dtype, use_fast_variance=False)
+
+
+def _embed(images: Images, patch: int, width: int) -> Grid:
+    """Each square of pixels through one linear map."""
+    side = images.shape[1] // patch
+    return nn.Dense(width, dtype=images.dtype, name="embed")(_tiles(images, patch).reshape(len(images), side, side, -1))
+
+
+def _tiles(x: Grid, size: int) -> Float[Array, "B tiles size*size d"]:
+    across = x.shape[1] // size
+    return x.reshape(len(x), across, size, across, size, -1).swapaxes(2, 3).reshape(len(x), across**2, size**2, -1)
+
+
+def _within_windows(block: Block, x: Grid, window: int, shift: int) -> Grid:
+    across, apart = x.shape[1] // window, None
+    if shift:
+        # Rolling brings opposite edges into one window. They must not attend to each other.
+        wrapped = np.arange(x.shape[1]) >= x.shape[1] - shift
+        region = _tiles((2 * wrapped[:, None] + wrapped)[None, ..., None], window)[0]
+        apart = region != region.swapaxes(1, 2)
+    y = block(_tiles(jnp.roll(x, -shift, axis=(1, 2)), window), apart)
+    y = y.reshape(len(x), across, across, window, window, -1).swapaxes(2, 3).reshape(x.shape)
+    return jnp.roll(y, shift, axis=(1, 2))
+
+
+def _offset_indices(window: int) -> Int[np.ndarray, "n n"]:
+    rows, columns = (axis[:, None] - axis + window - 1 for axis in np.divmod(np.arange(window**2), window))
+    return rows * (2 * window - 1) + columns

@@ -1,0 +1,105 @@
+"""What each command of `fscil` does. Results go to stdout, and all else to stderr."""
+
+from pathlib import Path
+
+from etils import epath
+
+from fscil_jax import experiment, table
+from fscil_jax.config import read_config
+from fscil_jax.config.settings import Settings
+from fscil_jax.console import say, warn
+from fscil_jax.data import folders, sources
+from fscil_jax.data.benchmarks import BENCHMARKS
+from fscil_jax.data.dataset import Listed
+from fscil_jax.data.images import ImageLike
+from fscil_jax.errors import UserError
+from fscil_jax.learner import load
+from fscil_jax.storage import files
+from fscil_jax.storage.run_folder import RunFolder
+from fscil_jax.training import devices, signals
+
+stoppable = signals.immediate
+
+
+def run(
+    config: str,
+    overrides: dict[str, str],
+    workdir: str | None,
+    multihost: bool,
+    coordinator: str | None,
+    hosts: int | None,
+    host_id: int | None,
+) -> None:
+    fields = read_config(config, overrides)
+    batch_size = Settings.of(fields).train.batch_size
+    named = (coordinator, hosts, host_id) != (None, None, None)
+    if named and (coordinator is None or hosts is None or host_id not in range(hosts)):
+        raise UserError("--coordinator, --hosts and --host-id go together, with the id below the number of hosts.")
+    devices.use_cpu_cores(max(1, batch_size // (hosts or 1)))
+    if multihost or named:
+        devices.join_hosts(coordinator, hosts, host_id)
+    with stoppable():  # Joining replaces the handler of SIGTERM.
+        results = experiment.run(fields, workdir)
+    if devices.is_primary():
+        print(table.format_results(results))
+
+
+def predict(folder: str, images: list[str], top: int, layout: str, session: int | None) -> None:
+    paths = [path for given in images for path in _expanded(given)]
+    devices.use_cpu_cores(min(len(paths), 8))
+    learner = load(folder, session)
+    ranked = table.rank(paths, learner.scores(paths), learner.class_names, top)
+    print(table.format_predictions(ranked, layout), end="")
+
+
+def add(folder: str, shots: str, out: str, session: int | None) -> None:
+    RunFolder(out).check_vacant()
+    new_classes = _class_images(Path(shots).expanduser())
+    learner = load(folder, session).add_classes(new_classes)
+    learner.save(out)
+    added = ", ".join(f"{name} ({len(images)})" for name, images in new_classes.items())
+    say(f"Added, with their numbers of images: {added}. {out} knows {len(learner.class_names)} classes.")
+
+
+def compare(folders: list[str]) -> None:
+    runs = {}
+    for name in folders:
+        manifest, results = RunFolder(name).read_manifest(), RunFolder(name).read_results()
+        if not results or len(results["sessions"]) < len(manifest.sessions):
+            raise UserError(f"{name} has not been tested on every session, so it has nothing to compare.")
+        runs[name] = results
+    print(table.format_comparison(runs))
+
+
+def prepare(source: str, out: str) -> None:
+    from fscil_jax.data import records  # TFDS is slow to import.
+
+    by_name = source in (*BENCHMARKS, "digits") and not Path(source).exists()
+    data = sources.Data.model_validate({"name": source} if by_name else {"path": source})
+    records.write(sources.open_dataset(data), files.locate(out))
+    say(f"Prepared. Use it with --config.data.path={out}")
+
+
+def _expanded(path: str) -> list[str]:
+    if not Path(path).is_dir():
+        return [path]
+    if not (found := folders.images_below(Path(path))):
+        raise UserError(f"There are no images in {path}.")
+    return [str(file) for file in found]
+
+
+def _class_images(path: Path) -> dict[str, list[ImageLike]]:
+    if not path.exists():
+        raise UserError(f"There is no {path}. Name a folder that holds one folder of images a new class.")
+    if path.is_dir() and (found := folders.images_below(path)) and {file.parent for file in found} == {path}:
+        return {path.resolve().name: list(found)}
+    dataset = sources.read(epath.Path(path))
+    if dataset.test is not None:
+        warn(f"Learning from the training images in {path}, and not from its test images.")
+    train = dataset.train.in_order()
+    source = train.source
+    image = source.items.__getitem__ if isinstance(source, Listed) else source.open
+    return {
+        dataset.class_names[label]: [image(row) for row in train.rows[positions]]
+        for label, positions in train.positions_by_class().items()
+    }

@@ -1,0 +1,134 @@
+"""A saved session, ready to classify images and to learn more classes."""
+
+import os
+from collections.abc import Iterable, Iterator, Mapping
+
+import numpy as np
+from jaxtyping import Float
+from PIL import Image
+
+from fscil_jax.backbones import Features
+from fscil_jax.config.settings import Settings
+from fscil_jax.console import warn
+from fscil_jax.data.dataset import Examples, Listed
+from fscil_jax.data.folders import canonical
+from fscil_jax.data.images import ImageLike
+from fscil_jax.errors import UserError, look_up
+from fscil_jax.methods import REGISTRY
+from fscil_jax.methods.interface import Tree
+from fscil_jax.storage import lock
+from fscil_jax.storage.run_folder import Manifest, RunFolder, Taught
+from fscil_jax.training.model import Model
+from fscil_jax.training.partition import complete
+
+Images = ImageLike | Iterable[ImageLike]
+
+
+def load(run: str | os.PathLike[str], session: int | None = None) -> "Learner":
+    """The learner as it was after `session`, by default the last. The data set is not needed."""
+    folder = RunFolder(run)
+    manifest, saved = folder.read_manifest(), folder.saved_sessions()
+    for role in ("method", "head"):
+        if manifest.config[role] not in REGISTRY:
+            raise UserError(
+                f"{folder} uses the {role} {manifest.config[role]!r}, which is not built in. "
+                "Call fscil_jax.methods.register for it before loading."
+            )
+    if not saved:
+        raise UserError(f"{folder} has no checkpoint yet. Repeat its command to finish the run.")
+    if session is None:
+        session = saved[-1]
+        if session + 1 < len(manifest.sessions):
+            warn(f"{folder} is unfinished: its newest session is {session} of {len(manifest.sessions) - 1}.")
+    if session not in saved:
+        raise UserError(f"{folder} has no session {session!r}. Choose from: {', '.join(map(str, saved))}.")
+    manifest = manifest.model_copy(update={"sessions": manifest.sessions[: session + 1]})
+    model = Model(Settings.of(manifest.config), manifest.architecture)
+    return Learner(model, complete(folder.load_session(session)), manifest)
+
+
+class Learner:
+    """Made by `load`. Its methods take one image or many: paths, PIL images or uint8 arrays."""
+
+    def __init__(self, model: Model, params: Tree, manifest: Manifest) -> None:
+        self._model, self._params, self._manifest = model, params, manifest
+
+    def __repr__(self) -> str:
+        settings = self._model.settings
+        return f"<Learner: {settings.head} on {settings.backbone.name}, {len(self.class_names)} classes>"
+
+    @property
+    def class_names(self) -> list[str]:
+        """In the order of the scores' columns."""
+        return [name for session in self._manifest.sessions for name in session.class_names]
+
+    @property
+    def params(self) -> Tree:
+        """NumPy arrays under `backbone`, `batch_stats`, `method` and `head`."""
+        return self._params
+
+    def patches(self, images: Images) -> Float[np.ndarray, "B n d"]:
+        """The backbone's last feature map, in reading order."""
+        nothing = np.empty((0, *self._model.feature_shape), np.float32)
+        return np.concatenate([nothing, *(batch.patches for batch in self._features(images))])
+
+    def scores(self, images: Images, name: str | None = None) -> Float[np.ndarray, "B C"]:
+        """The headline score, or the one of this `name` in `results.json`. Higher is better."""
+        batches = self._model.scores(self._params, self._features(images))
+        chosen = (look_up("score", name or self._model.head.headline, batch) for batch in batches)
+        return np.concatenate([np.empty((0, len(self.class_names)), np.float32), *chosen])
+
+    def predict(self, images: Images) -> list[str]:
+        """The best class of each image."""
+        names = self.class_names
+        return [names[best] for best in self.scores(images).argmax(axis=1)]
+
+    def add_classes(self, shots: Mapping[str, Images]) -> "Learner":
+        """A new learner that also knows these classes, taught in one session."""
+        listed = self._new_classes(shots)
+        first = len(self.class_names)
+        items = [image for images in listed.values() for image in images]
+        labels = np.repeat(first + np.arange(len(listed)), [len(images) for images in listed.values()])
+        ids = tuple(os.fspath(i) if isinstance(i, str | os.PathLike) else "(in memory)" for i in items)
+        sessions = (*self._manifest.sessions, Taught(class_names=tuple(listed), shots=ids))
+        counts = [len(session.class_names) for session in sessions]
+        params = self._model.learn(self._params, self._model.session(counts, Examples.of(Listed(items), labels, ids)))
+        return Learner(self._model, params, self._manifest.model_copy(update={"sessions": sessions}))
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write a folder that `load` opens. It must be new or empty."""
+        folder = RunFolder(path)
+        folder.check_vacant()
+        folder.create()
+        with lock.held(folder.path):
+            folder.check_vacant()
+            folder.save_learner(self._manifest.model_copy(update={"extended": True}), self._params)
+
+    def _features(self, images: Images) -> Iterator[Features]:
+        items = _listed(images)
+        examples = Examples.of(Listed(items), [0] * len(items), [""] * len(items))
+        return self._model.extractor.stream(self._params, examples)
+
+    def _new_classes(self, shots: Mapping[str, Images]) -> dict[str, list[ImageLike]]:
+        if not isinstance(shots, Mapping) or not shots:
+            raise UserError('add_classes needs names and their images, as in {"heron": images}.')
+        known, listed = set(self.class_names), dict[str, list[ImageLike]]()
+        for name, images in shots.items():
+            if not isinstance(name, str) or not name.strip():
+                raise UserError(f"A class's name must be text, not {name!r}.")
+            if (name := canonical(name)) in known or name in listed:
+                raise UserError(f"The class {name!r} is already known. Leave it out, or rename it.")
+            listed[name] = _listed(images)
+            if not listed[name]:
+                raise UserError(f"The class {name!r} has no images.")
+        return listed
+
+
+def _listed(images: Images) -> list[ImageLike]:
+    if isinstance(images, str | os.PathLike | Image.Image):
+        return [images]
+    if hasattr(images, "ndim"):
+        array = np.asarray(images)
+        single = array.ndim < 3 or (array.ndim == 3 and array.shape[2] in (1, 3, 4))
+        return [array] if single and array.dtype.kind not in "OU" else list(array)
+    return list(images)
