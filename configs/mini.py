@@ -15,12 +15,26 @@ from fscil_jax.config import Recipe, stepped
 ROWS = {
     "resnet12": {
         "train": stepped(200, 150, 170),
-        "comp": {"composition_weight": 2.0, "reuse_weight": 4.0, "power": 0.8, "pooled_power": 1.1, "sharpness": 64.0, "scale": 16.0},
+        "comp": {
+            "composition_weight": 2.0,
+            "reuse_weight": 4.0,
+            "power": 0.8,
+            "pooled_power": 1.1,
+            "sharpness": 64.0,
+            "scale": 16.0,
+        },
     },
     "resnet18": {
         "view": {"size": 224},
         "train": stepped(150, 90, 120),
-        "comp": {"composition_weight": 4.0, "reuse_weight": 4.0, "power": 0.7, "pooled_power": 1.2, "sharpness": 16.0, "scale": 16.0},
+        "comp": {
+            "composition_weight": 4.0,
+            "reuse_weight": 4.0,
+            "power": 0.7,
+            "pooled_power": 1.2,
+            "sharpness": 16.0,
+            "scale": 16.0,
+        },
     },
 }
 

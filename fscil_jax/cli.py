@@ -56,40 +56,94 @@ def _positive(text: str) -> int:
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="fscil", description="Few-shot class-incremental learning in JAX.")
+    parser = argparse.ArgumentParser(
+        prog="fscil", description="Few-shot class-incremental learning in JAX."
+    )
     commands = parser.add_subparsers(dest="command", required=True)
 
     def command(name: str, summary: str, epilog: str | None = None) -> argparse.ArgumentParser:
-        return commands.add_parser(name, help=summary, description=summary, epilog=epilog, allow_abbrev=False)
+        return commands.add_parser(
+            name, help=summary, description=summary, epilog=epilog, allow_abbrev=False
+        )
 
-    run = command("run", "Train and test every session, or resume doing so.", "Set any field with --config.FIELD=VALUE, such as --config.train.epochs=5.")
-    run.add_argument("--config", required=True, metavar="NAME[:key=value,...]", help="demo, folder, mini, cifar, cifar_cpu, cub or a file; the keys are method, head, backbone and recipe")
-    run.add_argument("--workdir", metavar="DIR", help="the run folder, local or gs:// (default: under runs/)")
+    run = command(
+        "run",
+        "Train and test every session, or resume doing so.",
+        "Set any field with --config.FIELD=VALUE, such as --config.train.epochs=5.",
+    )
+    run.add_argument(
+        "--config",
+        required=True,
+        metavar="NAME[:key=value,...]",
+        help="demo, folder, mini, cifar, cifar_cpu, cub or a file; "
+        "the keys are method, head, backbone and recipe",
+    )
+    run.add_argument(
+        "--workdir", metavar="DIR", help="the run folder, local or gs:// (default: under runs/)"
+    )
     hosts = run.add_argument_group("several hosts", "Run the same command on each.")
-    hosts.add_argument("--multihost", action="store_true", help="let JAX find the hosts of a Cloud TPU slice or a Slurm job")
-    hosts.add_argument("--coordinator", metavar="HOST:PORT", help="or name host 0's address, with the next two flags")
+    hosts.add_argument(
+        "--multihost",
+        action="store_true",
+        help="let JAX find the hosts of a Cloud TPU slice or a Slurm job",
+    )
+    hosts.add_argument(
+        "--coordinator",
+        metavar="HOST:PORT",
+        help="or name host 0's address, with the next two flags",
+    )
     hosts.add_argument("--hosts", type=_positive, metavar="N", help="how many hosts there are")
     hosts.add_argument("--host-id", type=int, metavar="I", help="which one this is, from 0")
 
     predict = command("predict", "Classify images with a saved run.")
     predict.add_argument("folder", metavar="RUN")
-    predict.add_argument("images", metavar="IMAGE", nargs="+", help="image files, or folders of them")
-    predict.add_argument("--top", type=_positive, default=5, metavar="K", help="classes to list for each image (default: 5)")
+    predict.add_argument(
+        "images", metavar="IMAGE", nargs="+", help="image files, or folders of them"
+    )
+    predict.add_argument(
+        "--top",
+        type=_positive,
+        default=5,
+        metavar="K",
+        help="classes to list for each image (default: 5)",
+    )
     layout = predict.add_mutually_exclusive_group()
-    for name, text in (("csv", "rows of image, rank, class and score"), ("json", "a list of {image, predictions: [{class, score}]}")):
-        layout.add_argument(f"--{name}", dest="layout", action="store_const", const=name, default="text", help=f"print {text}")
+    for name, text in (
+        ("csv", "rows of image, rank, class and score"),
+        ("json", "a list of {image, predictions: [{class, score}]}"),
+    ):
+        layout.add_argument(
+            f"--{name}",
+            dest="layout",
+            action="store_const",
+            const=name,
+            default="text",
+            help=f"print {text}",
+        )
 
     add = command("add", "Teach a saved run new classes, and save the result as a new one.")
     add.add_argument("folder", metavar="RUN")
-    add.add_argument("shots", metavar="FOLDER", help="class folders, one class's folder, or a CSV of paths and labels")
+    add.add_argument(
+        "shots",
+        metavar="FOLDER",
+        help="class folders, one class's folder, or a CSV of paths and labels",
+    )
     add.add_argument("--out", required=True, metavar="NEW", help="a new folder")
     for loads_a_run in (predict, add):
-        loads_a_run.add_argument("--session", type=int, metavar="N", help="the session to load (default: the last)")
+        loads_a_run.add_argument(
+            "--session", type=int, metavar="N", help="the session to load (default: the last)"
+        )
 
     compare = command("compare", "List runs side by side, and say if their splits differ.")
     compare.add_argument("folders", metavar="RUN", nargs="+")
 
-    prepare = command("prepare", "Copy a data set into TFDS ArrayRecord files, to use as data.path.")
-    prepare.add_argument("source", metavar="SOURCE", help="what data.path takes, or cifar100, cub200, mini_imagenet or digits")
+    prepare = command(
+        "prepare", "Copy a data set into TFDS ArrayRecord files, to use as data.path."
+    )
+    prepare.add_argument(
+        "source",
+        metavar="SOURCE",
+        help="what data.path takes, or cifar100, cub200, mini_imagenet or digits",
+    )
     prepare.add_argument("--out", required=True, metavar="DIR", help="a new folder, local or gs://")
     return parser

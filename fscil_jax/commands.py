@@ -34,7 +34,10 @@ def run(
     batch_size = Settings.of(fields).train.batch_size
     named = (coordinator, hosts, host_id) != (None, None, None)
     if named and (coordinator is None or hosts is None or host_id not in range(hosts)):
-        raise UserError("--coordinator, --hosts and --host-id go together, with the id below the number of hosts.")
+        raise UserError(
+            "--coordinator, --hosts and --host-id go together, with the id below the number of "
+            "hosts."
+        )
     devices.use_cpu_cores(max(1, batch_size // (hosts or 1)))
     if multihost or named:
         devices.join_hosts(coordinator, hosts, host_id)
@@ -58,7 +61,10 @@ def add(folder: str, shots: str, out: str, session: int | None) -> None:
     learner = load(folder, session).add_classes(new_classes)
     learner.save(out)
     added = ", ".join(f"{name} ({len(images)})" for name, images in new_classes.items())
-    say(f"Added, with their numbers of images: {added}. {out} knows {len(learner.class_names)} classes.")
+    say(
+        f"Added, with their numbers of images: {added}. "
+        f"{out} knows {len(learner.class_names)} classes."
+    )
 
 
 def compare(folders: list[str]) -> None:
@@ -66,7 +72,9 @@ def compare(folders: list[str]) -> None:
     for name in folders:
         manifest, results = RunFolder(name).read_manifest(), RunFolder(name).read_results()
         if not results or len(results["sessions"]) < len(manifest.sessions):
-            raise UserError(f"{name} has not been tested on every session, so it has nothing to compare.")
+            raise UserError(
+                f"{name} has not been tested on every session, so it has nothing to compare."
+            )
         runs[name] = results
     print(table.format_comparison(runs))
 
@@ -90,8 +98,14 @@ def _expanded(path: str) -> list[str]:
 
 def _class_images(path: Path) -> dict[str, list[ImageLike]]:
     if not path.exists():
-        raise UserError(f"There is no {path}. Name a folder that holds one folder of images a new class.")
-    if path.is_dir() and (found := folders.images_below(path)) and {file.parent for file in found} == {path}:
+        raise UserError(
+            f"There is no {path}. Name a folder that holds one folder of images a new class."
+        )
+    if (
+        path.is_dir()
+        and (found := folders.images_below(path))
+        and {file.parent for file in found} == {path}
+    ):
         return {path.resolve().name: list(found)}
     dataset = sources.read(epath.Path(path))
     if dataset.test is not None:

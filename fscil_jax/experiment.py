@@ -2,6 +2,7 @@
 
 import os
 import time
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -11,8 +12,8 @@ from ml_collections import ConfigDict
 from fscil_jax import console, origins
 from fscil_jax.config import read_config
 from fscil_jax.config.settings import Settings
-from fscil_jax.data.protocol import Lesson, fingerprint
 from fscil_jax.data.plan import Plan, make_plan
+from fscil_jax.data.protocol import Lesson, fingerprint
 from fscil_jax.errors import UserError
 from fscil_jax.methods.interface import Session, Tree
 from fscil_jax.storage.run_folder import Manifest, RunFolder, Taught, assemble_results
@@ -22,11 +23,14 @@ from fscil_jax.training.journal import Journal, SessionObserver
 from fscil_jax.training.model import Model
 
 
-def run(config: ConfigDict | str, workdir: str | os.PathLike[str] | None = None) -> dict[str, Any]:
+def run(
+    config: ConfigDict | Mapping[str, Any] | str, workdir: str | os.PathLike[str] | None = None
+) -> dict[str, Any]:
     """Run every session of `config`, or whatever is left of them, and return `results.json`.
 
     Args:
-        config: a config, or what `--config` takes, such as `"demo:method=prototype"`.
+        config: a config, the `config` of a run.json, or what `--config` takes, such as
+            `"demo:method=prototype"`.
         workdir: the run folder, local or `gs://`. The default is a named folder under `runs/`.
     """
     settings = Settings.of(read_config(config) if isinstance(config, str) else config)
@@ -53,7 +57,9 @@ def run(config: ConfigDict | str, workdir: str | os.PathLike[str] | None = None)
     if needs_base_images and settings.train.epochs:
         devices.check_batch_size(settings.train.batch_size)
     lessons = [
-        replace(lesson, train=model.loader.preload(lesson.train, model.cache)) if index or needs_base_images else lesson
+        replace(lesson, train=model.loader.preload(lesson.train, model.cache))
+        if index or needs_base_images
+        else lesson
         for index, lesson in enumerate(plan.lessons)
     ]
     manifest = _manifest(settings, plan, origin)
@@ -65,7 +71,9 @@ def run(config: ConfigDict | str, workdir: str | os.PathLike[str] | None = None)
             folder.write_manifest(manifest)
 
     with experiment.journal.claimed(inspect):
-        return experiment.finish(origin, newest[0] if newest else -1, results["sessions"] if results else [])
+        return experiment.finish(
+            origin, newest[0] if newest else -1, results["sessions"] if results else []
+        )
 
 
 @dataclass(frozen=True)
@@ -89,7 +97,9 @@ class _Experiment:
                 params = self._learn(params, index, reuse=origin.trained and index == 0)
                 self.journal.commit(partial(folder.save_session, index, params))
             tested.append(figures := self.examine(params, index))
-            self.journal.log("test", index, {k: v for k, v in figures.items() if isinstance(v, float)})
+            self.journal.log(
+                "test", index, {k: v for k, v in figures.items() if isinstance(v, float)}
+            )
             results = assemble_results(self.manifest, self.model.head.headline, tested)
             self.journal.commit(partial(folder.write_results, results))
             console.say(
@@ -138,7 +148,9 @@ def _check_folder(folder: RunFolder, settings: Settings, plan: Plan | None = Non
     if manifest.extended:
         reason = "it holds a saved learner"
     elif changed:
-        reason = "; ".join(f"{name} was {old!r} and is now {new!r}" for name, (old, new) in changed.items())
+        reason = "; ".join(
+            f"{name} was {old!r} and is now {new!r}" for name, (old, new) in changed.items()
+        )
     elif plan and fingerprint(plan.lessons) != manifest.split_hash:
         reason = "its classes, images or shots differ from those in the data now"
     else:
@@ -152,4 +164,8 @@ def _finished_without_data(folder: RunFolder, settings: Settings) -> Tree | None
         return None
     manifest, results = folder.read_manifest(), folder.read_results()
     same_path = manifest.config["data"]["path"] == settings.data.path
-    return results if same_path and results and len(results["sessions"]) == len(manifest.sessions) else None
+    return (
+        results
+        if same_path and results and len(results["sessions"]) == len(manifest.sessions)
+        else None
+    )

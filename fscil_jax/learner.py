@@ -39,9 +39,14 @@ def load(run: str | os.PathLike[str], session: int | None = None) -> "Learner":
     if session is None:
         session = saved[-1]
         if session + 1 < len(manifest.sessions):
-            warn(f"{folder} is unfinished: its newest session is {session} of {len(manifest.sessions) - 1}.")
+            warn(
+                f"{folder} is unfinished: its newest session is {session} of "
+                f"{len(manifest.sessions) - 1}."
+            )
     if session not in saved:
-        raise UserError(f"{folder} has no session {session!r}. Choose from: {', '.join(map(str, saved))}.")
+        raise UserError(
+            f"{folder} has no session {session!r}. Choose from: {', '.join(map(str, saved))}."
+        )
     manifest = manifest.model_copy(update={"sessions": manifest.sessions[: session + 1]})
     model = Model(Settings.of(manifest.config), manifest.architecture)
     return Learner(model, complete(folder.load_session(session)), manifest)
@@ -54,8 +59,8 @@ class Learner:
         self._model, self._params, self._manifest = model, params, manifest
 
     def __repr__(self) -> str:
-        settings = self._model.settings
-        return f"<Learner: {settings.head} on {settings.backbone.name}, {len(self.class_names)} classes>"
+        settings, classes = self._model.settings, len(self.class_names)
+        return f"<Learner: {settings.head} on {settings.backbone.name}, {classes} classes>"
 
     @property
     def class_names(self) -> list[str]:
@@ -88,12 +93,20 @@ class Learner:
         listed = self._new_classes(shots)
         first = len(self.class_names)
         items = [image for images in listed.values() for image in images]
-        labels = np.repeat(first + np.arange(len(listed)), [len(images) for images in listed.values()])
-        ids = tuple(os.fspath(i) if isinstance(i, str | os.PathLike) else "(in memory)" for i in items)
+        labels = np.repeat(
+            first + np.arange(len(listed)), [len(images) for images in listed.values()]
+        )
+        ids = tuple(
+            os.fspath(i) if isinstance(i, str | os.PathLike) else "(in memory)" for i in items
+        )
         sessions = (*self._manifest.sessions, Taught(class_names=tuple(listed), shots=ids))
         counts = [len(session.class_names) for session in sessions]
-        params = self._model.learn(self._params, self._model.session(counts, Examples.of(Listed(items), labels, ids)))
-        return Learner(self._model, params, self._manifest.model_copy(update={"sessions": sessions}))
+        params = self._model.learn(
+            self._params, self._model.session(counts, Examples.of(Listed(items), labels, ids))
+        )
+        return Learner(
+            self._model, params, self._manifest.model_copy(update={"sessions": sessions})
+        )
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a folder that `load` opens. It must be new or empty."""

@@ -6,8 +6,8 @@ from fscil_jax import backbones
 from fscil_jax.backbones import Architecture
 from fscil_jax.config.settings import Settings
 from fscil_jax.console import say, warn
-from fscil_jax.data.protocol import fingerprint
 from fscil_jax.data.plan import Plan
+from fscil_jax.data.protocol import fingerprint
 from fscil_jax.errors import UserError, look_up
 from fscil_jax.methods.interface import Tree
 from fscil_jax.storage import pretrained
@@ -15,7 +15,14 @@ from fscil_jax.storage.run_folder import RunFolder
 from fscil_jax.training.partition import complete
 
 # With any of these changed, the stored weights would not mean what they meant.
-_MUST_MATCH = ("method", "backbone.name", "backbone.weights", "view.size", "view.fit", "view.normalisation")
+_MUST_MATCH = (
+    "method",
+    "backbone.name",
+    "backbone.weights",
+    "view.size",
+    "view.fit",
+    "view.normalisation",
+)
 
 
 @dataclass(frozen=True)
@@ -36,12 +43,21 @@ def resumed(folder: RunFolder, params: Tree) -> Origin:
 def fresh(settings: Settings, plan: Plan) -> Origin:
     if settings.init_from:
         return _borrowed(RunFolder(settings.init_from), settings, plan)
+    return untrained(settings)
+
+
+def untrained(settings: Settings) -> Origin:
     if settings.backbone.weights:
         if settings.data.name == "mini_imagenet":
-            warn("miniImageNet is part of ImageNet, so a pretrained backbone has probably seen its novel classes.")
+            warn(
+                "miniImageNet is part of ImageNet, so a pretrained backbone has probably seen its "
+                "novel classes."
+            )
         architecture, params = pretrained.load(settings.backbone.weights, settings.view.size)
         return Origin(architecture, complete(params))
-    return Origin(look_up("backbone", settings.backbone.name, backbones.from_scratch(settings.view.size)))
+    return Origin(
+        look_up("backbone", settings.backbone.name, backbones.from_scratch(settings.view.size))
+    )
 
 
 def _borrowed(source: RunFolder, settings: Settings, plan: Plan) -> Origin:
@@ -50,10 +66,16 @@ def _borrowed(source: RunFolder, settings: Settings, plan: Plan) -> Origin:
     refusal = f"init_from cannot use {source}"
     for name in _MUST_MATCH:
         if name in changed:
-            advice = " To score with another head, keep its method and set head=." * (name == "method")
-            raise UserError(f"{refusal}: its {name} is {changed[name][0]!r}, not {changed[name][1]!r}.{advice}")
+            advice = " To score with another head, keep its method and set head=." * (
+                name == "method"
+            )
+            raise UserError(
+                f"{refusal}: its {name} is {changed[name][0]!r}, not {changed[name][1]!r}.{advice}"
+            )
     if manifest.sessions[0].class_names != plan.lessons[0].class_names:
-        raise UserError(f"{refusal}: it has other base classes. Check protocol.base_classes and data.path.")
+        raise UserError(
+            f"{refusal}: it has other base classes. Check protocol.base_classes and data.path."
+        )
     if manifest.base_hash != fingerprint(plan.lessons[:1]):
         raise UserError(
             f"{refusal}: its base classes have another train/test split, so its training images "
@@ -62,9 +84,19 @@ def _borrowed(source: RunFolder, settings: Settings, plan: Plan) -> Origin:
     if 0 not in source.saved_sessions():
         raise UserError(f"{refusal}: it has no checkpoint of the base session.")
     say(f"Taking the base session from {source}.")
-    of_method = [name for name in changed if name.startswith(f"{settings.method}.") and ".session_" not in name]
-    if ignored := [name for name in changed if name.startswith(("train.", "backbone."))] + of_method:
-        warn(f"The base session was trained with other values of {', '.join(ignored)}, and is not retrained.")
+    of_method = [
+        name
+        for name in changed
+        if name.startswith(f"{settings.method}.") and ".session_" not in name
+    ]
+    if (
+        ignored := [name for name in changed if name.startswith(("train.", "backbone."))]
+        + of_method
+    ):
+        warn(
+            f"The base session was trained with other values of {', '.join(ignored)}, and is not "
+            "retrained."
+        )
     params = complete(source.load_session(0))
     if any(name == "head" or name.startswith(f"{settings.head}.") for name in changed):
         params["head"] = {}  # To be enrolled anew.

@@ -24,7 +24,10 @@ def format_results(results: dict[str, Any]) -> str:
     others = [name for name in sessions[0]["scores"] if name != summary["headline"]]
     rows = [["session", "classes", *_COLUMNS.values(), *(f"({name})" for name in others)]]
     for session in sessions:
-        rows.append([session[key] for key in ("session", "classes", *_COLUMNS)] + [session["scores"][name]["accuracy"] for name in others])
+        rows.append(
+            [session[key] for key in ("session", "classes", *_COLUMNS)]
+            + [session["scores"][name]["accuracy"] for name in others]
+        )
     return (
         f"{_aligned(rows)}\n\n"
         f"* The headline: percent of {summary['tested_on']} images that the {summary['headline']} "
@@ -36,7 +39,15 @@ def format_results(results: dict[str, Any]) -> str:
 
 
 def format_comparison(runs: Mapping[str, dict[str, Any]]) -> str:
-    keys = ("headline", "first_accuracy", "last_accuracy", "average_accuracy", "harmonic_mean", "shots", "split_hash")
+    keys = (
+        "headline",
+        "first_accuracy",
+        "last_accuracy",
+        "average_accuracy",
+        "harmonic_mean",
+        "shots",
+        "split_hash",
+    )
     rows = [["run", "score", "first", "last", "average", "harmonic", "shots", "split"]]
     rows += [[name, *(results["summary"][key] for key in keys)] for name, results in runs.items()]
     unlike = len({results["summary"]["split_hash"] for results in runs.values()}) > 1
@@ -44,12 +55,17 @@ def format_comparison(runs: Mapping[str, dict[str, Any]]) -> str:
     return _aligned(rows) + caveat * unlike
 
 
-def rank(images: Sequence[str], scores: Float[np.ndarray, "B C"], class_names: Sequence[str], top: int) -> list[dict[str, Any]]:
+def rank(
+    images: Sequence[str], scores: Float[np.ndarray, "B C"], class_names: Sequence[str], top: int
+) -> list[dict[str, Any]]:
     """Each image's `top` classes, best first."""
     return [
         {
             "image": image,
-            "predictions": [{"class": class_names[c], "score": float(row[c])} for c in np.argsort(-row, kind="stable")[:top]],
+            "predictions": [
+                {"class": class_names[c], "score": float(row[c])}
+                for c in np.argsort(-row, kind="stable")[:top]
+            ],
         }
         for image, row in zip(images, scores, strict=True)
     ]
@@ -67,7 +83,14 @@ def format_predictions(ranked: list[dict[str, Any]], layout: str) -> str:
             print(_printable(entry["image"]), file=text)
         for place, guess in enumerate(entry["predictions"], start=1):
             if layout == "csv":
-                rows.writerow([_as_text(entry["image"]), place, _as_text(guess["class"]), f"{guess['score']:.6f}"])
+                rows.writerow(
+                    [
+                        _as_text(entry["image"]),
+                        place,
+                        _as_text(guess["class"]),
+                        f"{guess['score']:.6f}",
+                    ]
+                )
             else:
                 print(f"  {guess['score']:7.4f}  {_printable(guess['class'])}", file=text)
     return text.getvalue()
@@ -84,6 +107,9 @@ def _as_text(cell: str) -> str:
 
 
 def _aligned(rows: Sequence[Sequence[Any]]) -> str:
-    cells = [["-" if x is None else f"{x:.2f}" if isinstance(x, float) else str(x) for x in row] for row in rows]
+    cells = [
+        ["-" if x is None else f"{x:.2f}" if isinstance(x, float) else str(x) for x in row]
+        for row in rows
+    ]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     return "\n".join("  ".join(map(str.rjust, row, widths)) for row in cells)

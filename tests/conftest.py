@@ -1,3 +1,85 @@
 import os
-os.environ.setdefault("JAX_NUM_CPU_DEVICES", "2")
-os.environ.setdefault("JAX_NUMPY_RANK_PROMOTION", "allow")
+import socket
+import tempfile
+from pathlib import Path
+
+import pytest
+
+# Before JAX is imported. Commands that the tests start inherit these.
+os.environ["JAX_PLATFORMS"] = "cpu"
+os.environ["JAX_NUM_CPU_DEVICES"] = "2"
+if "FSCIL_TEST_SCRATCH" not in os.environ:
+    _scratch = tempfile.TemporaryDirectory(prefix="fscil-tests-")
+    os.environ["FSCIL_TEST_SCRATCH"] = _scratch.name
+os.environ["FSCIL_CACHE"] = os.environ["FSCIL_TEST_SCRATCH"]
+os.environ["JAX_COMPILATION_CACHE_DIR"] = str(Path(os.environ["FSCIL_CACHE"]) / "compiled")
+os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.05"
+
+
+@pytest.fixture(autouse=True)
+def _only_loopback(request, monkeypatch):
+    """Nothing may go to the network unasked."""
+    if request.node.get_closest_marker("hub"):
+        return
+    look_up = socket.getaddrinfo
+
+    def guarded(host, *arguments, **options):
+        if host != "127.0.0.1":
+            pytest.fail(f"tried to reach {host}")
+        return look_up(host, *arguments, **options)
+
+    monkeypatch.setattr(socket, "getaddrinfo", guarded)
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+
+
+@pytest.fixture(scope="session")
+def photos(tmp_path_factory):
+    """Eight classes with a train/test split. Tests must not change it."""
+    from tests.support import write_classes
+
+    return write_classes(tmp_path_factory.mktemp("data") / "photos")
+
+
+@pytest.fixture(scope="session")
+def finished(photos, tmp_path_factory):
+    """A finished run of tests/tiny.py. Tests must not change it."""
+    from tests.support import run
+
+    run(photos, folder := tmp_path_factory.mktemp("runs") / "finished")
+    return folder
+
+
+@pytest.fixture
+def bucket(monkeypatch):
+    """`gs://bucket`, held in memory. Like a real one it has objects, and no folders or renames."""
+    from etils import epath
+    from etils.epath import backend
+    from fsspec.implementations.memory import MemoryFileSystem
+
+    from fscil_jax.storage import lock
+
+    class Bucket(MemoryFileSystem):
+        store, pseudo_dirs, cachable = {}, [""], False
+
+        @classmethod
+        def _strip_protocol(cls, path):
+            return super()._strip_protocol(str(path).removeprefix("gs://"))
+
+        def mkdir(self, path, **options):
+            pass
+
+        def makedirs(self, path, **options):
+            pass
+
+        def mv(self, *arguments, **options):
+            raise NotImplementedError
+
+    real = backend.fsspec_backend.fs
+    stand_in = Bucket()
+    monkeypatch.setattr(
+        backend.fsspec_backend,
+        "fs",
+        lambda path: stand_in if str(path).startswith("gs://") else real(path),
+    )
+    monkeypatch.setattr(lock, "HEARTBEAT_SECONDS", 0.4)
+    return epath.Path("gs://bucket")

@@ -10,7 +10,6 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 
 from fscil_jax import backbones, composition_score
 from fscil_jax.backbones import Features
-from fscil_jax.data.dataset import Decoded, Examples
 from fscil_jax.data.pipeline import Pictures
 from fscil_jax.data.views import View
 from fscil_jax.methods import Batch, Session, Stage
@@ -65,7 +64,9 @@ def test_base_loss_gradients_and_predictions(head):
     def loss(table, patches):
         return comp.loss({"method": table}, Batch(features_of(patches), case["labels"]))[0]
 
-    value, (to_table, to_patches) = jax.jit(jax.value_and_grad(loss, (0, 1)))(table_of(case), case["patches"])
+    value, (to_table, to_patches) = jax.jit(jax.value_and_grad(loss, (0, 1)))(
+        table_of(case), case["patches"]
+    )
     assert_within(value, case["loss"], 1e-4)
     assert_within(to_patches, case["grad_patches"], 1e-4)
     assert_within(to_table["weights"], case["grad_class_weights"], 1e-4)
@@ -75,7 +76,9 @@ def test_base_loss_gradients_and_predictions(head):
     scores = jax.jit(comp.scores)(table_of(case), features_of(case["patches"]))
     assert_within(scores["pooled"], case["test_pooled_logits"], 1e-4)
     assert_within(case["scale"] * scores["composition"], case["test_composition_logits"], 1e-4)
-    assert_within(scores["combined"], case["test_pooled_logits"] + case["test_composition_logits"], 1e-4)
+    assert_within(
+        scores["combined"], case["test_pooled_logits"] + case["test_composition_logits"], 1e-4
+    )
 
 
 @pytest.mark.parametrize("name", ["distance", "distance_reuse", "cosine"])
@@ -103,12 +106,16 @@ def test_whole_incremental_session(name):
 
 
 def our_name(pytorch_name):
-    name = re.sub(r"layer(\d)\.(\d)\.", lambda m: f"stage{m[1]}_block{int(m[2]) + 1}/", pytorch_name)
+    name = re.sub(
+        r"layer(\d)\.(\d)\.", lambda m: f"stage{m[1]}_block{int(m[2]) + 1}/", pytorch_name
+    )
     name = re.sub(r"^layer(\d)\.", r"block\1/", name)
     name = re.sub(r"^(conv|bn)1\.", "stem/", name)
     name = re.sub(r"(?:conv|bn)(\d)\.", r"layer\1/", name)
     name = re.sub(r"downsample\.\d\.", "shortcut/", name)
-    return name.replace("weight", "kernel" if re.search(r"conv|downsample\.0", pytorch_name) else "scale")
+    return name.replace(
+        "weight", "kernel" if re.search(r"conv|downsample\.0", pytorch_name) else "scale"
+    )
 
 
 @pytest.mark.parametrize(
@@ -121,28 +128,48 @@ def our_name(pytorch_name):
 )
 def test_backbone_and_three_steps_on_two_devices(file, architecture):
     case, view = recorded(file), View(augment="none", normalisation="cifar")
-    weights = {our_name(k): v.transpose(2, 3, 1, 0) if v.ndim == 4 else v for k, v in recorded(file, "weights").items()}
+    weights = {
+        our_name(k): v.transpose(2, 3, 1, 0) if v.ndim == 4 else v
+        for k, v in recorded(file, "weights").items()
+    }
     statistics = {}
     for name, bias in flatten_dict(unflatten_dict(weights, sep="/")).items():
         if name[-1] == "bias":
-            statistics |= {(*name[:-1], "mean"): np.zeros_like(bias), (*name[:-1], "variance"): np.ones_like(bias)}
-    params = {"backbone": unflatten_dict(weights, sep="/"), "batch_stats": unflatten_dict(statistics), "method": table_of(case)}
+            statistics |= {
+                (*name[:-1], "mean"): np.zeros_like(bias),
+                (*name[:-1], "variance"): np.ones_like(bias),
+            }
+    params = {
+        "backbone": unflatten_dict(weights, sep="/"),
+        "batch_stats": unflatten_dict(statistics),
+        "method": table_of(case),
+    }
     pictures = Pictures(case["images"], np.zeros((16, 3), np.int32))
 
     backbone = backbones.build(architecture)
-    apply = jax.jit(lambda v, x, train: backbone.apply(v, x, train, mutable=True)[0], static_argnums=2)
+    apply = jax.jit(
+        lambda v, x, train: backbone.apply(v, x, train, mutable=True)[0], static_argnums=2
+    )
     for key, train in (("test_patches", False), ("train_patches", True)):
-        features = apply(partition.backbone_variables(params), pixels.prepare(pictures, view), train)
+        features = apply(
+            partition.backbone_variables(params), pixels.prepare(pictures, view), train
+        )
         assert_within(features.patches[:2], case[key], 1e-4)
 
     comp = Comp(**{k: float(case[k]) for k in BASE_FIELDS})
     training = Training(learning_rate=float(case["learning_rate"]), schedule="milestones")
-    stage = Stage(loss=comp.loss, trainable=("backbone", "method"), examples=None, training=training)
+    stage = Stage(
+        loss=comp.loss, trainable=("backbone", "method"), examples=None, training=training
+    )
     optimiser = training.optimiser(steps_per_epoch=1)
-    step = make_step(stage, optimiser, backbone.clone(axis_name=devices.AXIS), view, backbone_rate=1)
+    step = make_step(
+        stage, optimiser, backbone.clone(axis_name=devices.AXIS), view, backbone_rate=1
+    )
     trainable, statistics = partition.split(params, stage.trainable)
     state = devices.replicate(State(trainable, statistics, optimiser.init(trainable)))
-    inputs = devices.deal(Inputs(pictures, case["labels"], np.zeros((2, 2), np.uint32), np.zeros(2)))
+    inputs = devices.deal(
+        Inputs(pictures, case["labels"], np.zeros((2, 2), np.uint32), np.zeros(2))
+    )
     for expected, tolerance in zip(case["losses"], (1e-5, 1e-3, 1e-2), strict=True):
         state, terms = step(state, {}, inputs)
         assert_within(terms["loss"][0], expected, tolerance)

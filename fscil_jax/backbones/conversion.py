@@ -16,7 +16,10 @@ Config = Mapping[str, Any]
 # Applied in order to each tensor's name. Their layers count from 0, and ours from 1.
 _RENAMES: list[tuple[str, Any]] = [
     (r"^(resnet|swin|vit|dinov2)\.", ""),
-    (r"encoder\.(?:stages|layers)\.(\d+)\.(?:layers|blocks)\.(\d+)", lambda m: f"stage{int(m[1]) + 1}_block{int(m[2]) + 1}"),
+    (
+        r"encoder\.(?:stages|layers)\.(\d+)\.(?:layers|blocks)\.(\d+)",
+        lambda m: f"stage{int(m[1]) + 1}_block{int(m[2]) + 1}",
+    ),
     (r"encoder\.layers\.(\d+)\.downsample\.", lambda m: f"stage{int(m[1]) + 1}_"),
     (r"encoder\.layer\.(\d+)", lambda m: f"block{int(m[1]) + 1}"),
     (r"layer\.(\d+)", lambda m: f"layer{int(m[1]) + 1}"),
@@ -60,7 +63,9 @@ def convert(name: str, tensor: np.ndarray) -> tuple[tuple[str, ...], np.ndarray]
     return (branch, *layer, leaf), np.ascontiguousarray(tensor, np.float32)
 
 
-def resize_positions(positions: Float[np.ndarray, "1 1+m d"], tokens: int) -> Float[np.ndarray, "1 tokens d"]:
+def resize_positions(
+    positions: Float[np.ndarray, "1 1+m d"], tokens: int
+) -> Float[np.ndarray, "1 tokens d"]:
     """A ViT's position table for another image size, interpolated as PyTorch's bicubic does."""
     old, new = math.isqrt(positions.shape[1] - 1), math.isqrt(tokens - 1)
     centres = (np.arange(new) + 0.5) * old / new - 0.5
@@ -68,13 +73,21 @@ def resize_positions(positions: Float[np.ndarray, "1 1+m d"], tokens: int) -> Fl
     t, a = abs(centres[:, None] - taps), -0.75  # `jax.image.resize` has a = -0.5.
     weights = np.where(t <= 1, ((a + 2) * t - (a + 3)) * t**2 + 1, a * (((t - 5) * t + 8) * t - 4))
     matrix = np.einsum("nt,nto->no", weights, np.eye(old)[taps.clip(0, old - 1)])
-    grid = np.einsum("ri,cj,ijd->rcd", matrix, matrix, positions[0, 1:].reshape(old, old, -1), optimize=True)
+    grid = np.einsum(
+        "ri,cj,ijd->rcd", matrix, matrix, positions[0, 1:].reshape(old, old, -1), optimize=True
+    )
     return np.concatenate([positions[:, :1], grid.reshape(1, new**2, -1)], axis=1, dtype=np.float32)
 
 
 def _resnet(config: Config, image_size: int) -> Architecture:
     blocks = config["depths"][0]
-    _require(config, layer_type="basic", hidden_act="relu", downsample_in_first_stage=False, depths=[blocks] * len(config["depths"]))
+    _require(
+        config,
+        layer_type="basic",
+        hidden_act="relu",
+        downsample_in_first_stage=False,
+        depths=[blocks] * len(config["depths"]),
+    )
     return {"family": "resnet", "widths": config["hidden_sizes"], "blocks": blocks}
 
 
@@ -87,7 +100,9 @@ def _vit(config: Config, image_size: int) -> Architecture:
         "width": config["hidden_size"],
         "depth": config["num_hidden_layers"],
         "heads": config["num_attention_heads"],
-        "hidden": int(config["mlp_ratio"] * config["hidden_size"]) if dino else config["intermediate_size"],
+        "hidden": int(config["mlp_ratio"] * config["hidden_size"])
+        if dino
+        else config["intermediate_size"],
         "patch": config["patch_size"],
         "epsilon": config["layer_norm_eps"],
         "layer_scale": dino,
@@ -96,7 +111,9 @@ def _vit(config: Config, image_size: int) -> Architecture:
 
 def _swin(config: Config, image_size: int) -> Architecture:
     _require(config, hidden_act="gelu", use_absolute_embeddings=False)
-    _require_multiple(image_size, config["patch_size"] * config["window_size"] * 2 ** (len(config["depths"]) - 1))
+    _require_multiple(
+        image_size, config["patch_size"] * config["window_size"] * 2 ** (len(config["depths"]) - 1)
+    )
     return {
         "family": "swin",
         "width": config["embed_dim"],
@@ -112,9 +129,14 @@ def _swin(config: Config, image_size: int) -> Architecture:
 def _require(config: Config, **supported: Any) -> None:
     for field, value in supported.items():
         if config.get(field, value) != value:
-            raise UserError(f"This pretrained model has {field} = {config[field]!r}; only {value!r} is supported.")
+            raise UserError(
+                f"This pretrained model has {field} = {config[field]!r}; "
+                f"only {value!r} is supported."
+            )
 
 
 def _require_multiple(image_size: int, step: int) -> None:
     if image_size % step:
-        raise UserError(f"This backbone needs a view.size that is a multiple of {step}, not {image_size}.")
+        raise UserError(
+            f"This backbone needs a view.size that is a multiple of {step}, not {image_size}."
+        )

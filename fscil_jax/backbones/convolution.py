@@ -103,7 +103,12 @@ def _windows_by_pixels(x: Maps, cotangent: Maps, size: int, stride: int) -> Arra
     _, height, width, _ = x.shape
     padded = jnp.pad(x, ((0, 0), (size // 2,) * 2, (size // 2,) * 2, (0, 0)))
     taps = [
-        lax.slice(padded, (0, i, j, 0), (len(x), i + height, j + width, x.shape[-1]), (1, stride, stride, 1))
+        lax.slice(
+            padded,
+            (0, i, j, 0),
+            (len(x), i + height, j + width, x.shape[-1]),
+            (1, stride, stride, 1),
+        )
         for i in range(size)
         for j in range(size)
     ]

@@ -37,21 +37,29 @@ class Block(nn.Module):
         y = nn.gelu(dense(self.hidden, name="expand")(norm(name="norm2")(x)), approximate=False)
         return x + self._scaled(dense(x.shape[-1], name="contract")(y), "gain2")
 
-    def _attend(self, x: Tokens, dense: Callable[..., nn.Dense], apart: np.ndarray | None) -> Tokens:
+    def _attend(
+        self, x: Tokens, dense: Callable[..., nn.Dense], apart: np.ndarray | None
+    ) -> Tokens:
         query, key, value = (
             dense(x.shape[-1], name=name)(x).reshape(*x.shape[:-1], self.heads, -1).swapaxes(-2, -3)
             for name in ("query", "key", "value")
         )
         logits = (query @ key.swapaxes(-1, -2)).astype(jnp.float32) * query.shape[-1] ** -0.5
         if self.window:
-            table = self.param("offsets", nn.initializers.zeros, ((2 * self.window - 1) ** 2, self.heads))
+            table = self.param(
+                "offsets", nn.initializers.zeros, ((2 * self.window - 1) ** 2, self.heads)
+            )
             logits += table.T[:, _offset_indices(self.window)]
         if apart is not None:
             logits -= 100 * apart[:, None]
         return (jax.nn.softmax(logits).astype(x.dtype) @ value).swapaxes(-2, -3).reshape(x.shape)
 
     def _scaled(self, y: Tokens, name: str) -> Tokens:
-        return y * self.param(name, nn.initializers.ones, y.shape[-1:]).astype(y.dtype) if self.layer_scale else y
+        return (
+            y * self.param(name, nn.initializers.ones, y.shape[-1:]).astype(y.dtype)
+            if self.layer_scale
+            else y
+        )
 
 
 class ViT(Backbone, kw_only=True):
@@ -67,12 +75,22 @@ class ViT(Backbone, kw_only=True):
 
     @nn.compact
     def __call__(self, images: Images, train: bool) -> Features:
-        x = _embed(images.astype(self.dtype), self.patch, self.width).reshape(len(images), -1, self.width)
+        x = _embed(images.astype(self.dtype), self.patch, self.width).reshape(
+            len(images), -1, self.width
+        )
         token = self.param("class_token", nn.initializers.zeros, (1, 1, self.width))
         x = jnp.concatenate([jnp.repeat(token, len(x), axis=0), x], axis=1)
-        x = (x + self.param("positions", nn.initializers.zeros, (1, *x.shape[1:]))).astype(self.dtype)
+        x = (x + self.param("positions", nn.initializers.zeros, (1, *x.shape[1:]))).astype(
+            self.dtype
+        )
         for block in range(1, self.depth + 1):
-            x = Block(self.heads, self.hidden, self.epsilon, layer_scale=self.layer_scale, name=f"block{block}")(x)
+            x = Block(
+                self.heads,
+                self.hidden,
+                self.epsilon,
+                layer_scale=self.layer_scale,
+                name=f"block{block}",
+            )(x)
         x = _layer_norm(self.epsilon, jnp.float32)(name="norm")(x)
         return Features(x[:, 1:], x[:, 0])
 
@@ -95,13 +113,17 @@ class Swin(Backbone, kw_only=True):
         for stage, (depth, heads) in enumerate(zip(self.depths, self.heads, strict=True), start=1):
             hidden = int(self.expansion * x.shape[-1])
             for index in range(depth):
-                block = Block(heads, hidden, self.epsilon, self.window, name=f"stage{stage}_block{index + 1}")
+                block = Block(
+                    heads, hidden, self.epsilon, self.window, name=f"stage{stage}_block{index + 1}"
+                )
                 shift = self.window // 2 if index % 2 and x.shape[1] > self.window else 0
                 x = _within_windows(block, x, self.window, shift)
             if stage < len(self.depths):
                 x = jnp.concatenate([x[:, i::2, j::2] for j in (0, 1) for i in (0, 1)], axis=-1)
                 x = fixed_norm(name=f"stage{stage}_norm")(x)
-                x = nn.Dense(x.shape[-1] // 2, use_bias=False, dtype=self.dtype, name=f"stage{stage}_merge")(x)
+                x = nn.Dense(
+                    x.shape[-1] // 2, use_bias=False, dtype=self.dtype, name=f"stage{stage}_merge"
+                )(x)
         return Features.of_map(_layer_norm(self.epsilon, jnp.float32)(name="norm")(x))
 
 
@@ -113,12 +135,18 @@ def _layer_norm(epsilon: float, dtype: jnp.dtype) -> Callable[..., nn.LayerNorm]
 def _embed(images: Images, patch: int, width: int) -> Grid:
     """Each square of pixels through one linear map."""
     side = images.shape[1] // patch
-    return nn.Dense(width, dtype=images.dtype, name="embed")(_tiles(images, patch).reshape(len(images), side, side, -1))
+    return nn.Dense(width, dtype=images.dtype, name="embed")(
+        _tiles(images, patch).reshape(len(images), side, side, -1)
+    )
 
 
 def _tiles(x: Grid, size: int) -> Float[Array, "B tiles size*size d"]:
     across = x.shape[1] // size
-    return x.reshape(len(x), across, size, across, size, -1).swapaxes(2, 3).reshape(len(x), across**2, size**2, -1)
+    return (
+        x.reshape(len(x), across, size, across, size, -1)
+        .swapaxes(2, 3)
+        .reshape(len(x), across**2, size**2, -1)
+    )
 
 
 def _within_windows(block: Block, x: Grid, window: int, shift: int) -> Grid:
@@ -134,5 +162,7 @@ def _within_windows(block: Block, x: Grid, window: int, shift: int) -> Grid:
 
 
 def _offset_indices(window: int) -> Int[np.ndarray, "n n"]:
-    rows, columns = (axis[:, None] - axis + window - 1 for axis in np.divmod(np.arange(window**2), window))
+    rows, columns = (
+        axis[:, None] - axis + window - 1 for axis in np.divmod(np.arange(window**2), window)
+    )
     return rows * (2 * window - 1) + columns

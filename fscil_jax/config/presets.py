@@ -52,7 +52,11 @@ def defaults() -> ConfigDict:
 
 def stepped(epochs: int, *drops: int) -> dict[str, Any]:
     """The `train` fields for a rate that falls tenfold after each of these epochs."""
-    return {"epochs": epochs, "schedule": "milestones", "milestones": tuple(epoch / epochs for epoch in drops)}
+    return {
+        "epochs": epochs,
+        "schedule": "milestones",
+        "milestones": tuple(epoch / epochs for epoch in drops),
+    }
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -71,13 +75,17 @@ class Recipe:
         for pair in filter(None, keys.split(",")):
             key, _, value = (part.strip() for part in pair.partition("="))
             if key not in known:
-                raise UserError(f"{unknown('recipe key', key, known)} Set fields with --config.FIELD=VALUE.")
+                raise UserError(
+                    f"{unknown('recipe key', key, known)} Set fields with --config.FIELD=VALUE."
+                )
             chosen = replace(chosen, **{key: value})
         look_up("backbone", chosen.backbone, BACKBONES)
         look_up("recipe", chosen.recipe, {"release": None, "paper": None})
         return chosen
 
-    def config(self, *layers: dict[str, Any], row: dict[str, Any] | None = None, paper_weight: float = 2.0) -> ConfigDict:
+    def config(
+        self, *layers: dict[str, Any], row: dict[str, Any] | None = None, paper_weight: float = 2.0
+    ) -> ConfigDict:
         """The defaults, then `layers`, then the backbone's settings, then the paper's if asked for.
 
         Args:

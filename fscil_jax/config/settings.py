@@ -19,7 +19,14 @@ from fscil_jax.options import Options, Seed
 T = TypeVar("T", bound=Options)
 
 # These say where and how fast, and change no result.
-_INCIDENTAL = {"name", "data.path", "data.shot_lists", "data.workers", "data.cache_mb", "train.watch"}
+_INCIDENTAL = {
+    "name",
+    "data.path",
+    "data.shot_lists",
+    "data.workers",
+    "data.cache_mb",
+    "train.watch",
+}
 
 
 class BackboneSettings(Options):
@@ -53,7 +60,9 @@ class Settings(Common):
     @classmethod
     def of(cls, config: ConfigDict | Mapping[str, Any]) -> "Settings":
         fields = _plain(config)
-        sections = {name: _validated(kind, fields.pop(name, {}), name) for name, kind in REGISTRY.items()}
+        sections = {
+            name: _validated(kind, fields.pop(name, {}), name) for name, kind in REGISTRY.items()
+        }
         common = _validated(Common, fields)
         methods = {name: part for name, part in sections.items() if isinstance(part, Method)}
         heads = {name: part for name, part in sections.items() if isinstance(part, Head)}
@@ -64,7 +73,11 @@ class Settings(Common):
                 f"backbone.frozen would leave {common.backbone.name} random. Choose a pretrained "
                 "backbone, or set backbone.frozen=False."
             )
-        return cls(**dict(common) | {"head": head}, chosen_method=method, chosen_head=look_up("head", head, heads))
+        return cls(
+            **dict(common) | {"head": head},
+            chosen_method=method,
+            chosen_head=look_up("head", head, heads),
+        )
 
     @property
     def shot_seed(self) -> int:
@@ -72,7 +85,9 @@ class Settings(Common):
 
     def to_json(self) -> dict[str, Any]:
         parts = {self.method: self.chosen_method, str(self.head): self.chosen_head}
-        return self.model_dump(mode="json") | {k: v.model_dump(mode="json") for k, v in parts.items()}
+        return self.model_dump(mode="json") | {
+            k: v.model_dump(mode="json") for k, v in parts.items()
+        }
 
     def differences(self, other: "Settings") -> dict[str, tuple[Any, Any]]:
         """The fields that would change a result, with this value and the other's."""

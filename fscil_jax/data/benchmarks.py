@@ -59,7 +59,9 @@ def _read_cifar(root: Path) -> Dataset:
                 fields = _ArraysOnly(file, encoding="bytes").load()
             return convert({text(key): value for key, value in fields.items()})
         except Exception as error:  # A damaged pickle can raise anything.
-            raise UserError(f"{root / name} is not CIFAR-100's file ({error}). Download it again.") from error
+            raise UserError(
+                f"{root / name} is not CIFAR-100's file ({error}). Download it again."
+            ) from error
 
     def examples(split: str, fields: dict[str, Any]) -> Examples:
         labels = fields["fine_labels"]
@@ -81,12 +83,15 @@ def cifar_id(row: int, split: str = "train") -> str:
 
 def _read_cub(root: Path) -> Dataset:
     files, labels, in_train, classes = (
-        _numbered(root / f"{name}.txt") for name in ("images", "image_class_labels", "train_test_split", "classes")
+        _numbered(root / f"{name}.txt")
+        for name in ("images", "image_class_labels", "train_test_split", "classes")
     )
     label_of = {str(number): label for label, number in enumerate(sorted(classes))}
     for image, file in files.items():
         if labels.get(image) not in label_of or in_train.get(image) not in ("0", "1"):
-            raise UserError(f"The lists in {root} give no valid class and split for image {image}, {file}.")
+            raise UserError(
+                f"The lists in {root} give no valid class and split for image {image}, {file}."
+            )
 
     def examples(flag: str) -> Examples:
         chosen = [image for image in files if in_train[image] == flag]
@@ -94,7 +99,9 @@ def _read_cub(root: Path) -> Dataset:
         paths = Listed([str(root / "images" / name) for name in ids])
         return Examples.of(paths, [label_of[labels[image]] for image in chosen], ids)
 
-    return Dataset(tuple(classes[number] for number in sorted(classes)), examples("1"), examples("0"))
+    return Dataset(
+        tuple(classes[number] for number in sorted(classes)), examples("1"), examples("0")
+    )
 
 
 def _numbered(file: Path) -> dict[int, str]:
@@ -109,7 +116,10 @@ def _numbered(file: Path) -> dict[int, str]:
 
 def _read_mini_imagenet(root: Path) -> Dataset:
     train, test = (
-        [entry for _, entry in spreadsheets.entries(root / "split" / f"{split}.csv", root / "images")]
+        [
+            entry
+            for _, entry in spreadsheets.entries(root / "split" / f"{split}.csv", root / "images")
+        ]
         for split in ("train", "test")
     )
     return folders.assemble(train, test)
@@ -127,7 +137,8 @@ BENCHMARKS = {
     "cub200": Benchmark(
         folder="CUB_200_2011",
         marker="image_class_labels.txt",
-        contents="images/, images.txt, classes.txt, image_class_labels.txt and train_test_split.txt",
+        contents="images/, images.txt, classes.txt, image_class_labels.txt and "
+        "train_test_split.txt",
         origin="CaltechDATA",
         read=_read_cub,
         class_counts=(100,) + (10,) * 10,
@@ -136,7 +147,8 @@ BENCHMARKS = {
         folder="miniimagenet",
         marker="split/train.csv",
         contents="images/, split/train.csv and split/test.csv",
-        origin="an archive linked in the README of github.com/icoz69/CEC-CVPR2021 (it has no official download)",
+        origin="an archive linked in the README of github.com/icoz69/CEC-CVPR2021 (it has no "
+        "official download)",
         read=_read_mini_imagenet,
         class_counts=(60,) + (5,) * 8,
     ),

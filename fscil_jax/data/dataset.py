@@ -60,7 +60,9 @@ class Examples:
     ids: np.ndarray
 
     @classmethod
-    def of(cls, source: Source, labels: Sequence[int] | np.ndarray, ids: Sequence[str]) -> "Examples":
+    def of(
+        cls, source: Source, labels: Sequence[int] | np.ndarray, ids: Sequence[str]
+    ) -> "Examples":
         return cls(source, np.arange(len(ids)), np.asarray(labels, np.int32), np.array(ids, object))
 
     def __len__(self) -> int:

@@ -1,4 +1,4 @@
-"""Fetching the files in third_party/manifest.json. Each arrives whole and checked, or not at all."""
+"""Fetching the files in third_party/manifest.json. Each arrives checked, or not at all."""
 
 import json
 import tarfile
@@ -43,11 +43,19 @@ def shot_list(name: str) -> Path:
         f"Put it and the other sessions' lists in {file.parent}, name their folder with "
         "data.shot_lists, or draw other shots with protocol.shots=seeded."
     )
-    _fetch(lists["url"] + name, lists["checksums"][name], file, f"The official list {name} is missing", advice)
+    _fetch(
+        lists["url"] + name,
+        lists["checksums"][name],
+        file,
+        f"The official list {name} is missing",
+        advice,
+    )
     return file
 
 
-def _fetch(url: str, checksum: str, file: Path, missing: str, advice: str, *, progress: bool = False) -> None:
+def _fetch(
+    url: str, checksum: str, file: Path, missing: str, advice: str, *, progress: bool = False
+) -> None:
     pooch.get_logger().setLevel("WARNING")
     try:
         pooch.retrieve(url, checksum, fname=file.name, path=file.parent, progressbar=progress)
@@ -55,4 +63,6 @@ def _fetch(url: str, checksum: str, file: Path, missing: str, advice: str, *, pr
         cause = error.strerror or type(error).__name__
         raise UserError(f"{missing}, and downloading {url} failed ({cause}). {advice}") from error
     except ValueError as error:
-        raise UserError(f"{missing}, and what {url} sent does not have the checksum {checksum}. {advice}") from error
+        raise UserError(
+            f"{missing}, and what {url} sent does not have the checksum {checksum}. {advice}"
+        ) from error

@@ -56,7 +56,8 @@ def scan(root: Path, id_prefix: str = "") -> list[Entry]:
     kinds = ", ".join(f"{count} {kind}" for kind, count in sorted((+skipped).items()))
     if not entries:
         raise UserError(
-            f"Found no class folders of images in {root}{f' (only files of other kinds: {kinds})' if kinds else ''}. "
+            "Found no class folders of images in "
+            f"{root}{f' (only files of other kinds: {kinds})' if kinds else ''}. "
             f"Expected {root / 'CLASS' / 'IMAGE.jpg'}, one folder a class."
         )
     if loose:

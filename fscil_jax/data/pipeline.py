@@ -81,7 +81,10 @@ class Loader:
             if augment_seed is None:
                 return Pictures(self._pixels(batch), np.zeros((len(batch), 3), np.int32))
             # Seeded by position, since the batch size varies with the devices.
-            singles = (self._augmented(batch[i : i + 1], augment_seed, start + i) for i in range(len(batch)))
+            singles = (
+                self._augmented(batch[i : i + 1], augment_seed, start + i)
+                for i in range(len(batch))
+            )
             return Pictures(*map(np.concatenate, zip(*singles, strict=True)))
 
         return self._prefetched(read, range(0, len(examples), batch_size), examples, len(examples))
@@ -111,12 +114,16 @@ class Loader:
         views = (self.view.for_testing(batch.source.open(row)) for row in batch.rows)
         return np.stack([np.asarray(view) for view in views])
 
-    def _augmented(self, batch: Examples, seed: int, step: int, share: slice = slice(None)) -> Pictures:
+    def _augmented(
+        self, batch: Examples, seed: int, step: int, share: slice = slice(None)
+    ) -> Pictures:
         jitter = self.view.draw_jitter(len(batch), generator(seed, "jitter", step))[share]
         if self.view.augment != "crop_flip":
             return Pictures(self._pixels(batch[share]), jitter)
         crops = (
-            self.view.for_training(batch.source.open(batch.rows[i]), generator(seed, "crop", step, i))
+            self.view.for_training(
+                batch.source.open(batch.rows[i]), generator(seed, "crop", step, i)
+            )
             for i in range(len(batch))[share]
         )
         return Pictures(np.stack([np.asarray(crop) for crop in crops]), jitter)
@@ -130,7 +137,9 @@ class Loader:
         if cheap or (self.workers is None and image_count < _WORTH_WORKERS):
             workers = 0
         # Pillow releases the interpreter lock, so threads serve where workers are not worth it.
-        return prefetched(read, numbers, threads=1 if cheap or workers else min(cores, 8), workers=workers)
+        return prefetched(
+            read, numbers, threads=1 if cheap or workers else min(cores, 8), workers=workers
+        )
 
 
 def prefetched(
@@ -152,7 +161,10 @@ def prefetched(
 
 def _check_images(examples: Examples) -> None:
     def check(start: int) -> list[tuple[int, int]]:
-        return [examples.source.open(row, thumbnail=True).size for row in examples.rows[start : start + 32]]
+        return [
+            examples.source.open(row, thumbnail=True).size
+            for row in examples.rows[start : start + 32]
+        ]
 
     groups = prefetched(check, range(0, len(examples), 32), threads=min(os.cpu_count() or 1, 16))
     with progress("Checking images", len(examples), unit="image") as bar:

@@ -25,8 +25,10 @@ class Plan:
         text = f"{len(base.class_names)} base classes ({len(base.train):,} images)"
         if later:
             way = len(later[0].class_names)
-            text += f", then {len(later)} x {way}-way {len(later[0].train) / way:g}-shot with {self.shots} shots"
-        return f"Protocol: {text}; {sum(len(lesson.test) for lesson in self.lessons):,} images to test on."
+            shot = len(later[0].train) / way
+            text += f", then {len(later)} x {way}-way {shot:g}-shot with {self.shots} shots"
+        tests = sum(len(lesson.test) for lesson in self.lessons)
+        return f"Protocol: {text}; {tests:,} images to test on."
 
 
 def make_plan(data: Data, rules: Protocol, shot_seed: int) -> Plan:
@@ -34,14 +36,21 @@ def make_plan(data: Data, rules: Protocol, shot_seed: int) -> Plan:
     names, seed = dataset.class_names, data.split_seed
     counts = protocol.class_counts(rules, len(names))
     if sum(counts) < len(names) and rules.sessions is None:
-        warn(f"The last {len(names) - sum(counts)} classes do not fill a session, and are left out.")
+        warn(
+            f"The last {len(names) - sum(counts)} classes do not fill a session, and are left out."
+        )
     if dataset.test is None:
         used = dataset.train[dataset.train.labels < sum(counts)]
         dataset = Dataset(names, *protocol.hold_out(used, names, data.test_fraction, seed))
     if rules.validation:
         dataset, counts = protocol.for_validation(dataset, counts, data.test_fraction, seed)
     plan = _choose_shots(protocol.divide(dataset, counts), data, rules, shot_seed)
-    lessons = [replace(lesson, test=protocol.at_most(lesson.test, data.test_per_class, names, seed, "test")) for lesson in plan.lessons]
+    lessons = [
+        replace(
+            lesson, test=protocol.at_most(lesson.test, data.test_per_class, names, seed, "test")
+        )
+        for lesson in plan.lessons
+    ]
     base_images = protocol.at_most(lessons[0].train, data.train_per_class, names, seed, "train")
     return replace(plan, lessons=[replace(lessons[0], train=base_images), *lessons[1:]])
 
@@ -54,8 +63,14 @@ def _choose_shots(lessons: list[Lesson], data: Data, rules: Protocol, seed: int)
             return _from_lists(lessons, data, rules)
         except shot_lists.MismatchError as mismatch:
             if insisted:
-                raise UserError(f"The session lists do not apply: {mismatch}. Fix that, or set protocol.shots=seeded.") from None
-            warn(f"THE SHOTS ARE SEEDED, NOT THE OFFICIAL ONES: {mismatch}. Published figures use other shots.")
+                raise UserError(
+                    f"The session lists do not apply: {mismatch}. "
+                    "Fix that, or set protocol.shots=seeded."
+                ) from None
+            warn(
+                f"THE SHOTS ARE SEEDED, NOT THE OFFICIAL ONES: {mismatch}. "
+                "Published figures use other shots."
+            )
     return Plan(protocol.draw_shots(lessons, rules.shot, seed), "seeded")
 
 
@@ -66,15 +81,23 @@ def _from_lists(lessons: list[Lesson], data: Data, rules: Protocol) -> Plan:
         raise shot_lists.MismatchError(f"there are none for data.name = {data.name!r}")
     if rules.seed is not None:
         raise shot_lists.MismatchError("protocol.seed asks for a draw")
-    if data.shot_lists is None and (counts != benchmark.class_counts[: len(counts)] or rules.shot not in (None, benchmark.shot)):
+    if data.shot_lists is None and (
+        counts != benchmark.class_counts[: len(counts)] or rules.shot not in (None, benchmark.shot)
+    ):
         raise shot_lists.MismatchError("the protocol is not the benchmark's")
     if data.name == "cifar100" and not re.fullmatch(r"train_\d+", lessons[0].train.ids[0]):
-        raise shot_lists.MismatchError("the lists index the original files, whose order this copy has lost")
+        raise shot_lists.MismatchError(
+            "the lists index the original files, whose order this copy has lost"
+        )
     lists = shot_lists.read(data.name, len(lessons), data.shot_lists)
     lessons = shot_lists.select(lessons, lists)
     for lesson, shots in zip(lessons[1:], lists[1:], strict=True):
-        if rules.shot and {len(p) for p in lesson.train.positions_by_class().values()} != {rules.shot}:
-            raise shot_lists.MismatchError(f"{shots.file} does not name protocol.shot = {rules.shot} images of each class")
+        if rules.shot and {len(p) for p in lesson.train.positions_by_class().values()} != {
+            rules.shot
+        }:
+            raise shot_lists.MismatchError(
+                f"{shots.file} does not name protocol.shot = {rules.shot} images of each class"
+            )
     if changed := [shots.file for shots in lists if not shots.official]:
         warn(f"{changed[0]} differs from the official list. Published figures use other shots.")
     return Plan(lessons, "listed" if changed else "official")

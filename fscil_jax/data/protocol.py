@@ -43,7 +43,9 @@ def class_counts(protocol: Protocol, available: int) -> list[int]:
         raise UserError(f"The data has {available} class; classifying needs at least two.")
     novel = available - base if base else available * 2 // 5 if available >= 5 else 0
     if way is None:
-        way = max(1, novel // sessions if sessions else min(5, novel // 2), novel // 10 * (not sessions))
+        way = max(
+            1, novel // sessions if sessions else min(5, novel // 2), novel // 10 * (not sessions)
+        )
     if sessions is None:
         sessions = max(0, novel // way)
     base = base or max(2, available - way * sessions)
@@ -56,7 +58,9 @@ def class_counts(protocol: Protocol, available: int) -> list[int]:
     return [base] + [way] * sessions
 
 
-def hold_out(examples: Examples, names: Sequence[str], fraction: float, seed: int) -> tuple[Examples, Examples]:
+def hold_out(
+    examples: Examples, names: Sequence[str], fraction: float, seed: int
+) -> tuple[Examples, Examples]:
     """Split each class into a part to train on and a `fraction` to test on."""
     examples = examples.in_order()
     held = np.zeros(len(examples), bool)
@@ -71,7 +75,9 @@ def hold_out(examples: Examples, names: Sequence[str], fraction: float, seed: in
     return examples[~held], examples[held]
 
 
-def at_most(examples: Examples, per_class: int | None, names: Sequence[str], seed: int, purpose: str) -> Examples:
+def at_most(
+    examples: Examples, per_class: int | None, names: Sequence[str], seed: int, purpose: str
+) -> Examples:
     """A seeded sample of each class. A larger sample contains a smaller one."""
     examples = examples.in_order()
     if per_class is None:
@@ -82,8 +88,10 @@ def at_most(examples: Examples, per_class: int | None, names: Sequence[str], see
     return examples[keep]
 
 
-def for_validation(dataset: Dataset, counts: list[int], fraction: float, seed: int) -> tuple[Dataset, list[int]]:
-    """A smaller protocol cut from the base classes' training images, whose last classes play novel."""
+def for_validation(
+    dataset: Dataset, counts: list[int], fraction: float, seed: int
+) -> tuple[Dataset, list[int]]:
+    """A smaller protocol cut from the base session's training images. Some classes play novel."""
     base = counts[0]
     if base < 3:
         raise UserError(f"protocol.validation needs at least 3 base classes, not {base}.")
@@ -106,7 +114,9 @@ def divide(dataset: Dataset, counts: Sequence[int]) -> list[Lesson]:
         for kind, part in (("training", train), ("test", test)):
             if missing := set(range(first, first + count)) - set(part.labels.tolist()):
                 name = dataset.class_names[min(missing)]
-                raise UserError(f"The class {name!r} has no {kind} images. Add some, or remove the class.")
+                raise UserError(
+                    f"The class {name!r} has no {kind} images. Add some, or remove the class."
+                )
         lessons.append(Lesson(dataset.class_names[first : first + count], train, test))
         first += count
     return lessons
@@ -124,17 +134,24 @@ def draw_shots(lessons: list[Lesson], shot: int | None, seed: int) -> list[Lesso
     for name, size in sizes.items():
         if size < shot:
             raise UserError(
-                f"The class {name!r} has {size} training images, fewer than protocol.shot = {shot}. "
+                f"The class {name!r} has {size} training images, fewer than protocol.shot = "
+                f"{shot}. "
                 "Add images or lower protocol.shot."
             )
-    drawn = (replace(lesson, train=at_most(lesson.train, shot, names, seed, "shots")) for lesson in lessons[1:])
+    drawn = (
+        replace(lesson, train=at_most(lesson.train, shot, names, seed, "shots"))
+        for lesson in lessons[1:]
+    )
     return [lessons[0], *drawn]
 
 
 def fingerprint(lessons: Sequence[Lesson]) -> str:
     """A hash of which image has which label and role."""
     listing = [
-        [lesson.class_names, *([part.ids.tolist(), part.labels.tolist()] for part in (lesson.train, lesson.test))]
+        [
+            lesson.class_names,
+            *([part.ids.tolist(), part.labels.tolist()] for part in (lesson.train, lesson.test)),
+        ]
         for lesson in lessons
     ]
     return hashlib.sha256(json.dumps(listing).encode()).hexdigest()[:16]

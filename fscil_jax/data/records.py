@@ -47,15 +47,23 @@ def read(folder: epath.Path) -> Dataset:
     if ours.get("fscil_format", FORMAT) > FORMAT:
         raise UserError(f"{folder} was prepared by a later fscil-jax. Upgrade it.")
     if info.file_format != tfds.core.FileFormat.ARRAY_RECORD:
-        raise UserError(f"{folder} is not in ArrayRecord files. Prepare it with --file_format=array_record.")
-    image, label = (_feature(info, kind, folder) for kind in (tfds.features.Image, tfds.features.ClassLabel))
+        raise UserError(
+            f"{folder} is not in ArrayRecord files. Prepare it with --file_format=array_record."
+        )
+    image, label = (
+        _feature(info, kind, folder) for kind in (tfds.features.Image, tfds.features.ClassLabel)
+    )
     train = next((name for name in folders.TRAIN_NAMES if name in info.splits), None)
     if train is None:
         raise UserError(f"{folder} has no train split, only {', '.join(info.splits)}.")
     names = ours.get("class_names") or info.features[label].names
     # A split whose labels are withheld has them all at -1.
-    tests = (_examples(builder, name, image, label) for name in folders.TEST_NAMES if name in info.splits)
-    return Dataset(tuple(names), _examples(builder, train, image, label), next(filter(len, tests), None))
+    tests = (
+        _examples(builder, name, image, label) for name in folders.TEST_NAMES if name in info.splits
+    )
+    return Dataset(
+        tuple(names), _examples(builder, train, image, label), next(filter(len, tests), None)
+    )
 
 
 def _feature(info: Any, kind: type, folder: epath.Path) -> str:
@@ -67,13 +75,20 @@ def _feature(info: Any, kind: type, folder: epath.Path) -> str:
 
 
 def _examples(builder: Any, split: str, image: str, label: str) -> Examples:
-    records = builder.as_data_source(split, deserialize_method=tfds.decode.DeserializeMethod.DESERIALIZE_NO_DECODE)
+    records = builder.as_data_source(
+        split, deserialize_method=tfds.decode.DeserializeMethod.DESERIALIZE_NO_DECODE
+    )
     labels, ids = [], []
     with progress(f"Indexing {split}", len(records), unit="image") as bar:
         for row in range(len(records)):
             features = records[row].features.feature
             labels.append(features[label].int64_list.value[0])
-            names = [value for key in _ID_FEATURES if key in features for value in features[key].bytes_list.value]
+            names = [
+                value
+                for key in _ID_FEATURES
+                if key in features
+                for value in features[key].bytes_list.value
+            ]
             ids.append(names[0].decode(errors="surrogateescape") if names else f"{split}/{row}")
             bar.update()
     examples = Examples.of(Records(records, image, ids), labels, ids)
@@ -106,12 +121,18 @@ def write(dataset: Dataset, folder: epath.Path) -> None:
     """Store the images' own bytes under their ids, so that runs on the copy equal the source's."""
     remote = "://" in str(folder)
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-        raise UserError(f"{folder} is not empty, and nothing in it will be overwritten. Choose a new folder.")
+        raise UserError(
+            f"{folder} is not empty, and nothing in it will be overwritten. Choose a new folder."
+        )
     if not remote:
         folder.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=None if remote else folder.parent, prefix=".preparing") as scratch:
+    with tempfile.TemporaryDirectory(
+        dir=None if remote else folder.parent, prefix=".preparing"
+    ) as scratch:
         builder = FscilImages(dataset, data_dir=scratch, file_format="array_record")
-        builder.download_and_prepare(download_config=tfds.download.DownloadConfig(try_download_gcs=False))
+        builder.download_and_prepare(
+            download_config=tfds.download.DownloadConfig(try_download_gcs=False)
+        )
         if remote:
             _copy_files(builder.data_path, folder)
         else:
@@ -151,6 +172,15 @@ class FscilImages(tfds.core.GeneratorBasedBuilder, skip_registration=True):  # t
         return {name: self._generate_examples(part) for name, part in splits.items() if part}
 
     def _generate_examples(self, examples: Examples) -> Iterator[tuple[int, dict[str, Any]]]:
-        for row, label, name in zip(examples.rows.tolist(), examples.labels.tolist(), examples.ids, strict=True):
+        for row, label, name in zip(
+            examples.rows.tolist(), examples.labels.tolist(), examples.ids, strict=True
+        ):
             examples.source.open(row, thumbnail=True)  # A damaged image is named now.
-            yield row, {"image": examples.source.encoded(row), "label": label, "id": name.encode(errors="surrogateescape")}
+            yield (
+                row,
+                {
+                    "image": examples.source.encoded(row),
+                    "label": label,
+                    "id": name.encode(errors="surrogateescape"),
+                },
+            )

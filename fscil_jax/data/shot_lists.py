@@ -28,7 +28,11 @@ def read(benchmark: str, sessions: int, folder: str | None) -> list[ShotList]:
     shot_lists = []
     for number in range(1, sessions + 1):
         name = f"{benchmark}/session_{number}.txt"
-        file = downloads.shot_list(name) if folder is None else _within(Path(folder).expanduser(), name)
+        file = (
+            downloads.shot_list(name)
+            if folder is None
+            else _within(Path(folder).expanduser(), name)
+        )
         shot_lists.append(_parse(file, downloads.manifest()["shot_lists"]["checksums"].get(name)))
     return shot_lists
 
@@ -43,7 +47,10 @@ def select(lessons: list[Lesson], shot_lists: list[ShotList]) -> list[Lesson]:
             image = min(strays, key=lambda name: (name not in known, shots.lines[name]))
             where = f"{shots.file} names {image} on line {shots.lines[image]}"
             if image in known:
-                raise UserError(f"{where}, which belongs to another session's class. Check the list and the order of the classes.")
+                raise UserError(
+                    f"{where}, which belongs to another session's class. "
+                    "Check the list and the order of the classes."
+                )
             raise MismatchError(f"{where}, which is not among the training images of these classes")
         train = lesson.train[np.array([name in shots.lines for name in names])]
         if empty := set(lesson.train.labels.tolist()) - set(train.labels.tolist()):
@@ -67,10 +74,15 @@ def _parse(file: Path, checksum: str | None) -> ShotList:
         if text.isdecimal() or spreadsheets.is_image_name(text):
             entries.setdefault(text.replace("\\", "/"), line)
         elif entries:  # Before the first entry it is a title.
-            raise UserError(f"Line {line} of {file} is neither an index nor an image's name: {text!r}.")
+            raise UserError(
+                f"Line {line} of {file} is neither an index nor an image's name: {text!r}."
+            )
     # Of the entries and not of the file, so that saving it on Windows leaves it official.
     digest = hashlib.sha256("".join(f"{entry}\n" for entry in entries).encode()).hexdigest()
-    lines = {cifar_id(int(entry)) if entry.isdecimal() else _name(entry): line for entry, line in entries.items()}
+    lines = {
+        cifar_id(int(entry)) if entry.isdecimal() else _name(entry): line
+        for entry, line in entries.items()
+    }
     return ShotList(file, lines, official=checksum == f"sha256:{digest}")
 
 

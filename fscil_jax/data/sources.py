@@ -63,11 +63,17 @@ def read(location: epath.Path) -> Dataset:
 
         return records.read(prepared)
     if "://" in str(location):
-        raise UserError(f"{location} holds no prepared data, the only kind read from a bucket. See `fscil prepare --help`.")
+        raise UserError(
+            f"{location} holds no prepared data, the only kind read from a bucket. "
+            "See `fscil prepare --help`."
+        )
     path = Path(location)
     if path.is_file():
         if path.suffix.lower() not in spreadsheets.SUFFIXES:
-            raise UserError(f"{path} is neither a folder nor a CSV file. Unpack an archive; save a workbook as 'CSV UTF-8'.")
+            raise UserError(
+                f"{path} is neither a folder nor a CSV file. Unpack an archive; "
+                "save a workbook as 'CSV UTF-8'."
+            )
         return spreadsheets.read(path)
     for benchmark in BENCHMARKS.values():
         if (path / benchmark.marker).is_file():
@@ -81,8 +87,13 @@ def _prepared_within(location: epath.Path) -> epath.Path | None:
         return None
     if (location / "dataset_info.json").exists():
         return location
-    patterns = ("[0-9]*.[0-9]*.[0-9]*/dataset_info.json", "*/[0-9]*.[0-9]*.[0-9]*/dataset_info.json")
+    patterns = (
+        "[0-9]*.[0-9]*.[0-9]*/dataset_info.json",
+        "*/[0-9]*.[0-9]*.[0-9]*/dataset_info.json",
+    )
     found = sorted(file.parent for pattern in patterns for file in location.glob(pattern))
     if len(found) > 1:
-        raise UserError(f"{location} holds several prepared data sets. Name one: {', '.join(map(str, found))}.")
+        raise UserError(
+            f"{location} holds several prepared data sets. Name one: {', '.join(map(str, found))}."
+        )
     return found[0] if found else None

@@ -47,10 +47,15 @@ def entries(file: Path, root: Path) -> Iterator[tuple[str, Entry]]:
         if split not in ("", *folders.TRAIN_NAMES, *folders.TEST_NAMES):
             raise UserError(f"{where} has the split {row['split']!r}. Write train or test.")
         if (other := spellings.setdefault(label.casefold(), label)) != label:
-            raise UserError(f"{where} has the label {label!r}, and an earlier line {other!r}. Spell them alike, or rename one.")
+            raise UserError(
+                f"{where} has the label {label!r}, and an earlier line {other!r}. "
+                "Spell them alike, or rename one."
+            )
         first, *meaning = listed.setdefault(name, (line, label, split))
         if meaning != [label, split]:
-            raise UserError(f"{where} lists {name} with another label or split than line {first}. Keep one.")
+            raise UserError(
+                f"{where} lists {name} with another label or split than line {first}. Keep one."
+            )
         if first == line:
             yield split, Entry(os.fspath(root / name), label, name)
 
@@ -76,19 +81,31 @@ def _records(file: Path) -> Iterator[tuple[int, dict[str, str]]]:
                     body = [(line, first)] * (find_columns is _without_heading)
                     body += [(n, cells) for n, cells in rows if cells != first]
                     return _picked(body, columns, len(first), file)
-    raise UserError(f"{file} needs a header row with the columns path and label (and, if you like, split).")
+    raise UserError(
+        f"{file} needs a header row with the columns path and label (and, if you like, split)."
+    )
 
 
-def _picked(rows: list[tuple[int, list[str]]], columns: dict[str, int], width: int, file: Path) -> Iterator[tuple[int, dict[str, str]]]:
+def _picked(
+    rows: list[tuple[int, list[str]]], columns: dict[str, int], width: int, file: Path
+) -> Iterator[tuple[int, dict[str, str]]]:
     for line, cells in rows:
         if any(cells[width:]):
-            raise UserError(f"Line {line} of {file} has more cells than the first row. Quote any cell that holds the separator.")
+            raise UserError(
+                f"Line {line} of {file} has more cells than the first row. "
+                "Quote any cell that holds the separator."
+            )
         yield line, {name: "".join(cells[at : at + 1]) for name, at in columns.items()}
 
 
 def _by_heading(cells: list[str]) -> dict[str, int] | None:
     plain = [re.sub(r"[\W_]", "", cell).lower() for cell in cells]
-    columns = {column: plain.index(name) for column, names in _HEADINGS.items() for name in reversed(names) if name in plain}
+    columns = {
+        column: plain.index(name)
+        for column, names in _HEADINGS.items()
+        for name in reversed(names)
+        if name in plain
+    }
     return columns if {"path", "label"} <= columns.keys() else None
 
 

@@ -16,7 +16,17 @@ from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveIn
 
 from fscil_jax.backbones import Features
 from fscil_jax.methods import primitives, tables
-from fscil_jax.methods.interface import Batch, FeatureStream, Head, Method, Scalars, Session, Stage, Tree, cross_entropy
+from fscil_jax.methods.interface import (
+    Batch,
+    FeatureStream,
+    Head,
+    Method,
+    Scalars,
+    Session,
+    Stage,
+    Tree,
+    cross_entropy,
+)
 from fscil_jax.methods.optimisers import dampened_sgd
 from fscil_jax.scores.composition import composition_score
 from fscil_jax.scores.pooled import cosine, squared_distance
@@ -64,15 +74,26 @@ class Comp(Method, Head):
         keys = jax.random.split(session.key)
         return {
             "weights": tables.random_table(keys[0], (session.new_classes, d)),
-            "primitives": tables.random_table(keys[1], (session.new_classes, self.primitives or patches, d)),
+            "primitives": tables.random_table(
+                keys[1], (session.new_classes, self.primitives or patches, d)
+            ),
             "scale": np.float32(self.scale),
         }
 
     def stages(self, params: Tree, session: Session) -> tuple[Stage, ...]:
         if session.index:
             return ()
-        trainable = ("backbone", "method/weights", "method/primitives") + ("method/scale",) * self.learn_scale
-        return (Stage(loss=self.loss, trainable=trainable, examples=session.examples, training=session.training),)
+        trainable = ("backbone", "method/weights", "method/primitives") + (
+            "method/scale",
+        ) * self.learn_scale
+        return (
+            Stage(
+                loss=self.loss,
+                trainable=trainable,
+                examples=session.examples,
+                training=session.training,
+            ),
+        )
 
     def finish(self, params: Tree, session: Session) -> Tree:
         if session.index or self._trains_primitives:
@@ -81,12 +102,20 @@ class Comp(Method, Head):
 
     def loss(self, params: Tree, batch: Batch) -> tuple[Float[Array, ""], Scalars]:
         table, (patches, pooled) = params["method"], batch.features
-        logits = {"pooled": self._training_logits(power_transform(pooled, self.pooled_power), table["weights"])}
+        logits = {
+            "pooled": self._training_logits(
+                power_transform(pooled, self.pooled_power), table["weights"]
+            )
+        }
         if self.composition_weight:
-            logits["composition"] = table["scale"] * composition_score(patches, table["primitives"], self.power)
+            logits["composition"] = table["scale"] * composition_score(
+                patches, table["primitives"], self.power
+            )
         if self.reuse_weight:
             reused = reuse_among(table["primitives"], self.sharpness, batch.share)
-            logits["reuse"] = table["scale"] * composition_score(patches, reused, self.power if self.power_in_reuse else 1.0)
+            logits["reuse"] = table["scale"] * composition_score(
+                patches, reused, self.power if self.power_in_reuse else 1.0
+            )
         terms = {name: cross_entropy(value, batch.labels) for name, value in logits.items()}
         right = logits.get("composition", logits["pooled"]).argmax(axis=1) == batch.labels
         return self._weighted(terms, self.reuse_weight), terms | {"accuracy": right.mean()}
@@ -102,10 +131,14 @@ class Comp(Method, Head):
         new = self._from_data(iter(shots), old["primitives"].shape[1], session)
         if self.session_steps:
             features, labels = jax.tree.map(lambda *parts: np.concatenate(parts), *shots)
-            new = self.fit_new_classes(new, old, session.class_counts[0], features, labels - session.old_classes)
+            new = self.fit_new_classes(
+                new, old, session.class_counts[0], features, labels - session.old_classes
+            )
         return tables.appended(old, jax.device_get(new))
 
-    def fit_new_classes(self, new: Tree, old: Tree, base_classes: int, shots: Features, labels: Int[Array, " B"]) -> Tree:
+    def fit_new_classes(
+        self, new: Tree, old: Tree, base_classes: int, shots: Features, labels: Int[Array, " B"]
+    ) -> Tree:
         """Refine the `new` rows by full-batch steps. `labels` count from the first new class."""
         # Old classes reach the loss only through each softmax's denominator. Summing them once
         # makes a step's cost, and its compiled program, the same in every session.
@@ -119,10 +152,15 @@ class Comp(Method, Head):
 
     @partial(jax.jit, static_argnums=0)
     def _rivals(self, old: Tree, shots: Features) -> dict[str, Float[Array, " B"]]:
-        return {name: jax.nn.logsumexp(value, axis=1) for name, value in self._session_logits(old, shots).items()}
+        return {
+            name: jax.nn.logsumexp(value, axis=1)
+            for name, value in self._session_logits(old, shots).items()
+        }
 
     @partial(jax.jit, static_argnums=0)
-    def _descend(self, trainable: Tree, frozen: Tree, shots: Features, labels: Int[Array, " B"]) -> Tree:
+    def _descend(
+        self, trainable: Tree, frozen: Tree, shots: Features, labels: Int[Array, " B"]
+    ) -> Tree:
         optimiser = dampened_sgd(self.session_rate)
 
         def loss(trainable: Tree) -> Float[Array, ""]:
@@ -131,20 +169,28 @@ class Comp(Method, Head):
             rivals = frozen["rivals"] | {"reuse": frozen["rivals"]["composition"]}
             if self.session_reuse_weight:
                 reused = reuse_from(table["primitives"], table["sources"], self.session_sharpness)
-                logits["reuse"] = table["scale"] * composition_score(shots.patches, reused, self.power)
-            terms = {name: cross_entropy(jnp.column_stack([value, rivals[name]]), labels) for name, value in logits.items()}
+                logits["reuse"] = table["scale"] * composition_score(
+                    shots.patches, reused, self.power
+                )
+            terms = {
+                name: cross_entropy(jnp.column_stack([value, rivals[name]]), labels)
+                for name, value in logits.items()
+            }
             return self._weighted(terms, self.session_reuse_weight)
 
         def step(_: int, state: tuple[Tree, optax.OptState]) -> tuple[Tree, optax.OptState]:
             updates, momentum = optimiser.update(jax.grad(loss)(state[0]), state[1])
             return optax.tree.add(state[0], updates), momentum
 
-        return jax.lax.fori_loop(0, self.session_steps, step, (trainable, optimiser.init(trainable)))[0]
+        return jax.lax.fori_loop(
+            0, self.session_steps, step, (trainable, optimiser.init(trainable))
+        )[0]
 
     def _session_logits(self, table: Tree, shots: Features) -> dict[str, Logits]:
         return {
             "pooled": self._training_logits(shots.pooled, table["weights"]),
-            "composition": table["scale"] * composition_score(shots.patches, table["primitives"], self.power),
+            "composition": table["scale"]
+            * composition_score(shots.patches, table["primitives"], self.power),
         }
 
     # Prediction.
@@ -154,9 +200,15 @@ class Comp(Method, Head):
         return "composition" if self._trains_primitives else "pooled"
 
     def scores(self, head: Tree, features: Features) -> dict[str, Logits]:
-        pooled = self._cosine_logits(power_transform(features.pooled, self.pooled_power), head["weights"])
+        pooled = self._cosine_logits(
+            power_transform(features.pooled, self.pooled_power), head["weights"]
+        )
         composition = composition_score(features.patches, head["primitives"], self.power)
-        return {"pooled": pooled, "composition": composition, "combined": pooled + head["scale"] * composition}
+        return {
+            "pooled": pooled,
+            "composition": composition,
+            "combined": pooled + head["scale"] * composition,
+        }
 
     # Shared parts.
 
@@ -166,7 +218,9 @@ class Comp(Method, Head):
 
     def _base_from_data(self, params: Tree, session: Session) -> Tree:
         count = self.primitives or session.feature_shape[0]
-        return self._from_data(session.features(params), count, session) | {"scale": np.float32(self.scale)}
+        return self._from_data(session.features(params), count, session) | {
+            "scale": np.float32(self.scale)
+        }
 
     def _from_data(self, stream: FeatureStream, count: int, session: Session) -> Tree:
         if count == session.feature_shape[0]:

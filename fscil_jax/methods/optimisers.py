@@ -31,11 +31,15 @@ class Training(Options):
 
         def at(step: Any) -> jax.Array:
             if self.schedule == "cosine":
-                elapsed = jnp.maximum(step - self.warmup_steps, 0) / max(1, steps - self.warmup_steps)
+                elapsed = jnp.maximum(step - self.warmup_steps, 0) / max(
+                    1, steps - self.warmup_steps
+                )
                 decay = (1 + jnp.cos(jnp.pi * elapsed)) / 2
             else:
                 decay = 0.1 ** jnp.sum(step >= jnp.array([drop for drop in drops if drop], int))
-            return self.learning_rate * jnp.minimum(1, (step + 1) / max(1, self.warmup_steps)) * decay
+            return (
+                self.learning_rate * jnp.minimum(1, (step + 1) / max(1, self.warmup_steps)) * decay
+            )
 
         return at
 

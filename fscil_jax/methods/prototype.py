@@ -5,7 +5,16 @@ from pydantic import PositiveFloat
 
 from fscil_jax.backbones import Features
 from fscil_jax.methods import tables
-from fscil_jax.methods.interface import Batch, Head, Method, Scalars, Session, Stage, Tree, cross_entropy
+from fscil_jax.methods.interface import (
+    Batch,
+    Head,
+    Method,
+    Scalars,
+    Session,
+    Stage,
+    Tree,
+    cross_entropy,
+)
 from fscil_jax.scores.pooled import cosine
 
 
@@ -24,18 +33,29 @@ class Prototype(Method, Head):
         if session.index:
             return ()
         trainable = ("backbone", "method")
-        return (Stage(loss=self.loss, trainable=trainable, examples=session.examples, training=session.training),)
+        return (
+            Stage(
+                loss=self.loss,
+                trainable=trainable,
+                examples=session.examples,
+                training=session.training,
+            ),
+        )
 
     def loss(self, params: Tree, batch: Batch) -> tuple[Float[Array, ""], Scalars]:
         logits = self.scale * cosine(batch.features.pooled, params["method"]["weights"])
-        return cross_entropy(logits, batch.labels), {"accuracy": (logits.argmax(axis=1) == batch.labels).mean()}
+        return cross_entropy(logits, batch.labels), {
+            "accuracy": (logits.argmax(axis=1) == batch.labels).mean()
+        }
 
     @property
     def headline(self) -> str:
         return "prototype"
 
     def enrol(self, params: Tree, session: Session) -> Tree:
-        means = tables.class_means(session.features(params), lambda f: {"prototypes": f.pooled.sum(axis=0)})
+        means = tables.class_means(
+            session.features(params), lambda f: {"prototypes": f.pooled.sum(axis=0)}
+        )
         return tables.appended(params["head"], tables.stacked(means))
 
     def scores(self, head: Tree, features: Features) -> dict[str, Float[Array, "B C"]]:

@@ -57,7 +57,9 @@ def load(folder: epath.Path) -> dict[str, Any]:
                 if _checksum(local / name) != checksum:
                     raise UserError(f"{name} has changed")
         except (FileNotFoundError, UserError) as error:
-            raise DamagedError(f"The checkpoint {folder} is damaged: {str(error).rstrip('.')}.") from error
+            raise DamagedError(
+                f"The checkpoint {folder} is damaged: {str(error).rstrip('.')}."
+            ) from error
         with _alone():
             return jax.tree.map(np.asarray, ocp.load(local))
 

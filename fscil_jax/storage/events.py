@@ -22,12 +22,16 @@ class EventLog:
         with files.writing(final):
             local.parent.mkdir(parents=True, exist_ok=True)
             self._records = RecordWriter(os.fspath(local))
-            self._records.write(Event(wall_time=time.time(), file_version="brain.Event:2").SerializeToString())
+            self._records.write(
+                Event(wall_time=time.time(), file_version="brain.Event:2").SerializeToString()
+            )
 
     def write(self, group: str, step: int, scalars: Mapping[str, float]) -> None:
         with files.writing(self._final):
             for name, value in scalars.items():
-                event = Event(wall_time=time.time(), step=step, summary=scalar(f"{group}/{name}", value))
+                event = Event(
+                    wall_time=time.time(), step=step, summary=scalar(f"{group}/{name}", value)
+                )
                 self._records.write(event.SerializeToString())
             self._records.flush()
 

@@ -1,4 +1,4 @@
-"""Writing so that a kill or a full disk leaves the old file or the new one, never half of either."""
+"""Writing so that a kill or a full disk leaves the old file or the new one, never a mixture."""
 
 import json
 import os

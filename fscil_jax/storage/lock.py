@@ -25,7 +25,9 @@ def held(folder: epath.Path) -> Iterator[Callable[[], None]]:
 
 
 def _busy(folder: epath.Path) -> UserError:
-    return UserError(f"Another command is running in {folder}. Wait for it, or choose another --workdir.")
+    return UserError(
+        f"Another command is running in {folder}. Wait for it, or choose another --workdir."
+    )
 
 
 @contextmanager

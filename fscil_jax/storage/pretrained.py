@@ -22,10 +22,14 @@ def load(source: str, image_size: int) -> tuple[Architecture, dict[str, Any]]:
     try:
         architecture = conversion.architecture(config, image_size)
     except KeyError as error:
-        raise UserError(f"The config.json of {source} has no {error}. It must be a `transformers` model's.") from error
+        raise UserError(
+            f"The config.json of {source} has no {error}. It must be a `transformers` model's."
+        ) from error
     weights = _locate(source, "model.safetensors")
     try:
-        tensors = dict(conversion.convert(*item) for item in safetensors.numpy.load_file(weights).items())
+        tensors = dict(
+            conversion.convert(*item) for item in safetensors.numpy.load_file(weights).items()
+        )
     except (safetensors.SafetensorError, TypeError) as error:
         raise UserError(f"Cannot read {weights}: {error}.") from error
 
@@ -34,14 +38,19 @@ def load(source: str, image_size: int) -> tuple[Architecture, dict[str, Any]]:
         if path[-1] == "positions" and path in tensors:
             tensors[path] = conversion.resize_positions(tensors[path], shape[1])
         if path not in tensors or tensors[path].shape != shape:
-            raise UserError(f"{weights} does not fit its config.json: it has no {'/'.join(path)} of shape {shape}.")
+            raise UserError(
+                f"{weights} does not fit its config.json: "
+                f"it has no {'/'.join(path)} of shape {shape}."
+            )
         params[path] = tensors[path]
     return architecture, unflatten_dict(params)
 
 
 def _shapes(architecture: Architecture, image_size: int) -> dict[tuple[str, ...], tuple[int, ...]]:
     blank = jax.ShapeDtypeStruct((1, image_size, image_size, 3), np.float32)
-    variables = jax.eval_shape(lambda x: backbones.build(architecture).init(jax.random.key(0), x, train=False), blank)
+    variables = jax.eval_shape(
+        lambda x: backbones.build(architecture).init(jax.random.key(0), x, train=False), blank
+    )
     branches = {"backbone": variables["params"], "batch_stats": variables.get("batch_stats", {})}
     return {path: leaf.shape for path, leaf in flatten_dict(branches).items()}
 
@@ -58,7 +67,9 @@ def _locate(source: str, name: str) -> Path:
         return Path(hf_hub_download(source, name))
     except Exception as error:  # The hub's errors share no base class with its HTTP library's.
         raise UserError(
-            f"{source} is not a folder, and its {name} could not be fetched from the Hugging Face hub "
-            f"({type(error).__name__}). Check the name, or put config.json and model.safetensors in "
+            f"{source} is not a folder, and its {name} could not be fetched from the Hugging Face "
+            "hub "
+            f"({type(error).__name__}). Check the name, or put config.json and model.safetensors "
+            "in "
             "a folder and set backbone.weights to it."
         ) from error

@@ -62,8 +62,12 @@ class RunFolder:
         if self.path.exists() and not self.path.is_dir():
             raise UserError(f"{self} is a file. Choose a new folder.")
         # What a command killed before its first write leaves, and what file managers do.
-        if any(n != f"run.json{files.PARTIAL}" and not n.startswith(".") for n in _names(self.path)):
-            raise UserError(f"{self} is not empty, and nothing in it will be overwritten. Choose a new folder.")
+        if any(
+            n != f"run.json{files.PARTIAL}" and not n.startswith(".") for n in _names(self.path)
+        ):
+            raise UserError(
+                f"{self} is not empty, and nothing in it will be overwritten. Choose a new folder."
+            )
 
     def create(self) -> None:
         with files.writing(self.path):
@@ -76,10 +80,15 @@ class RunFolder:
         fields = files.read_json(self.path / "run.json")
         try:
             if fields["format"] > FORMAT:
-                raise UserError(f"{self} has format {fields['format']}; this fscil-jax reads up to {FORMAT}. Upgrade it.")
+                raise UserError(
+                    f"{self} has format {fields['format']}; this fscil-jax reads up to {FORMAT}. "
+                    "Upgrade it."
+                )
             return Manifest.model_validate(fields)
         except (pydantic.ValidationError, KeyError, TypeError) as error:
-            raise UserError(f"{self.path / 'run.json'} is damaged, or is not from fscil-jax.") from error
+            raise UserError(
+                f"{self.path / 'run.json'} is damaged, or is not from fscil-jax."
+            ) from error
 
     def write_manifest(self, manifest: Manifest) -> None:
         files.write_json(self.path / "run.json", manifest.model_dump(mode="json"))
@@ -113,7 +122,9 @@ class RunFolder:
 
     def newest_session(self) -> tuple[int, Tree] | None:
         """The last session whose checkpoint is intact."""
-        return _first_intact((session, self._session(session)) for session in self.saved_sessions()[::-1])
+        return _first_intact(
+            (session, self._session(session)) for session in self.saved_sessions()[::-1]
+        )
 
     def _session(self, session: int) -> epath.Path:
         return self.path / "checkpoints" / f"session_{session:02d}"
@@ -129,7 +140,9 @@ class RunFolder:
             files.remove(self.path / "snapshots" / name)
 
     def newest_snapshot(self, session: int) -> tuple[tuple[int, ...], Tree] | None:
-        return _first_intact((p, self._snapshot(p)) for p in self._snapshots()[::-1] if p[0] == session)
+        return _first_intact(
+            (p, self._snapshot(p)) for p in self._snapshots()[::-1] if p[0] == session
+        )
 
     def remove_snapshots(self) -> None:
         files.remove(self.path / "snapshots")
@@ -149,7 +162,11 @@ def assemble_results(manifest: Manifest, headline: str, sessions: list[metrics.F
         "shots": manifest.shots,
         "split_hash": manifest.split_hash,
     }
-    return {"format": FORMAT, "summary": metrics.summarise(sessions) | context, "sessions": sessions}
+    return {
+        "format": FORMAT,
+        "summary": metrics.summarise(sessions) | context,
+        "sessions": sessions,
+    }
 
 
 def _names(folder: epath.Path) -> list[str]:
@@ -158,7 +175,9 @@ def _names(folder: epath.Path) -> list[str]:
 
 def _finished(folder: epath.Path, pattern: str) -> list[tuple[int, ...]]:
     matches = filter(None, (re.fullmatch(pattern, name) for name in _names(folder)))
-    return sorted(tuple(map(int, m.groups())) for m in matches if checkpoints.is_finished(folder / m.string))
+    return sorted(
+        tuple(map(int, m.groups())) for m in matches if checkpoints.is_finished(folder / m.string)
+    )
 
 
 def _first_intact(candidates: Iterable[tuple[Any, epath.Path]]) -> tuple[Any, Tree] | None:

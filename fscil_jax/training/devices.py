@@ -26,10 +26,14 @@ AXIS = "devices"
 
 def use_cpu_cores(batch_size: int) -> None:
     """Make each core a device: XLA's CPU convolutions parallelise better that way."""
-    chosen_by_user = jax.config.jax_num_cpu_devices > 0 or "device_count" in os.environ.get("XLA_FLAGS", "")  # type: ignore[attr-defined]
+    chosen_by_user = jax.config.jax_num_cpu_devices > 0 or "device_count" in os.environ.get(
+        "XLA_FLAGS", ""
+    )  # type: ignore[attr-defined]
     if not chosen_by_user:
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-        jax.config.update("jax_num_cpu_devices", math.gcd(batch_size, 2 ** int(math.log2(min(cores or 1, 8)))))
+        jax.config.update(
+            "jax_num_cpu_devices", math.gcd(batch_size, 2 ** int(math.log2(min(cores or 1, 8))))
+        )
 
 
 def join_hosts(coordinator: str | None, hosts: int | None, host_id: int | None) -> None:
@@ -38,7 +42,11 @@ def join_hosts(coordinator: str | None, hosts: int | None, host_id: int | None) 
         jax.distributed.initialize()
     else:
         jax.distributed.initialize(
-            coordinator, hosts, host_id, coordinator_bind_address=coordinator, cluster_detection_method="deactivate"
+            coordinator,
+            hosts,
+            host_id,
+            coordinator_bind_address=coordinator,
+            cluster_detection_method="deactivate",
         )
 
 
@@ -124,7 +132,11 @@ def place(tree: T) -> T:
 def spread(function: Callable[[Any, Any], T], rows_per_device: int) -> Callable[[Any, Any], T]:
     """Compile `function(shared, batch)` once, for batches of up to so many rows a device."""
     specs = PartitionSpec(), PartitionSpec("local")
-    compiled = jax.jit(jax.shard_map(function, mesh=_local_mesh(), in_specs=specs, out_specs=specs[1], check_vma=False))
+    compiled = jax.jit(
+        jax.shard_map(
+            function, mesh=_local_mesh(), in_specs=specs, out_specs=specs[1], check_vma=False
+        )
+    )
 
     def pad(x: np.ndarray) -> np.ndarray:
         missing = rows_per_device * local_count() - len(x)

@@ -24,14 +24,20 @@ class Examiner:
     def __call__(self, params: Tree, session: int) -> metrics.Figures:
         """The entry of `results.json` for `session`."""
         model, counts, tests = self._model, self._counts[: session + 1], self._tests[: session + 1]
-        batches = (batch for test in tests for batch in model.extractor.table(params, test).batches(model.scoring_batch))
+        batches = (
+            batch
+            for test in tests
+            for batch in model.extractor.table(params, test).batches(model.scoring_batch)
+        )
         choices = defaultdict(list)
         for scores in model.scores(params, batches):
             for name, values in scores.items():
                 choices[name].append(metrics.choose(values, counts[0]))
         labels = devices.from_all_hosts(np.concatenate([test.labels for test in tests]))
         figures = {
-            name: metrics.session_figures(devices.from_all_hosts(np.concatenate(parts)), labels, counts)
+            name: metrics.session_figures(
+                devices.from_all_hosts(np.concatenate(parts)), labels, counts
+            )
             for name, parts in sorted(choices.items())
         }
         sizes = {"session": session, "classes": sum(counts), "test_images": len(labels)}

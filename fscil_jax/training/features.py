@@ -32,14 +32,16 @@ class FeatureTable:
 
 
 class Extractor:
-    """Compiles the backbone once, and keeps features for as long as its parameters stay the same."""
+    """Compiles the backbone once, and keeps features while its parameters stay the same."""
 
     def __init__(self, backbone: Backbone, loader: Loader, cache: RowCache) -> None:
         def embed(variables: Tree, pictures: Pictures) -> Features:
             return backbone.apply(variables, pixels.prepare(pictures, loader.view), train=False)  # type: ignore[return-value]
 
         # On a CPU larger batches are no faster, and one photo would pay for a whole batch.
-        per_device = 128 if devices.accelerated() else max(1, min(32, 320**2 // loader.view.size**2))
+        per_device = (
+            128 if devices.accelerated() else max(1, min(32, 320**2 // loader.view.size**2))
+        )
         self._embed = devices.spread(embed, per_device)
         self._batch_size = per_device * devices.local_count()
         self._loader, self._cache = loader, cache
@@ -47,7 +49,9 @@ class Extractor:
         self._placed: Tree = {}
         self._tables: dict[Examples, FeatureTable] = {}
 
-    def stream(self, params: Tree, examples: Examples, augment_seed: int | None = None) -> Iterator[Features]:
+    def stream(
+        self, params: Tree, examples: Examples, augment_seed: int | None = None
+    ) -> Iterator[Features]:
         placed = self._adopt(params)
         with progress("Extracting features", len(examples), unit="image") as bar:
             for pictures in self._loader.single_pass(examples, self._batch_size, augment_seed):
@@ -57,8 +61,13 @@ class Extractor:
     def table(self, params: Tree, examples: Examples) -> FeatureTable:
         self._adopt(params)
         if examples not in self._tables:
-            rows = (np.concatenate([f.patches, f.pooled[:, None]], axis=1) for f in self.stream(params, examples))
-            self._tables[examples] = FeatureTable(self._cache.store(rows, len(examples)), len(examples))
+            rows = (
+                np.concatenate([f.patches, f.pooled[:, None]], axis=1)
+                for f in self.stream(params, examples)
+            )
+            self._tables[examples] = FeatureTable(
+                self._cache.store(rows, len(examples)), len(examples)
+            )
         return self._tables[examples]
 
     def forget(self, examples: Examples) -> None:

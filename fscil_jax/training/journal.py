@@ -67,13 +67,18 @@ class SessionObserver(Observer):
     accuracy: Callable[[Tree], float]
 
     def resume(self) -> Snapshot | None:
-        (_, stage, step), tree = self.journal.folder.newest_snapshot(self.session) or ((0, 0, 0), {})
+        (_, stage, step), tree = self.journal.folder.newest_snapshot(self.session) or (
+            (0, 0, 0),
+            {},
+        )
         self.journal.check_same_everywhere(stage, step)
         if not tree:
             return None
         say(f"Resuming session {self.session} at step {step}.")
         optimiser = tree.get("optimiser", {})
-        return Snapshot(stage, step, tree["params"], [optimiser[name] for name in sorted(optimiser)])
+        return Snapshot(
+            stage, step, tree["params"], [optimiser[name] for name in sorted(optimiser)]
+        )
 
     def save(self, snapshot: Snapshot) -> None:
         optimiser = {f"leaf_{index:05d}": leaf for index, leaf in enumerate(snapshot.optimiser)}
@@ -86,5 +91,8 @@ class SessionObserver(Observer):
 
     def watch(self, step: int, params: Tree) -> None:
         accuracy = self.accuracy(params)
-        say(f"Step {step}: {accuracy:.2f} % (for watching only; the last epoch is always the one kept)")
+        say(
+            f"Step {step}: {accuracy:.2f} % (for watching only; "
+            "the last epoch is always the one kept)"
+        )
         self.journal.log(f"watch_session_{self.session}", step, {"accuracy": accuracy})

@@ -42,7 +42,9 @@ class Model:
     def _shapes(self) -> tuple[Features, Tree]:
         size = self.settings.view.size
         blank = jax.ShapeDtypeStruct((1, size, size, 3), jnp.float32)
-        return jax.eval_shape(lambda x: self.backbone.init_with_output(jax.random.key(0), x, train=False), blank)
+        return jax.eval_shape(
+            lambda x: self.backbone.init_with_output(jax.random.key(0), x, train=False), blank
+        )
 
     @property
     def feature_shape(self) -> tuple[int, int]:
@@ -51,8 +53,13 @@ class Model:
 
     def random_params(self) -> Tree:
         blank = np.zeros((1, self.settings.view.size, self.settings.view.size, 3), np.float32)
-        variables = jax.jit(lambda key: self.backbone.init(key, blank, train=False))(self._key("backbone"))
-        branches = {"backbone": variables["params"], "batch_stats": variables.get("batch_stats", {})}
+        variables = jax.jit(lambda key: self.backbone.init(key, blank, train=False))(
+            self._key("backbone")
+        )
+        branches = {
+            "backbone": variables["params"],
+            "batch_stats": variables.get("batch_stats", {}),
+        }
         return partition.complete(jax.device_get(branches))
 
     def session(self, class_counts: Sequence[int], examples: Examples) -> Session:
@@ -61,7 +68,9 @@ class Model:
         def features(params: Tree, *, augment: bool = False) -> FeatureStream:
             batches: Iterable[Features]
             if not self.settings.backbone.frozen:
-                batches = self.extractor.stream(params, examples, self._seed("shots", index) if augment else None)
+                batches = self.extractor.stream(
+                    params, examples, self._seed("shots", index) if augment else None
+                )
             elif self.settings.train.epochs or self.method is not self.head:
                 batches = self.extractor.table(params, examples).batches(self.scoring_batch)
             else:  # Nothing will ask for them again.
@@ -91,7 +100,9 @@ class Model:
         for number, stage in enumerate(stages):
             if stage.training.epochs and (resumed is None or number >= resumed.stage):
                 trainer = self.trainer(params, stage, session.index, number, observer)
-                params = trainer.run(params, resumed if resumed and resumed.stage == number else None)
+                params = trainer.run(
+                    params, resumed if resumed and resumed.stage == number else None
+                )
         params = self.conclude(params, session)
         self.extractor.forget(session.examples)
         return params
@@ -108,17 +119,24 @@ class Model:
             )
         return params
 
-    def trainer(self, params: Tree, stage: Stage, session: int, number: int, observer: Observer) -> Trainer:
+    def trainer(
+        self, params: Tree, stage: Stage, session: int, number: int, observer: Observer
+    ) -> Trainer:
         cached = None
         if self.settings.backbone.frozen:
             kept = tuple(path for path in stage.trainable if path.split("/")[0] != "backbone")
-            stage, cached = replace(stage, trainable=kept), self.extractor.table(params, stage.examples)
+            stage, cached = (
+                replace(stage, trainable=kept),
+                self.extractor.table(params, stage.examples),
+            )
         precision = stage.training.precision
         halved = precision == "bfloat16" or (precision == "auto" and devices.accelerated())
         return Trainer(
             stage=stage,
             number=number,
-            backbone=self.backbone.clone(axis_name=devices.AXIS, dtype=jnp.bfloat16 if halved else jnp.float32),
+            backbone=self.backbone.clone(
+                axis_name=devices.AXIS, dtype=jnp.bfloat16 if halved else jnp.float32
+            ),
             backbone_rate=self.settings.backbone.rate_factor,
             loader=self.loader,
             cached=cached,
@@ -126,7 +144,9 @@ class Model:
             observer=observer,
         )
 
-    def scores(self, params: Tree, batches: Iterable[Features]) -> Iterator[dict[str, Float[np.ndarray, "B C"]]]:
+    def scores(
+        self, params: Tree, batches: Iterable[Features]
+    ) -> Iterator[dict[str, Float[np.ndarray, "B C"]]]:
         """The head's scores, for batches of at most `scoring_batch` images."""
         head = devices.place(params["head"])
         return (self._score(head, batch) for batch in batches)

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from flax.traverse_util import empty_node, flatten_dict, unflatten_dict
+from flax.traverse_util import flatten_dict, unflatten_dict
 
 from fscil_jax.methods.interface import Tree
 

@@ -13,7 +13,9 @@ def prepare(pictures: Pictures, view: View) -> Float[Array, "B H W 3"]:
     if view.augment.startswith("shift"):
         padded = jnp.pad(pixels, ((0, 0), (SHIFT, SHIFT), (SHIFT, SHIFT), (0, 0)))
         shape = pixels.shape[1:]
-        crop = jax.vmap(lambda image, top, left: jax.lax.dynamic_slice(image, (top, left, 0), shape))
+        crop = jax.vmap(
+            lambda image, top, left: jax.lax.dynamic_slice(image, (top, left, 0), shape)
+        )
         pixels = crop(padded, SHIFT + jitter[:, 0], SHIFT + jitter[:, 1])
     if view.augment.endswith("flip"):
         pixels = jnp.where(jitter[:, 2, None, None, None] == 1, pixels[:, :, ::-1], pixels)

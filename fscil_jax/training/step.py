@@ -40,26 +40,39 @@ Step = Callable[[State, Leaves, Inputs], tuple[State, Scalars]]
 
 
 def make_step(
-    stage: Stage, optimiser: optax.GradientTransformation, backbone: Backbone, view: View, backbone_rate: float
+    stage: Stage,
+    optimiser: optax.GradientTransformation,
+    backbone: Backbone,
+    view: View,
+    backbone_rate: float,
 ) -> Step:
     """The mapped `step(state, frozen, inputs)`. Only `state.trainable` is differentiated."""
 
-    def loss(trainable: Leaves, statistics: Leaves, frozen: Leaves, inputs: Inputs) -> tuple[Array, tuple[Scalars, Leaves]]:
+    def loss(
+        trainable: Leaves, statistics: Leaves, frozen: Leaves, inputs: Inputs
+    ) -> tuple[Array, tuple[Scalars, Leaves]]:
         params = partition.merge(frozen, statistics, trainable)
         features, images = inputs.seen, None
         if isinstance(features, Pictures):
             images = pixels.prepare(features, view)
             features, updated = backbone.apply(
-                partition.backbone_variables(params), images, train=bool(statistics), mutable=["batch_stats"]
+                partition.backbone_variables(params),
+                images,
+                train=bool(statistics),
+                mutable=["batch_stats"],
             )
             if statistics:
                 statistics, _ = partition.split(dict(updated), ["batch_stats"])
         key = jax.random.wrap_key_data(inputs.key[0])
-        value, terms = stage.loss(params, Batch(features, inputs.labels, images, key, devices.share))
+        value, terms = stage.loss(
+            params, Batch(features, inputs.labels, images, key, devices.share)
+        )
         return value, (terms | {"loss": value}, statistics)
 
     def step(state: State, frozen: Leaves, inputs: Inputs) -> tuple[State, Scalars]:
-        gradients, (terms, statistics) = jax.grad(loss, has_aux=True)(state.trainable, state.statistics, frozen, inputs)
+        gradients, (terms, statistics) = jax.grad(loss, has_aux=True)(
+            state.trainable, state.statistics, frozen, inputs
+        )
         gradients, terms = devices.mean((gradients, terms | {"stop": inputs.stop[0]}))
         updates, optimiser_state = optimiser.update(gradients, state.optimiser, state.trainable)
         trainable = {

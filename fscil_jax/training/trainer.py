@@ -82,7 +82,9 @@ class Trainer:
         if cached is None:
             batches = self.loader.training_batches(examples, order, steps, share)
         else:
-            batches = prefetched(lambda s: (cached[order[s][share]], examples.labels[order[s][share]]), steps)
+            batches = prefetched(
+                lambda s: (cached[order[s][share]], examples.labels[order[s][share]]), steps
+            )
         with closing(batches):
             for step, (seen, labels) in zip(steps, batches, strict=True):
                 key = generator(self.seed, "loss", step).integers(2**32, size=2, dtype=np.uint32)
@@ -92,16 +94,25 @@ class Trainer:
     def run(self, params: Tree, resumed: Snapshot | None = None) -> Tree:
         step, state, frozen = self.start(params)
         if resumed:
-            state = state._replace(optimiser=jax.tree.unflatten(jax.tree.structure(state.optimiser), resumed.optimiser))
+            state = state._replace(
+                optimiser=jax.tree.unflatten(jax.tree.structure(state.optimiser), resumed.optimiser)
+            )
         per_epoch = self.order.steps_per_epoch
         steps = range(resumed.step if resumed else 0, self.stage.training.epochs * per_epoch)
         state, frozen_on_devices = devices.replicate((state, frozen))
 
         def snapshot(done: int) -> Snapshot:
             trainable, statistics, optimiser = devices.first_copy(state)
-            if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves((trainable, statistics))):
+            if not all(
+                np.isfinite(leaf).all() for leaf in jax.tree.leaves((trainable, statistics))
+            ):
                 raise _diverged(done)
-            return Snapshot(self.number, done, partition.merge(frozen, statistics, trainable), jax.tree.leaves(optimiser))
+            return Snapshot(
+                self.number,
+                done,
+                partition.merge(frozen, statistics, trainable),
+                jax.tree.leaves(optimiser),
+            )
 
         clock = _SaveClock()
         with (

@@ -1,0 +1,24 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo test test-long lint
+
+demo: .venv/ready
+	$(BIN)/python launch/run.py --config=configs/demo.py
+
+test: .venv/ready
+	$(BIN)/pytest --numprocesses=2
+
+test-long: .venv/ready
+	$(BIN)/pytest -m long
+
+lint: .venv/ready
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+.venv/ready: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[dev]"
+	touch $@

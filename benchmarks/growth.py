@@ -1,0 +1,57 @@
+"""How time and memory grow with the classes, the primitives and the images."""
+
+import time
+
+import jax
+import numpy as np
+
+from benchmarks import score, stand_ins
+from benchmarks.measuring import isolated, milliseconds, peak_megabytes, print_header, print_row
+from fscil_jax import composition_score, origins
+from fscil_jax.config import read_config
+from fscil_jax.config.settings import Settings
+from fscil_jax.scores.reuse import reuse_among
+from fscil_jax.training import devices
+from fscil_jax.training.model import Model
+
+
+def scoring(classes: int) -> tuple[float, float]:
+    """128 images against this many classes, at CUB ResNet-18's shape."""
+    arrays, compiled = (
+        jax.device_put(score.operands([128, 49, classes, 49, 512])),
+        jax.jit(composition_score),
+    )
+    return milliseconds(lambda: compiled(*arrays).block_until_ready()) / 1000, peak_megabytes()
+
+
+def reuse(classes: int) -> tuple[float, float]:
+    """Attention among 64 primitives a class, of 64 channels, with its gradient."""
+    primitives = np.random.default_rng(0).standard_normal((classes, 64, 64), np.float32) / 64
+    compiled = jax.jit(jax.grad(lambda z: (reuse_among(z, 1024.0) ** 2).sum()))
+    return milliseconds(lambda: compiled(primitives).block_until_ready()) / 1000, peak_megabytes()
+
+
+def base_session(count: int) -> tuple[float, float]:
+    """Decode this many 32 px images, train the demo's network on them for an epoch, and enrol."""
+    devices.use_cpu_cores(128)
+    settings = Settings.of(
+        read_config("demo:method=prototype", {"train.epochs": 1, "train.batch_size": 128})
+    )
+    model, began = Model(settings, origins.untrained(settings).architecture), time.perf_counter()
+    examples = model.loader.preload(stand_ins.examples(count, 60, 32), model.cache)
+    model.learn(model.random_params(), model.session([60], examples))
+    return time.perf_counter() - began, peak_megabytes()
+
+
+if __name__ == "__main__":
+    print_header("Job", "Size", "Seconds", "Memory (MB)")
+    for job, unit, sizes in (
+        (scoring, "classes", (100, 1000)),
+        (reuse, "classes", (100, 400)),
+        (base_session, "images", (50_000, 500_000)),
+    ):
+        for size in sizes:
+            seconds, megabytes = isolated(job, size)
+            print_row(
+                [job.__name__.replace("_", " "), f"{size:,} {unit}", f"{seconds:.2f}", megabytes]
+            )

@@ -1,0 +1,53 @@
+"""Clocks, memory readings and tables."""
+
+import json
+import os
+import re
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+
+def milliseconds(call: Callable[[], object], *, seconds: float = 4) -> float:
+    """The median of at least five calls, after two to warm up. `call` must wait for its result."""
+    times: list[float] = []
+    while len(times) < 7 or sum(times[2:]) < seconds:
+        began = time.perf_counter()
+        call()
+        times.append(time.perf_counter() - began)
+    return 1000 * statistics.median(times[2:])
+
+
+def peak_megabytes() -> float:
+    """The most memory that this process has held, on Linux."""
+    # Not `getrusage`, whose figure starts from the parent's.
+    return int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) / 1024
+
+
+def isolated(function: Callable[..., Any], *arguments: Any, stock_allocator: bool = False) -> Any:
+    """`function(*arguments)` in a new process, which has its own peak memory and thread pools."""
+    module = sys.modules[function.__module__].__spec__
+    assert module is not None
+    code = (
+        f"import json, sys; from {module.name} import {function.__name__} as f; "
+        "print(json.dumps(f(*json.loads(sys.argv[1]))))"
+    )
+    environment = os.environ | {"BENCHMARK_STOCK_ALLOCATOR": "1" * stock_allocator}
+    output = subprocess.check_output(
+        [sys.executable, "-c", code, json.dumps(arguments)], env=environment
+    )
+    return json.loads(output.splitlines()[-1])
+
+
+def print_header(*names: str) -> None:
+    print_row(names)
+    print("|" + "---|" * len(names))
+
+
+def print_row(cells: Sequence[Any]) -> None:
+    texts = (f"{x:,.{0 if x >= 100 else 1}f}" if isinstance(x, float) else str(x) for x in cells)
+    print(f"| {' | '.join(texts)} |", flush=True)

@@ -1,0 +1,34 @@
+"""Images that cost what real ones do, so that benchmarks need no data set."""
+
+import io
+from dataclasses import dataclass
+
+import numpy as np
+from PIL import Image
+
+from fscil_jax.data import images
+from fscil_jax.data.dataset import Examples
+
+
+@dataclass(frozen=True)
+class Repeated:
+    """One JPEG file's contents, decoded anew for every row."""
+
+    file: bytes
+
+    def encoded(self, row: int) -> bytes:
+        return self.file
+
+    def open(self, row: int, *, thumbnail: bool = False) -> Image.Image:
+        return images.decode(io.BytesIO(self.file), "stand-in", thumbnail=thumbnail)
+
+
+def examples(count: int, classes: int, view_size: int) -> Examples:
+    """A 32 px image for a 32 px view, and otherwise a photo of ImageNet's usual 500x375."""
+    from sklearn.datasets import load_sample_image
+
+    photo = Image.fromarray(load_sample_image("china.jpg")).resize(
+        (32, 32) if view_size == 32 else (500, 375)
+    )
+    photo.save(file := io.BytesIO(), "JPEG", quality=90)
+    return Examples.of(Repeated(file.getvalue()), np.arange(count) * classes // count, [""] * count)

@@ -1,0 +1,149 @@
+"""The whole training step of each recipe, beside both forms of our PyTorch baseline."""
+
+import argparse
+import time
+from importlib.util import find_spec
+from typing import Any
+
+from benchmarks.measuring import isolated, milliseconds, peak_megabytes, print_header, print_row
+
+RECIPES = {  # With the batch size used on a CPU. Accelerators get the recipe's own.
+    "cifar:backbone=resnet20": 128,
+    "cifar:backbone=resnet18": 32,
+    "cifar:backbone=resnet12": 16,
+    "mini:backbone=resnet12": 16,
+    "mini:backbone=resnet18": 16,
+    "cub:backbone=resnet18": 16,
+    "cub:backbone=swin_tiny": 8,
+}
+
+Reading = dict[str, Any]
+
+
+def time_ours(recipe: str) -> Reading:
+    import jax
+
+    from benchmarks import stand_ins
+    from fscil_jax import origins
+    from fscil_jax.config import read_config
+    from fscil_jax.config.settings import Settings
+    from fscil_jax.scores.composition import cheaper_contraction
+    from fscil_jax.training import devices, signals
+    from fscil_jax.training.model import Model
+    from fscil_jax.training.trainer import Observer
+
+    devices.use_cpu_cores(RECIPES[recipe])
+    batch = 128 if devices.accelerated() else RECIPES[recipe]
+    # A low rate, because the same few images are seen again and again.
+    settings = Settings.of(
+        read_config(recipe, {"train.batch_size": batch, "train.learning_rate": 1e-3})
+    )
+    origin, classes = origins.untrained(settings), settings.protocol.base_classes or 0
+    model = Model(settings, origin.architecture)
+    steps = 300 if devices.accelerated() else 10
+    examples = model.loader.preload(
+        stand_ins.examples(steps * batch, classes, settings.view.size), model.cache
+    )
+    params, session = origin.params or model.random_params(), model.session([classes], examples)
+    params["method"] = model.method.begin(params, session)
+    trainer = model.trainer(params, model.method.stages(params, session)[0], 0, 0, Observer())
+    step, state, frozen = trainer.start(params)
+    state, frozen = devices.replicate((state, frozen))
+    batches = trainer.inputs(range(steps + 1), signals.Request())
+    first = next(batches)
+
+    def one_step() -> None:
+        nonlocal state
+        state, _ = jax.block_until_ready(step(state, frozen, first))
+
+    alone, began = milliseconds(one_step, seconds=8), time.perf_counter()
+    for inputs in batches:
+        state, _ = step(state, frozen, inputs)
+    jax.block_until_ready(state)
+    on_device = jax.local_devices()[0].memory_stats()
+    shape = model.feature_shape
+    return {
+        "ms": alone,
+        "with_input": 1000 * (time.perf_counter() - began) / steps,
+        "mb": on_device["peak_bytes_in_use"] / 2**20 if on_device else peak_megabytes(),
+        "job": {
+            "architecture": origin.architecture,
+            "comp": model.method.model_dump(),
+            "contraction": cheaper_contraction((batch, *shape), (classes, *shape)),
+            "feature_shape": shape,
+            "classes": classes,
+            "batch": batch,
+            "size": settings.view.size,
+        },
+    }
+
+
+def time_torch(job: Reading, tuned: bool) -> Reading:
+    import torch
+    from torch.utils.flop_counter import FlopCounterMode
+
+    from benchmarks import torch_baseline
+
+    step = torch_baseline.make_step(job, tuned=tuned)
+    reading = {"ms": milliseconds(step, seconds=8)}
+    reading["mb"] = (
+        torch.cuda.max_memory_allocated() / 2**20 if torch.cuda.is_available() else peak_megabytes()
+    )
+    with FlopCounterMode(display=False) as counter:
+        step()
+    return reading | {"flops": counter.get_total_flops()}
+
+
+def matmul_peak() -> tuple[float, str]:
+    """Operations a second in one large product, at the precision that the backbone trains in."""
+    import jax
+    import jax.numpy as jnp
+
+    from fscil_jax.training import devices
+
+    size, dtype = (8192, jnp.bfloat16) if devices.accelerated() else (2048, jnp.float32)
+    matrix, multiply = (
+        jax.random.normal(jax.random.key(0), (size, size), dtype),
+        jax.jit(jnp.matmul),
+    )
+    seconds = milliseconds(lambda: multiply(matrix, matrix).block_until_ready()) / 1000
+    return 2 * size**3 / seconds * (
+        jax.device_count() if devices.accelerated() else 1
+    ), devices.describe()
+
+
+def compare(recipes: list[str]) -> dict[str, float]:
+    """Print the table, and return each recipe's speed-up over the release's way."""
+    peak, hardware = isolated(matmul_peak)
+    print(f"Matmul peak on {hardware}: {peak / 1e9:,.0f} GFLOP/s. Times in ms, memory in MB.\n")
+    print_header(
+        "Recipe",
+        "Batch",
+        "Step",
+        "With input",
+        "Memory",
+        "Share of peak",
+        "Release's way",
+        "Its memory",
+        "Tuned PyTorch",
+        "Its memory",
+    )
+    speed_ups = {}
+    for recipe in recipes:
+        ours = isolated(time_ours, recipe)
+        row = [f"`{recipe}`", ours["job"]["batch"], ours["ms"], ours["with_input"], ours["mb"]]
+        if find_spec("torch"):
+            release = isolated(time_torch, ours["job"], False, stock_allocator=True)
+            tuned = isolated(time_torch, ours["job"], True)
+            speed_ups[recipe] = release["ms"] / ours["ms"]
+            row.append(f"{1e5 * tuned['flops'] / ours['ms'] / peak:.0f} %")
+            for theirs in (release, tuned):
+                row += [f"{theirs['ms']:,.0f} ({theirs['ms'] / ours['ms']:.2f}x)", theirs["mb"]]
+        print_row(row)
+    return speed_ups
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--recipe", action="append", choices=RECIPES, help="default: all")
+    compare(parser.parse_args().recipe or list(RECIPES))

@@ -1,0 +1,111 @@
+import numpy as np
+import pytest
+from PIL import Image, ImageOps
+
+from fscil_jax import UserError
+from fscil_jax.data import images
+from fscil_jax.data.pipeline import Pictures
+from fscil_jax.data.views import View, random_box
+from fscil_jax.training.pixels import prepare
+from tests.support import FIXTURES, save
+
+PHOTO = Image.open(FIXTURES / "pretrained/photo.png").resize((150, 100))
+GREY = PHOTO.convert("L")
+
+
+def turned():
+    exif = Image.Exif()
+    exif[0x0112] = 6  # Orientation: turn clockwise to display.
+    return PHOTO.rotate(90, expand=True), {"exif": exif}
+
+
+@pytest.mark.parametrize(
+    ("name", "image", "options", "expected"),
+    [
+        ("grey.PNG", GREY, {}, GREY),
+        ("deep.png", Image.fromarray(np.asarray(GREY).astype(np.uint16) * 257), {}, GREY),
+        ("palette.gif", PHOTO.quantize(), {}, PHOTO.quantize()),
+        ("alpha.png", PHOTO.convert("RGBA"), {}, PHOTO),
+        ("clear.png", Image.new("RGBA", (9, 9)), {}, Image.new("RGB", (9, 9), "white")),
+        ("cmyk.tif", PHOTO.convert("CMYK"), {}, PHOTO),
+        ("turned.png", *turned(), PHOTO),
+    ],
+)
+def test_any_encoding_gives_the_same_pixels(tmp_path, name, image, options, expected):
+    np.testing.assert_array_equal(
+        images.load(save(image, tmp_path / name, **options)), expected.convert("RGB")
+    )
+
+
+@pytest.mark.parametrize(("image", "options"), [(PHOTO.convert("CMYK"), {}), turned()])
+def test_jpegs_come_out_upright_and_in_colour(tmp_path, image, options):
+    loaded = images.load(save(image, tmp_path / "a.jpg", quality=98, **options))
+    assert abs(np.asarray(loaded, int) - PHOTO).mean() < 4
+
+
+@pytest.mark.parametrize("thumbnail", [False, True])
+def test_bad_files_are_named(tmp_path, thumbnail):
+    cut = save(PHOTO, tmp_path / "cut.jpg")
+    cut.write_bytes(cut.read_bytes()[:-900])
+    (tmp_path / "empty.png").touch()
+    save(Image.new("1", (12_000, 12_000)), tmp_path / "vast.png")
+    for name, message in (
+        ("cut.jpg", "is damaged"),
+        ("empty.png", "is damaged"),
+        ("vast.png", "has over 120,000,000"),
+    ):
+        with pytest.raises(UserError, match=f"{name} {message}"):
+            images.load(tmp_path / name, thumbnail=thumbnail)
+
+
+@pytest.mark.parametrize(
+    ("view", "resized", "box"),
+    [
+        (View(size=84, fit="stretch_crop"), (96, 96), (6, 6, 90, 90)),
+        (View(size=224, fit="stretch_crop"), (256, 256), (16, 16, 240, 240)),
+        (View(size=224, fit="crop"), (384, 256), (80, 16, 304, 240)),
+    ],
+)
+def test_the_papers_test_views(view, resized, box):
+    np.testing.assert_array_equal(
+        view.for_testing(PHOTO), PHOTO.resize(resized, Image.Resampling.BILINEAR).crop(box)
+    )
+
+
+@pytest.mark.parametrize(
+    ("fit", "source"),
+    [("stretch_crop", PHOTO), ("crop", PHOTO.resize((384, 256), Image.Resampling.BILINEAR))],
+)
+def test_the_papers_training_views(fit, source):
+    crop = View(size=224, fit=fit, augment="crop_flip").for_training(
+        PHOTO, np.random.default_rng(3)
+    )
+    box = random_box(*source.size, np.random.default_rng(3))
+    np.testing.assert_array_equal(
+        crop, source.crop(box).resize((224, 224), Image.Resampling.BILINEAR)
+    )
+
+
+def test_random_boxes_span_the_papers_ranges():
+    rng = np.random.default_rng(0)
+    left, top, right, bottom = np.array([random_box(500, 500, rng) for _ in range(3000)]).T
+    area, aspect = (right - left) * (bottom - top) / 500**2, (right - left) / (bottom - top)
+    assert min(left.min(), top.min()) == 0 and max(right.max(), bottom.max()) == 500
+    assert (area.min(), area.max(), aspect.min(), aspect.max()) == pytest.approx(
+        (0.08, 1, 3 / 4, 4 / 3), abs=0.025
+    )
+    assert random_box(1000, 3, rng) == (498, 0, 502, 3)
+
+
+def test_shifts_and_flips_on_the_device_match_pillow():
+    view, small = View(normalisation="cifar"), PHOTO.resize((32, 32))
+    jitter = view.draw_jitter(60, np.random.default_rng(0))
+    assert (jitter.min(0).tolist(), jitter.max(0).tolist()) == ([-4, -4, 0], [4, 4, 1])
+    for ours, (down, right, flip) in zip(
+        prepare(Pictures(np.stack([small] * 60), jitter), view), jitter, strict=True
+    ):
+        shifted = ImageOps.expand(small, 4).crop((4 + right, 4 + down, 36 + right, 36 + down))
+        pixels = np.asarray(ImageOps.mirror(shifted) if flip else shifted) / 255
+        np.testing.assert_allclose(
+            ours, (pixels - (0.507, 0.487, 0.441)) / (0.267, 0.256, 0.276), atol=1e-5
+        )

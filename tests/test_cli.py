@@ -1,0 +1,148 @@
+import csv
+import io
+import json
+import runpy
+import shlex
+import subprocess
+import sys
+
+import pytest
+
+import fscil_jax
+from fscil_jax.cli import main
+from fscil_jax.config import read_config
+from fscil_jax.config.settings import Settings, field_names
+from tests.support import ROOT, TINY, contents, picture, run, save
+
+
+@pytest.fixture
+def fscil(capsys):
+    def call(*arguments, status=0):
+        assert main([str(argument) for argument in arguments]) == status
+        return capsys.readouterr()
+
+    return call
+
+
+def test_help_imports_nothing_heavy():
+    command = [sys.executable, "-X", "importtime", "-m", "fscil_jax", "run", "--help"]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    imported = {line.split()[-1] for line in done.stderr.splitlines()}
+    assert "--workdir" in done.stdout and "fscil_jax.cli" in imported
+    assert not {"jax", "numpy"} & imported
+
+
+def test_a_finished_run_prints_one_table_with_its_headline_marked(fscil, photos, finished):
+    out, err = fscil("run", "--config", TINY, "--config.data.path", photos, f"--workdir={finished}")
+    last = json.loads((finished / "results.json").read_text())["summary"]["last_accuracy"]
+    assert out.splitlines()[0].split()[:3] == ["session", "classes", "accuracy*"]
+    assert out.splitlines()[3].split()[:3] == ["2", "8", f"{last:.2f}"]
+    assert "* The headline" in out and "This run is finished" in err
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--config=dmeo"], "Did you mean 'demo'"),
+        (["--config=demo:backbone=resnet21"], "Did you mean 'resnet2"),
+        (["--config=demo:epochs=3"], "Unknown recipe key 'epochs'"),
+        (["--config=demo", "--config.train=3"], "is a section"),
+        (["--config=demo", "--hosts=2"], "go together"),
+        (["--config=mini"], "miniimagenet is missing. It comes from"),
+    ],
+)
+def test_a_mistake_is_one_line(fscil, arguments, message, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delenv("FSCIL_DATA", raising=False)
+    out, err = fscil("run", *arguments, status=1)
+    assert message in err and len(err.splitlines()) == 1 and not out
+    assert not list(tmp_path.iterdir())
+
+
+def test_add_then_predict(fscil, finished, tmp_path):
+    for index in range(4):
+        save(picture(11, index, 40), tmp_path / "new" / "=1+1" / f"{index}.PNG")
+    query, before = save(picture(11, 50, 40), tmp_path / "query.png"), contents(finished)
+    fscil("add", finished, tmp_path / "new", "--out", tmp_path / "more", "--session=0")
+    fscil("add", finished, tmp_path / "new" / "=1+1", "--out", tmp_path / "one", "--session=0")
+    assert contents(finished) == before
+
+    (entry,) = json.loads(fscil("predict", tmp_path / "more", query, "--json", "--top=3").out)
+    scores = sorted(fscil_jax.load(tmp_path / "one").scores(query)[0], reverse=True)
+    assert entry["image"] == str(query) and entry["predictions"][0]["class"] == "=1+1"
+    assert [guess["score"] for guess in entry["predictions"]] == scores[:3]
+    rows = list(
+        csv.DictReader(
+            io.StringIO(fscil("predict", tmp_path / "more", tmp_path / "new", "--csv").out)
+        )
+    )
+    assert len(rows) == 4 * 5 and rows[0]["class"] == "'=1+1"
+    assert fscil("predict", tmp_path / "more", query).out.splitlines()[1].split() == [
+        f"{scores[0]:.4f}",
+        "=1+1",
+    ]
+    assert (
+        "not empty"
+        in fscil("add", finished, tmp_path / "new", "--out", tmp_path / "more", status=1).err
+    )
+
+
+def test_a_comparison_of_unlike_splits_says_so(fscil, photos, finished, tmp_path):
+    run(photos, tmp_path / "head", "head=prototype", init_from=str(finished))
+    run(photos, tmp_path / "draw", init_from=str(finished), protocol__seed=5)
+    assert "splits differ" not in fscil("compare", finished, tmp_path / "head").out
+    assert "splits differ" in fscil("compare", finished, tmp_path / "draw").out
+
+
+@pytest.mark.parametrize(
+    ("spec", "size", "drops", "comp"),
+    [  # The release's commands: the two loss weights, the two powers, sharpness and scale.
+        ("mini", 84, (150, 170, 200), (2, 4, 0.8, 1.1, 64, 16)),
+        ("mini:backbone=resnet18", 224, (90, 120, 150), (4, 4, 0.7, 1.2, 16, 16)),
+        ("cifar", 32, (70, 80, 150), (2, 4, 0.6, 1.1, 64, 16)),
+        ("cifar:backbone=resnet20", 32, (60, 70, 100, 150), (0.5, 1, 0.8, 1.2, 1024, 1)),
+        ("cub", 224, (15, 40, 60, 80), (0.01, 0.001, 0.5, 1.2, 4096, 16)),
+    ],
+)
+def test_the_configs_are_the_release_s_recipes(spec, size, drops, comp):
+    settings = Settings.of(read_config(spec))
+    train, fields = (
+        settings.train,
+        ("composition_weight", "reuse_weight", "power", "pooled_power", "sharpness", "scale"),
+    )
+    assert (settings.view.size, train.schedule, train.batch_size) == (size, "milestones", 128)
+    assert tuple(round(share * train.epochs) for share in (*train.milestones, 1)) == drops
+    assert tuple(getattr(settings.chosen_method, name) for name in fields) == comp
+    assert settings.chosen_method.session_reuse_weight == (16 if spec == "cifar" else 0)
+
+
+def test_the_manual_lists_every_field():
+    manual = (ROOT / "docs/config.md").read_text()
+    assert [name for name in field_names() if f"`{name}`" not in manual] == []
+
+
+def test_the_tpu_launcher_keeps_arguments_as_text(capsys):
+    launch = runpy.run_path(str(ROOT / "launch/tpu.py"))["main"]
+    arguments = ["--config=configs/mini.py", "--workdir=gs://b/my run; $(x)"]
+    assert (
+        launch(
+            [
+                "tpu",
+                "--zone=z",
+                "--create=v6e-8",
+                "--version=v",
+                "--spot",
+                "--dry-run",
+                "--",
+                *arguments,
+            ]
+        )
+        == 0
+    )
+    commands = [shlex.split(line) for line in capsys.readouterr().out.splitlines()]
+    assert [command[4] for command in commands] == ["create", "scp", "ssh", "ssh", "ssh"]
+    assert all("--worker=all" in command for command in commands[1:]) and "--spot" in commands[0]
+    remote = shlex.split(commands[3][7].removeprefix("--command="))
+    assert remote[remote.index("--multihost") + 1 :][:2] == arguments
+    with pytest.raises(SystemExit):
+        launch(["tpu", "--zone=z", "--dry-run", "--", "--config=mini", "--workdir=local"])

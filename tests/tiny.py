@@ -1,0 +1,32 @@
+"""A config that runs in seconds, on the images of `support.write_classes`."""
+
+import os
+
+from fscil_jax.config import Recipe
+from fscil_jax.training import devices, trainer
+from fscil_jax.training.model import Model
+
+
+def get_config(keys=""):
+    if os.environ.get("TEST_SAVE_EVERY_EPOCH"):
+        trainer.SAVE_SECONDS = 0
+    if os.environ.get("TEST_UNSYNCHRONISED_BATCH_NORM"):
+        clone = Model.trainer
+
+        def unsynchronised(*arguments):
+            made = clone(*arguments)
+            assert made.backbone.axis_name == devices.AXIS
+            object.__setattr__(made, "backbone", made.backbone.clone(axis_name=None))
+            return made
+
+        Model.trainer = unsynchronised
+    config = Recipe.parse(keys, backbone="convnet5").config(
+        {
+            "protocol": {"base_classes": 4, "sessions": 2, "way": 2, "shot": 3},
+            "train": {"epochs": 12, "batch_size": 8, "learning_rate": 0.02},
+            "comp": {"session_steps": 5, "scale": 16.0, "sharpness": 64.0},
+        }
+    )
+    if not config.backbone.weights:
+        config.view.size = 16
+    return config
