@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 
-def milliseconds(call: Callable[[], object], *, seconds: float = 4) -> float:
+def milliseconds(call: Callable[[], object], *, seconds: float = 2) -> float:
     """The median of at least five calls, after two to warm up. `call` must wait for its result."""
     times: list[float] = []
     while len(times) < 7 or sum(times[2:]) < seconds:

@@ -70,10 +70,11 @@ def run(
         if not folder.holds_run:
             folder.write_manifest(manifest)
 
+    saved, tested = newest[0] if newest else -1, results["sessions"] if results else []
+    # This also holds the first write back until every host has read the folder.
+    experiment.journal.check_same_everywhere(saved, len(tested))
     with experiment.journal.claimed(inspect):
-        return experiment.finish(
-            origin, newest[0] if newest else -1, results["sessions"] if results else []
-        )
+        return experiment.finish(origin, saved, tested)
 
 
 @dataclass(frozen=True)
@@ -87,7 +88,6 @@ class _Experiment:
     def finish(self, origin: origins.Origin, saved: int, tested: list[Tree]) -> Tree:
         """Carry on from the checkpoint of session `saved` and the results so far."""
         folder, tested = self.journal.folder, tested[: max(saved, 0)]
-        self.journal.check_same_everywhere(saved, len(tested))
         params = origin.params or self.model.random_params()
         for index in range(len(tested), len(self.lessons)):
             began = time.monotonic()

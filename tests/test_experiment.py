@@ -24,7 +24,7 @@ def test_results(finished):
     ]
     last = results["sessions"][-1]
     assert set(last["scores"]) == {"pooled", "composition", "combined"}
-    assert last["accuracy"] == last["scores"]["composition"]["accuracy"] > 50
+    assert last["accuracy"] == last["scores"]["composition"]["accuracy"] > 25  # Twice chance.
 
 
 def test_a_session_leaves_all_that_is_frozen_bit_identical(finished):

@@ -21,7 +21,9 @@ _FAMILIES: dict[str, type[Backbone]] = {
 
 
 def build(architecture: Architecture, **common: Any) -> Backbone:
-    fields = {k: tuple(v) if isinstance(v, list) else v for k, v in architecture.items()}
+    fields: Architecture = {
+        k: tuple(v) if isinstance(v, list) else v for k, v in architecture.items()
+    }
     return _FAMILIES[fields.pop("family")](**fields, **common)
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import flax.linen as nn
 import jax
@@ -140,7 +141,8 @@ def _embed(images: Images, patch: int, width: int) -> Grid:
     )
 
 
-def _tiles(x: Grid, size: int) -> Float[Array, "B tiles size*size d"]:
+def _tiles(x: Grid | np.ndarray, size: int) -> Any:
+    """`[B, side, side, d]` to `[B, tiles, size * size, d]`, of the same kind of array."""
     across = x.shape[1] // size
     return (
         x.reshape(len(x), across, size, across, size, -1)

@@ -73,11 +73,8 @@ class Settings(Common):
                 f"backbone.frozen would leave {common.backbone.name} random. Choose a pretrained "
                 "backbone, or set backbone.frozen=False."
             )
-        return cls(
-            **dict(common) | {"head": head},
-            chosen_method=method,
-            chosen_head=look_up("head", head, heads),
-        )
+        chosen = {"chosen_method": method, "chosen_head": look_up("head", head, heads)}
+        return cls.model_validate(dict(common) | {"head": head} | chosen)
 
     @property
     def shot_seed(self) -> int:

@@ -59,6 +59,6 @@ def handwriting(split: str) -> list[UInt8[np.ndarray, "samples 8 8"]]:
 
 def _corners_without_overlap(count: int, rng: np.random.Generator) -> Int[np.ndarray, "B 3 2"]:
     corners = np.zeros((count, 3, 2), int)
-    while (clash := (abs(corners - np.roll(corners, 1, axis=1)) < DIGIT).all(2).any(1)).any():
+    while (clash := abs(corners - np.roll(corners, 1, axis=1)).max(2).min(1) < DIGIT).any():
         corners[clash] = rng.integers(CANVAS - DIGIT + 1, size=(clash.sum(), 3, 2))
     return corners

@@ -5,6 +5,7 @@ import io
 import shutil
 import tempfile
 from collections.abc import Iterator
+from contextlib import redirect_stdout
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ import filelock
 import tensorflow_datasets as tfds
 from etils import epath
 from PIL import Image
+from tensorflow_datasets.proto import tf_example_pb2
 
 from fscil_jax.console import progress, say
 from fscil_jax.data import folders, images
@@ -35,7 +37,7 @@ class Records:
     ids: list[str]
 
     def encoded(self, row: int) -> bytes:
-        return self.examples[row].features.feature[self.feature].bytes_list.value[0]
+        return _fields(self.examples[row])[self.feature].bytes_list.value[0]
 
     def open(self, row: int, *, thumbnail: bool = False) -> Image.Image:
         return images.decode(io.BytesIO(self.encoded(row)), self.ids[row], thumbnail=thumbnail)
@@ -66,6 +68,10 @@ def read(folder: epath.Path) -> Dataset:
     )
 
 
+def _fields(record: bytes) -> Any:
+    return tf_example_pb2.Example.FromString(record).features.feature
+
+
 def _feature(info: Any, kind: type, folder: epath.Path) -> str:
     names = [name for name, feature in info.features.items() if isinstance(feature, kind)]
     chosen = [name for name in names if name in ("image", "label")] or names
@@ -76,12 +82,12 @@ def _feature(info: Any, kind: type, folder: epath.Path) -> str:
 
 def _examples(builder: Any, split: str, image: str, label: str) -> Examples:
     records = builder.as_data_source(
-        split, deserialize_method=tfds.decode.DeserializeMethod.DESERIALIZE_NO_DECODE
+        split, deserialize_method=tfds.decode.DeserializeMethod.RAW_BYTES
     )
     labels, ids = [], []
     with progress(f"Indexing {split}", len(records), unit="image") as bar:
         for row in range(len(records)):
-            features = records[row].features.feature
+            features = _fields(records[row])
             labels.append(features[label].int64_list.value[0])
             names = [
                 value
@@ -130,9 +136,9 @@ def write(dataset: Dataset, folder: epath.Path) -> None:
         dir=None if remote else folder.parent, prefix=".preparing"
     ) as scratch:
         builder = FscilImages(dataset, data_dir=scratch, file_format="array_record")
-        builder.download_and_prepare(
-            download_config=tfds.download.DownloadConfig(try_download_gcs=False)
-        )
+        offline = tfds.download.DownloadConfig(try_download_gcs=False)
+        with redirect_stdout(io.StringIO()):  # It would announce a download, to the scratch folder.
+            builder.download_and_prepare(download_config=offline)
         if remote:
             _copy_files(builder.data_path, folder)
         else:

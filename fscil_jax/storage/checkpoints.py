@@ -6,14 +6,15 @@ by itself.
 """
 
 import hashlib
+import tempfile
 from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
+import orbax.checkpoint as ocp
 from etils import epath
 from flax.traverse_util import flatten_dict, unflatten_dict
-from orbax.checkpoint import v1 as ocp
 
 from fscil_jax.errors import UserError
 from fscil_jax.storage import files
@@ -32,9 +33,11 @@ def is_finished(folder: epath.Path) -> bool:
 def save(folder: epath.Path, tree: dict[str, Any]) -> None:
     tree = unflatten_dict({path: np.asarray(leaf) for path, leaf in flatten_dict(tree).items()})
     with files.writing(folder), files.local_stand_in(folder) as local:
-        files.remove(folder)
-        with _alone():
-            ocp.save(local, tree)
+        for leftover in (folder, *local.parent.glob(f"{local.name}.*")):
+            files.remove(leftover)
+        _check_room(local.parent, sum(leaf.nbytes for leaf in jax.tree.leaves(tree)))
+        with _checkpointer() as orbax:
+            orbax.save(local, tree)
         checksums = {}
         for file in sorted(filter(Path.is_file, Path(local).rglob("*"))):
             name = file.relative_to(local).as_posix()
@@ -60,17 +63,25 @@ def load(folder: epath.Path) -> dict[str, Any]:
             raise DamagedError(
                 f"The checkpoint {folder} is damaged: {str(error).rstrip('.')}."
             ) from error
-        with _alone():
-            return jax.tree.map(np.asarray, ocp.load(local))
+        with _checkpointer() as orbax:
+            return jax.tree.map(np.asarray, orbax.restore(local))
 
 
-def _alone() -> ocp.Context:
-    """Orbax otherwise waits for every host."""
-    context, host = ocp.Context(), jax.process_index()
-    context.multiprocessing.primary_host = host
-    context.multiprocessing.active_processes = {host}
-    context.multiprocessing.barrier_sync_key_prefix = f"host_{host}"
-    return context
+def _check_room(folder: epath.Path, size: int) -> None:
+    """Meet a full disk or quota here: Orbax's threads would each print a traceback."""
+    folder.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryFile(dir=folder) as probe:
+        probe.write(bytes(size + 2**19))
+
+
+def _checkpointer() -> ocp.Checkpointer:
+    """One that waits for no other host. Orbax's v1 API cannot do that: its saves always confer."""
+    host = jax.process_index()
+    alone = ocp.options.MultiprocessingOptions(
+        primary_host=host, active_processes={host}, barrier_sync_key_prefix=f"host_{host}"
+    )
+    handler = ocp.PyTreeCheckpointHandler(multiprocessing_options=alone)
+    return ocp.Checkpointer(handler, multiprocessing_options=alone)
 
 
 def _checksum(file: epath.Path) -> str:

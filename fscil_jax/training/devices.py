@@ -26,10 +26,8 @@ AXIS = "devices"
 
 def use_cpu_cores(batch_size: int) -> None:
     """Make each core a device: XLA's CPU convolutions parallelise better that way."""
-    chosen_by_user = jax.config.jax_num_cpu_devices > 0 or "device_count" in os.environ.get(
-        "XLA_FLAGS", ""
-    )  # type: ignore[attr-defined]
-    if not chosen_by_user:
+    in_flags = "device_count" in os.environ.get("XLA_FLAGS", "")
+    if jax.config.values["jax_num_cpu_devices"] < 1 and not in_flags:  # The user has not chosen.
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
         jax.config.update(
             "jax_num_cpu_devices", math.gcd(batch_size, 2 ** int(math.log2(min(cores or 1, 8))))
@@ -129,8 +127,11 @@ def place(tree: T) -> T:
     return jax.device_put(tree, NamedSharding(_local_mesh(), PartitionSpec()))
 
 
-def spread(function: Callable[[Any, Any], T], rows_per_device: int) -> Callable[[Any, Any], T]:
-    """Compile `function(shared, batch)` once, for batches of up to so many rows a device."""
+def spread(function: Callable[[Any, Any], Any], rows_per_device: int) -> Callable[[Any, Any], Any]:
+    """Compile `function(shared, batch)` once, for batches of up to so many rows a device.
+
+    The result comes back as NumPy arrays.
+    """
     specs = PartitionSpec(), PartitionSpec("local")
     compiled = jax.jit(
         jax.shard_map(
@@ -142,7 +143,7 @@ def spread(function: Callable[[Any, Any], T], rows_per_device: int) -> Callable[
         missing = rows_per_device * local_count() - len(x)
         return np.pad(x, [(0, missing)] + [(0, 0)] * (x.ndim - 1)) if missing else x
 
-    def call(shared: Any, batch: Any) -> T:
+    def call(shared: Any, batch: Any) -> Any:
         rows = len(jax.tree.leaves(batch)[0])
         # Full precision, so that a checkpoint predicts the same on any hardware.
         with jax.default_matmul_precision("highest"):

@@ -1,6 +1,7 @@
 """Passing images through the backbone, and not doing so twice."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import jax
 import numpy as np
@@ -23,7 +24,7 @@ class FeatureTable:
         self._rows, self._count = rows, count
 
     def __getitem__(self, positions: Int[np.ndarray, " B"]) -> Features:
-        rows = self._rows[positions]
+        rows: Any = self._rows[positions]  # NumPy's arrays serve as JAX's.
         return Features(rows[:, :-1], rows[:, -1])
 
     def batches(self, size: int) -> Iterator[Features]:

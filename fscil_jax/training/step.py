@@ -76,7 +76,7 @@ def make_step(
         gradients, terms = devices.mean((gradients, terms | {"stop": inputs.stop[0]}))
         updates, optimiser_state = optimiser.update(gradients, state.optimiser, state.trainable)
         trainable = {
-            path: leaf + (backbone_rate if path.startswith("backbone/") else 1) * updates[path]  # type: ignore[index]
+            path: leaf + (backbone_rate if path.startswith("backbone/") else 1) * updates[path]
             for path, leaf in state.trainable.items()
         }
         return State(trainable, statistics, optimiser_state), terms

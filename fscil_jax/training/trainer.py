@@ -125,6 +125,8 @@ class Trainer:
                 state, terms = step(state, frozen_on_devices, inputs)
                 epoch_over = done % per_epoch == 0
                 stopping = readings.add(done, terms, flush=done == steps.stop)
+                if epoch_over:  # The hosts are about to confer, which must not overlap a step.
+                    jax.block_until_ready((state, terms))
                 if stopping or (epoch_over and clock.due()):
                     self.observer.save(snapshot(done))
                 if stopping:

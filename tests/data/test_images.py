@@ -43,6 +43,7 @@ def test_jpegs_come_out_upright_and_in_colour(tmp_path, image, options):
     assert abs(np.asarray(loaded, int) - PHOTO).mean() < 4
 
 
+@pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")
 @pytest.mark.parametrize("thumbnail", [False, True])
 def test_bad_files_are_named(tmp_path, thumbnail):
     cut = save(PHOTO, tmp_path / "cut.jpg")
