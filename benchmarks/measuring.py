@@ -3,7 +3,6 @@
 import json
 import os
 import re
-import statistics
 import subprocess
 import sys
 import time
@@ -13,13 +12,13 @@ from typing import Any
 
 
 def milliseconds(call: Callable[[], object], *, seconds: float = 2) -> float:
-    """The median of at least five calls, after two to warm up. `call` must wait for its result."""
+    """The fastest of at least five calls, as other load only adds. `call` must await its result."""
     times: list[float] = []
-    while len(times) < 7 or sum(times[2:]) < seconds:
+    while len(times) < 5 or sum(times[1:]) < seconds:
         began = time.perf_counter()
         call()
         times.append(time.perf_counter() - began)
-    return 1000 * statistics.median(times[2:])
+    return 1000 * min(times)
 
 
 def peak_megabytes() -> float:

@@ -56,7 +56,7 @@ def time_ours(recipe: str) -> Reading:
         nonlocal state
         state, _ = jax.block_until_ready(step(state, frozen, first))
 
-    alone, began = milliseconds(one_step, seconds=8), time.perf_counter()
+    alone, began = milliseconds(one_step, seconds=4), time.perf_counter()
     for inputs in batches:
         state, _ = step(state, frozen, inputs)
     jax.block_until_ready(state)
@@ -85,7 +85,7 @@ def time_torch(job: Reading, tuned: bool) -> Reading:
     from benchmarks import torch_baseline
 
     step = torch_baseline.make_step(job, tuned=tuned)
-    reading = {"ms": milliseconds(step, seconds=8)}
+    reading = {"ms": milliseconds(step, seconds=4)}
     reading["mb"] = (
         torch.cuda.max_memory_allocated() / 2**20 if torch.cuda.is_available() else peak_megabytes()
     )

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float
 
 from fscil_jax.scores.chunking import in_chunks
+from fscil_jax.scores.pooled import cosine
 from fscil_jax.scores.transforms import centre, inverse_norm, power_transform
 
 Contraction = Literal["cross", "gram"]
@@ -43,6 +44,9 @@ def composition_score(
         raise ValueError(f"contraction must be 'cross' or 'gram', got {contraction!r}.")
     x, z = centre(power_transform(x, power)), centre(z)
     with jax.default_matmul_precision("highest"):  # Accelerators round float32 products otherwise.
+        if contraction == "gram" and x.shape[-1] <= _GRAM_BLOCK:
+            # The matrices are small enough to hold whole, and the score is their cosine.
+            return cosine(*(_second_moments(sets).reshape(len(sets), -1) for sets in (x, z)))
         overlaps = _CONTRACTIONS[contraction](x, z)
         return overlaps * _inverse_gram_norm(x)[:, None] * _inverse_gram_norm(z)[None, :]
 
@@ -71,10 +75,22 @@ def _cross(x: Float[Array, "B n d"], z: Float[Array, "C N d"]) -> Float[Array, "
     return in_chunks(overlap, x, elements_per_row=x.shape[1] * z.shape[0] * z.shape[1])
 
 
+@jax.custom_jvp
+def _second_moments(sets: Float[Array, "S m d"]) -> Float[Array, "S d d"]:
+    return jnp.einsum("smd,sme->sde", sets, sets, precision="highest")
+
+
+@_second_moments.defjvp
+def _second_moments_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    # By symmetry, one product serves where automatic differentiation would take two.
+    half = jnp.einsum("smd,sme->sde", *primals, *tangents, precision="highest")
+    return _second_moments(*primals), half + half.mT
+
+
 def _inverse_gram_norm(sets: Float[Array, "S m d"]) -> Float[Array, " S"]:
     # X X^T and X^T X have the same norm, so form the smaller.
-    smaller = "smd,skd->smk" if sets.shape[1] <= sets.shape[2] else "smd,sme->sde"
-    return inverse_norm(jnp.square(jnp.einsum(smaller, sets, sets)).sum(axis=(1, 2)))
+    smaller = _second_moments(sets.mT if sets.shape[1] < sets.shape[2] else sets)
+    return inverse_norm(jnp.square(smaller).sum(axis=(1, 2)))
 
 
 def _gram(x: Float[Array, "B n d"], z: Float[Array, "C N d"]) -> Float[Array, "B C"]:

@@ -1,5 +1,6 @@
 """Feature transforms with finite gradients everywhere."""
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
@@ -8,7 +9,7 @@ def centre(x: Float[Array, "... d"]) -> Float[Array, "... d"]:
     """Subtract from each row its mean over channels."""
     # Shifting first makes a constant row exactly zero; its rounded mean alone leaves a residue
     # that a scale-free score would blow up.
-    shifted = x - x[..., :1]
+    shifted = x - jax.lax.stop_gradient(x[..., :1])
     return shifted - shifted.mean(axis=-1, keepdims=True)
 
 

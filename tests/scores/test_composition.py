@@ -112,6 +112,7 @@ def test_reuse_against_a_loop():
 )
 def test_chunking_changes_no_value_or_gradient(function, monkeypatch):
     x, z = normal(0, 7, 3, 6), normal(1, 5, 4, 6)
+    monkeypatch.setattr("fscil_jax.scores.composition._GRAM_BLOCK", 4)
     whole = with_gradients(function, x, z)
     monkeypatch.setattr(chunking, "MAX_ELEMENTS", 130)
     assert "scan" in str(jax.make_jaxpr(function)(x, z))
