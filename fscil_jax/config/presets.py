@@ -14,7 +14,17 @@ def _pretrained(weights: str, *, normalisation: str = "imagenet", power: float) 
         "backbone": {"weights": weights, "frozen": True, "rate_factor": 0.1},
         "view": {"size": 224, "augment": "none", "normalisation": normalisation},
         "train": {"epochs": 0},
-        "comp": {"primitives": 16, "start": "data", "power": power},
+        # On the validation protocol, gradient steps and other numbers of primitives gained nothing.
+        "comp": {
+            "primitives": 16,
+            "start": "data",
+            "session_steps": 0,
+            "power": power,
+            "scale": 16.0,
+            "pooled_head": "cosine",
+            "pooled_scale": 16.0,
+            "pooled_power": 1.0,
+        },
     }
 
 
