@@ -1,6 +1,7 @@
 """The `fscil` command's arguments, and its one place for turning a mistake into a message."""
 
 import argparse
+import io
 import sys
 from collections.abc import Sequence
 
@@ -18,6 +19,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     elif overrides:
         parser.error(f"--config.{next(iter(overrides))} is for `fscil run` only")
     process.tune()
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A class's name may be in any script.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         from fscil_jax import commands  # Brings in JAX, which --help should not wait for.
 

@@ -42,7 +42,8 @@ def entries(file: Path, root: Path) -> Iterator[tuple[str, Entry]]:
         where = f"Line {line} of {file}"
         if empty := [column for column, cell in row.items() if not cell]:
             raise UserError(f"{where} has no {empty[0]}. Fill it in, or remove the line.")
-        name, label = PurePosixPath(row["path"].replace("\\", "/")).as_posix(), row["label"]
+        name = PurePosixPath(row["path"].replace("\\", "/")).as_posix()
+        label = " ".join(row["label"].split())  # Odd spaces must not make a second class.
         split = row.get("split", "").lower()
         if split not in ("", *folders.TRAIN_NAMES, *folders.TEST_NAMES):
             raise UserError(f"{where} has the split {row['split']!r}. Write train or test.")
@@ -73,14 +74,15 @@ def is_image_name(text: str) -> bool:
 def _records(file: Path) -> Iterator[tuple[int, dict[str, str]]]:
     """The rows below the header. The separator is the one that reveals a header."""
     text = _text(file)
-    for find_columns in (_by_heading, _without_heading):
-        for separator in _SEPARATORS:
-            rows = _rows(text, separator, file)
-            for line, first in rows:
-                if columns := find_columns(first):
-                    body = [(line, first)] * (find_columns is _without_heading)
-                    body += [(n, cells) for n, cells in rows if cells != first]
-                    return _picked(body, columns, len(first), file)
+    tables = [list(_rows(text, separator, file)) for separator in _SEPARATORS]
+    for rows in tables:
+        for index, (_, header) in enumerate(rows):
+            if columns := _by_heading(header):
+                body = [(line, cells) for line, cells in rows[index:] if cells != header]
+                return _picked(body, columns, len(header), file)
+    for rows in tables:
+        if rows and (columns := _without_heading(rows[0][1])):
+            return _picked(rows, columns, len(columns), file)
     raise UserError(
         f"{file} needs a header row with the columns path and label (and, if you like, split)."
     )

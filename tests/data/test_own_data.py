@@ -73,7 +73,7 @@ def test_unusable_folders(tmp_path, names, message):
         "path,label\nx/1.jpg,grey heron\nx/2.jpg,owl\n",
         "\ufeffLabel;File Name;\r\ngrey heron;x\\1.jpg;\r\n;;\r\nowl;.\\x\\2.jpg;\r\n",
         'My birds, 2026\n\n"id"\t"CLASS"\t"image"\n1\t" grey heron "\tx/1.jpg\n2\towl\tx/2.jpg',
-        "x/1.jpg, grey heron\nx/2.jpg, owl\nx/2.jpg, owl\n",
+        "x/1.jpg, grey\xa0heron\nx/2.jpg, owl\nx/2.jpg, owl\n",
     ],
 )
 def test_a_csv_reads_the_same_however_it_was_saved(tmp_path, text):
@@ -87,7 +87,7 @@ def test_a_csv_reads_the_same_however_it_was_saved(tmp_path, text):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        (b"a,b\nc,d", "needs a header"),
+        (b"path,split\n1.jpg,train", "needs a header"),
         (b"path,label\n1.jpg,", "Line 2 .* has no label"),
         (b"path,label\n1.jpg,heron, grey", "Line 2 .* more cells"),
         (b"path,label\n1.jpg,owl\n2.jpg,Owl", "Line 3 .* Spell them alike"),
