@@ -4,7 +4,7 @@ from pathlib import Path
 
 from etils import epath
 
-from fscil_jax import experiment, table
+from fscil_jax import experiment, paths, table
 from fscil_jax.config import read_config
 from fscil_jax.config.settings import Settings
 from fscil_jax.console import say, warn
@@ -14,7 +14,6 @@ from fscil_jax.data.dataset import Listed
 from fscil_jax.data.images import ImageLike
 from fscil_jax.errors import UserError
 from fscil_jax.learner import load
-from fscil_jax.storage import files
 from fscil_jax.storage.run_folder import RunFolder
 from fscil_jax.training import devices, signals
 
@@ -48,10 +47,10 @@ def run(
 
 
 def predict(folder: str, images: list[str], top: int, layout: str, session: int | None) -> None:
-    paths = [path for given in images for path in _expanded(given)]
-    devices.use_cpu_cores(min(len(paths), 8))
+    files = [path for given in images for path in _expanded(given)]
+    devices.use_cpu_cores(min(len(files), 8))
     learner = load(folder, session)
-    ranked = table.rank(paths, learner.scores(paths), learner.class_names, top)
+    ranked = table.rank(files, learner.scores(files), learner.class_names, top)
     print(table.format_predictions(ranked, layout), end="")
 
 
@@ -71,6 +70,8 @@ def compare(folders: list[str]) -> None:
     runs = {}
     for name in folders:
         manifest, results = RunFolder(name).read_manifest(), RunFolder(name).read_results()
+        if manifest.extended:
+            raise UserError(f"{name} is a saved learner, which has no test results to compare.")
         if not results or len(results["sessions"]) < len(manifest.sessions):
             raise UserError(
                 f"{name} has not been tested on every session, so it has nothing to compare."
@@ -84,16 +85,12 @@ def prepare(source: str, out: str) -> None:
 
     by_name = source in (*BENCHMARKS, "digits") and not Path(source).exists()
     data = sources.Data.model_validate({"name": source} if by_name else {"path": source})
-    records.write(sources.open_dataset(data), files.locate(out))
+    records.write(sources.open_dataset(data), paths.locate(out))
     say(f"Prepared. Use it with --config.data.path={out}")
 
 
 def _expanded(path: str) -> list[str]:
-    if not Path(path).is_dir():
-        return [path]
-    if not (found := folders.images_below(Path(path))):
-        raise UserError(f"There are no images in {path}.")
-    return [str(file) for file in found]
+    return list(map(str, folders.images_below(Path(path)))) if Path(path).is_dir() else [path]
 
 
 def _class_images(path: Path) -> dict[str, list[ImageLike]]:
@@ -101,12 +98,8 @@ def _class_images(path: Path) -> dict[str, list[ImageLike]]:
         raise UserError(
             f"There is no {path}. Name a folder that holds one folder of images a new class."
         )
-    if (
-        path.is_dir()
-        and (found := folders.images_below(path))
-        and {file.parent for file in found} == {path}
-    ):
-        return {path.resolve().name: list(found)}
+    if path.is_dir() and not folders.holds_classes(path):
+        return {path.resolve().name: list(folders.images_below(path))}
     dataset = sources.read(epath.Path(path))
     if dataset.test is not None:
         warn(f"Learning from the training images in {path}, and not from its test images.")

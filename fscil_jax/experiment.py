@@ -13,7 +13,7 @@ from fscil_jax import console, origins
 from fscil_jax.config import read_config
 from fscil_jax.config.settings import Settings
 from fscil_jax.data.plan import Plan, make_plan
-from fscil_jax.data.protocol import Lesson, fingerprint
+from fscil_jax.data.protocol import Lesson, fingerprint, same_pictures, sample_colours
 from fscil_jax.errors import UserError
 from fscil_jax.methods.interface import Session, Tree
 from fscil_jax.storage.run_folder import Manifest, RunFolder, Taught, assemble_results
@@ -131,6 +131,7 @@ def _manifest(settings: Settings, plan: Plan, origin: origins.Origin) -> Manifes
         shots=plan.shots,
         split_hash=fingerprint(plan.lessons),
         base_hash=fingerprint(plan.lessons[:1]),
+        sample_colours=sample_colours(plan.lessons[0].train),
         base_config=origin.base_config,
         sessions=tuple(
             Taught(class_names=lesson.class_names, shots=tuple(lesson.train.ids) if index else ())
@@ -153,6 +154,8 @@ def _check_folder(folder: RunFolder, settings: Settings, plan: Plan | None = Non
         )
     elif plan and fingerprint(plan.lessons) != manifest.split_hash:
         reason = "its classes, images or shots differ from those in the data now"
+    elif plan and not same_pictures(plan.lessons[0].train, manifest.sample_colours):
+        reason = "its images had the same names as those in the data now, but other contents"
     else:
         return None
     raise UserError(f"{folder} holds a different run: {reason}. Choose another --workdir.")

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
 
 import numpy as np
 from jaxtyping import Float
@@ -11,7 +12,7 @@ from fscil_jax.backbones import Features
 from fscil_jax.config.settings import Settings
 from fscil_jax.console import warn
 from fscil_jax.data.dataset import Examples, Listed
-from fscil_jax.data.folders import canonical
+from fscil_jax.data.folders import canonical, images_below
 from fscil_jax.data.images import ImageLike
 from fscil_jax.errors import UserError, look_up
 from fscil_jax.methods import REGISTRY
@@ -138,10 +139,17 @@ class Learner:
 
 
 def _listed(images: Images) -> list[ImageLike]:
+    if isinstance(images, str | os.PathLike) and Path(images).is_dir():
+        return list(images_below(Path(images)))
     if isinstance(images, str | os.PathLike | Image.Image):
         return [images]
     if hasattr(images, "ndim"):
         array = np.asarray(images)
         single = array.ndim < 3 or (array.ndim == 3 and array.shape[2] in (1, 3, 4))
+        if array.ndim == 3 and len(array) == 3 and not single:
+            raise UserError(
+                f"An array of shape {list(array.shape)} could be one image with its channels "
+                "first. Put the channels last, or pass a list of grey images."
+            )
         return [array] if single and array.dtype.kind not in "OU" else list(array)
     return list(images)

@@ -7,7 +7,7 @@ from fscil_jax.backbones import Architecture
 from fscil_jax.config.settings import Settings
 from fscil_jax.console import say, warn
 from fscil_jax.data.plan import Plan
-from fscil_jax.data.protocol import fingerprint
+from fscil_jax.data.protocol import fingerprint, same_pictures
 from fscil_jax.errors import UserError, look_up
 from fscil_jax.methods.interface import Tree
 from fscil_jax.storage import pretrained
@@ -81,6 +81,8 @@ def _borrowed(source: RunFolder, settings: Settings, plan: Plan) -> Origin:
             f"{refusal}: its base classes have another train/test split, so its training images "
             "could be test images here. Check the data.* fields."
         )
+    if not same_pictures(plan.lessons[0].train, manifest.sample_colours):
+        raise UserError(f"{refusal}: its images had the same names, but other contents.")
     if 0 not in source.saved_sessions():
         raise UserError(f"{refusal}: it has no checkpoint of the base session.")
     say(f"Taking the base session from {source}.")

@@ -23,6 +23,7 @@ _SHIPPED = (
     "launch",
     "third_party",
     "pyproject.toml",
+    "constraints.txt",
     "README.md",
     "LICENSE",
 )
@@ -32,8 +33,8 @@ _BUNDLE = "fscil-jax.tar.gz"
 _INSTALL = (
     f"mkdir -p fscil-jax && tar -xzf {_BUNDLE} -C fscil-jax && cd fscil-jax"
     " && python3 -m pip install --quiet --user uv"
-    " && python3 -m uv venv --allow-existing --python 3.12"
-    " && python3 -m uv pip install --python .venv/bin/python --editable '.[tpu]'"
+    " && python3 -m uv venv --allow-existing --python 3.11"
+    " && python3 -m uv pip install --python .venv/bin/python -c constraints.txt -e '.[tpu]'"
 )
 
 
@@ -80,8 +81,12 @@ def parse(arguments: list[str]) -> tuple[argparse.Namespace, list[str]]:
     options, run_arguments = parser.parse_args(arguments[:split]), arguments[split + 1 :]
     if bool(options.create) != bool(options.version) or (options.spot and not options.create):
         parser.error("--create and --version go together, and --spot needs them")
-    if not any(argument.startswith("--config=") for argument in run_arguments):
-        parser.error("give the run's arguments after --, starting with --config=")
+    configs = [a.removeprefix("--config=") for a in run_arguments if a.startswith("--config=")]
+    name = (
+        configs[0].partition(":")[0].removeprefix("configs/").removesuffix(".py") if configs else ""
+    )
+    if "/" in name or not (_ROOT / "configs" / f"{name}.py").is_file():
+        parser.error("give --config=... after --, naming a file in configs/: no other is copied")
     if not any(argument.startswith("--workdir=gs://") for argument in run_arguments):
         parser.error("give --workdir=gs://... after --: a preempted VM loses its disk")
     if not options.dry_run and not shutil.which("gcloud"):

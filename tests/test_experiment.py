@@ -7,7 +7,7 @@ from tensorboardX.proto.event_pb2 import Event
 
 import fscil_jax
 from fscil_jax import UserError
-from tests.support import assert_identical, assert_same_checkpoints, contents, run, save
+from tests.support import assert_identical, assert_same_checkpoints, contents, picture, run, save
 
 
 def results_in(folder):
@@ -124,7 +124,7 @@ def test_init_from_refuses_another_base_session(photos, finished, tmp_path, keys
         ({"protocol__sessions": 3}, "needs 4 . 3 x 2 = 10 classes, but the data has 8"),
         ({"protocol__shot": 9}, "'class 4' has 8 training images"),
         ({"protocol__shots": "official"}, "there are none for data.name"),
-        ({"data__path": "nowhere"}, "There is no nowhere"),
+        ({"data__path": "nowhere"}, "There is no .*nowhere"),
         ({"method": "compp"}, "Did you mean 'comp'"),
         ({"backbone__frozen": True}, "would leave convnet5 random"),
     ],
@@ -159,6 +159,9 @@ def test_a_run_never_overwrites_anything_else(photos, finished, tmp_path):
     (shutil.copytree(photos, tmp_path / "data") / "test/class 0/0.png").unlink()
     with pytest.raises(UserError, match="images or shots differ"):
         run(tmp_path / "data", finished)
+    save(picture(5, 0), shutil.copytree(photos, tmp_path / "edited") / "train/class 0/0.png")
+    with pytest.raises(UserError, match="other contents"):
+        run(tmp_path / "edited", finished)
     with pytest.raises(UserError, match="not empty"):
         run(photos, tmp_path / "data")
     assert run(photos, finished) == results_in(finished)

@@ -57,6 +57,7 @@ def test_adding_classes_changes_no_old_score(photos, finished, tmp_path, head):
     [
         ({}, "needs names"),
         ({"class 1": picture(0, 0)}, "already known"),
+        ({"new": np.zeros((3, 16, 16), np.uint8)}, "channels first"),
         ({"new": []}, "has no images"),
         ({"new": ["missing.png"]}, "Cannot open the image missing.png"),
         ({"new": np.zeros((2, 16, 16, 3))}, "must be uint8"),

@@ -27,7 +27,14 @@ def read_config(spec: str, overrides: Mapping[str, Any] | None = None) -> Config
         if section not in config:
             config[section] = default
     config.name = config.name or "-".join([file.stem, *re.findall(r"=\s*(\w+)", keys)])
-    for field, value in (overrides or {}).items():
+    overrides = overrides or {}
+    if "backbone.name" in overrides and "backbone.weights" not in overrides:
+        preset = overrides["backbone.name"]
+        raise UserError(
+            "A backbone brings other fields along, so choose it with "
+            f"--config={name}:backbone={preset}."
+        )
+    for field, value in overrides.items():
         _override(config, field, value)
     return config
 

@@ -13,7 +13,7 @@ from fscil_jax.data.images import EXTENSIONS
 from fscil_jax.errors import UserError
 
 TRAIN_NAMES = ("train", "training")
-TEST_NAMES = ("test", "testing", "val", "valid", "validation")  # By preference.
+TEST_NAMES = ("test", "testing", "val", "valid", "validation", "eval")  # By preference.
 
 _SYSTEM_NAMES = {"__macosx", "thumbs.db", "desktop.ini", "@eadir", "$recycle.bin", "icon\r"}
 
@@ -25,45 +25,42 @@ class Entry(NamedTuple):
 
 
 def read(root: Path) -> Dataset:
-    folders = {path.name.lower(): path for path in _visible(root) if path.is_dir()}
-    train = next((folders[name] for name in TRAIN_NAMES if name in folders), None)
-    test = next((folders[name] for name in TEST_NAMES if name in folders), None)
-    if len(folders) == 1 and not train and not any(map(_is_image, _visible(*folders.values()))):
-        return read(*folders.values())  # The one wrapper folder that unpacking an archive leaves.
-    if train and test:
-        if unused := sorted(set(folders.values()) - {train, test}):
-            warn(f"Using {train} and {test}, and not {', '.join(path.name for path in unused)}.")
-        return assemble(scan(train, "train/"), scan(test, "test/"))
-    if train and len(folders) == 1 and not any(map(_is_image, _visible(train))):
-        return assemble(scan(train), None)
-    return assemble(scan(root), None)  # Here "train" is a class, like "bus".
+    folders = _subfolders(root)
+    if len(folders) == 1 and holds_classes(_named(_subfolders(*folders.values()), TRAIN_NAMES)):
+        return read(*folders.values())  # The wrapper folder that unpacking an archive leaves.
+    train, test = _named(folders, TRAIN_NAMES), _named(folders, TEST_NAMES)
+    if train is None or not holds_classes(train):  # A folder "train" of images is a class.
+        return assemble(scan(root), None)
+    unused = ", ".join(sorted(path.name for path in set(folders.values()) - {train, test}))
+    if unused and not test:
+        raise UserError(
+            f"{root} has {train.name}, but no test folder among: {unused}. "
+            f"Rename one to test, or name {train} itself."
+        )
+    if unused:
+        warn(f"Using {train} and {test}, and not {unused}.")
+    return (
+        assemble(scan(train, "train/"), scan(test, "test/"))
+        if test
+        else assemble(scan(train), None)
+    )
 
 
 def scan(root: Path, id_prefix: str = "") -> list[Entry]:
     """Every image below `root`. Its class is the path of the folder that holds it."""
-    if not root.is_dir():
-        raise UserError(f"There is no folder {root}.")
-    entries, loose, skipped = [], 0, Counter[str]()
-    for folder, files in _walk(root, frozenset()):
-        class_name = folder.relative_to(root).as_posix()
-        for file in files:
-            if file.suffix.lower() not in EXTENSIONS:
-                skipped[file.suffix.lower() or "no extension"] += folder != root
-            elif folder == root:
-                loose += 1
-            else:
-                entries.append(Entry(str(file), class_name, f"{id_prefix}{class_name}/{file.name}"))
-    kinds = ", ".join(f"{count} {kind}" for kind, count in sorted((+skipped).items()))
+    found = images_below(root)
+    names = (file.relative_to(root) for file in found if file.parent != root)
+    entries = [
+        Entry(str(root / name), name.parent.as_posix(), id_prefix + name.as_posix())
+        for name in names
+    ]
     if not entries:
         raise UserError(
-            "Found no class folders of images in "
-            f"{root}{f' (only files of other kinds: {kinds})' if kinds else ''}. "
+            f"Found no class folders of images in {root}. "
             f"Expected {root / 'CLASS' / 'IMAGE.jpg'}, one folder a class."
         )
-    if loose:
+    if loose := len(found) - len(entries):
         warn(f"Ignoring {loose} images that lie in {root} itself and so have no class.")
-    if kinds:
-        warn(f"Ignoring files in {root} that are not in a supported image format: {kinds}.")
     return entries
 
 
@@ -96,7 +93,16 @@ def choose_test(splits: dict[str, list[Entry]], source: Path) -> list[Entry] | N
 
 
 def images_below(root: Path) -> list[Path]:
-    return [file for _, files in _walk(root, frozenset()) for file in files if _is_image(file)]
+    """Files of other kinds are counted in a warning, or in the error if there is nothing else."""
+    files = list(_walk(root, frozenset()))
+    found = [file for file in files if _is_image(file)]
+    others = Counter(file.suffix.lower() or "no extension" for file in files if not _is_image(file))
+    kinds = ", ".join(f"{count} {kind}" for kind, count in sorted(others.items()))
+    if not found:
+        raise UserError(f"There are no images in {root}{f', only: {kinds}' * bool(kinds)}.")
+    if kinds:
+        warn(f"Ignoring files in {root} that are not in a supported image format: {kinds}.")
+    return found
 
 
 def canonical(name: str) -> str:
@@ -104,15 +110,23 @@ def canonical(name: str) -> str:
     return unicodedata.normalize("NFC", name)
 
 
-def _walk(folder: Path, ancestors: frozenset[Path]) -> Iterable[tuple[Path, list[Path]]]:
-    """Like `os.walk`, following links but not in circles."""
-    if (real := folder.resolve()) in ancestors:
-        return
-    children = _visible(folder)
-    subfolders = {child for child in children if child.is_dir()}
-    yield folder, [child for child in children if child not in subfolders]
-    for subfolder in sorted(subfolders):
-        yield from _walk(subfolder, ancestors | {real})
+def _walk(folder: Path, ancestors: frozenset[Path]) -> Iterable[Path]:
+    """Every visible file, following links but not in circles."""
+    if (real := folder.resolve()) not in ancestors:
+        for child in _visible(folder):
+            yield from _walk(child, ancestors | {real}) if child.is_dir() else [child]
+
+
+def _subfolders(folder: Path) -> dict[str, Path]:
+    return {path.name.lower(): path for path in _visible(folder) if path.is_dir()}
+
+
+def _named(folders: dict[str, Path], names: tuple[str, ...]) -> Path | None:
+    return next((folders[name] for name in names if name in folders), None)
+
+
+def holds_classes(folder: Path | None) -> bool:
+    return folder is not None and bool(_subfolders(folder))
 
 
 def _visible(folder: Path) -> list[Path]:

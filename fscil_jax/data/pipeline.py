@@ -1,6 +1,9 @@
 """grain pipelines. A batch is a pure function of its number, so a step count resumes a run."""
 
+import multiprocessing
 import os
+import signal
+import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import lru_cache
@@ -10,6 +13,7 @@ import grain
 import numpy as np
 from jaxtyping import Int, UInt8
 
+from fscil_jax import process
 from fscil_jax.console import progress
 from fscil_jax.data.dataset import Decoded, Examples
 from fscil_jax.data.rows import RowCache
@@ -131,7 +135,7 @@ class Loader:
     def _prefetched(
         self, read: Callable[[int], T], numbers: range, examples: Examples, image_count: int
     ) -> Iterator[T]:
-        cores = os.cpu_count() or 1
+        cores = process.cores()
         workers = max(0, min(cores - 2, 32)) if self.workers is None else self.workers
         cheap = self._is_decoded(examples)
         if cheap or (self.workers is None and image_count < _WORTH_WORKERS):
@@ -151,12 +155,26 @@ def prefetched(
     dataset = grain.MapDataset.range(numbers.start, numbers.stop, numbers.step).map(read)
     stream = dataset.to_iter_dataset(grain.ReadOptions(threads, prefetch_buffer_size=2 * threads))
     if workers:
-        stream = stream.mp_prefetch(grain.MultiprocessingOptions(workers, per_worker_buffer_size=2))
+        options = grain.MultiprocessingOptions(workers, per_worker_buffer_size=2)
+        stream = stream.mp_prefetch(options, worker_init_fn=_follow_parent)
     iterator = iter(stream)
     try:
         yield from iterator
     finally:
         iterator.close()
+
+
+def _follow_parent() -> None:
+    """A worker ends with its parent, and not on a signal to the job: the run must save first."""
+
+    def exit_after_parent() -> None:
+        if parent := multiprocessing.parent_process():
+            parent.join()
+            os._exit(1)
+
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.SIG_IGN)
+    threading.Thread(target=exit_after_parent, daemon=True).start()
 
 
 def _check_images(examples: Examples) -> None:
@@ -166,7 +184,7 @@ def _check_images(examples: Examples) -> None:
             for row in examples.rows[start : start + 32]
         ]
 
-    groups = prefetched(check, range(0, len(examples), 32), threads=min(os.cpu_count() or 1, 16))
+    groups = prefetched(check, range(0, len(examples), 32), threads=min(process.cores(), 16))
     with progress("Checking images", len(examples), unit="image") as bar:
         for group in groups:
             bar.update(len(group))

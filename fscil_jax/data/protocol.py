@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Annotated, Literal
 
 import numpy as np
+from PIL import ImageStat
 from pydantic import Field, NonNegativeInt, PositiveInt
 
 from fscil_jax.data.dataset import Dataset, Examples
@@ -143,6 +144,19 @@ def draw_shots(lessons: list[Lesson], shot: int | None, seed: int) -> list[Lesso
         for lesson in lessons[1:]
     )
     return [lessons[0], *drawn]
+
+
+def sample_colours(examples: Examples) -> tuple[float, ...]:
+    """The mean colours of a few images, by which other pictures under the same names are told."""
+    rows = examples.rows[:: -(-len(examples) // 12)]
+    return tuple(
+        round(mean, 2) for row in rows for mean in ImageStat.Stat(examples.source.open(row)).mean
+    )
+
+
+def same_pictures(examples: Examples, colours: Sequence[float]) -> bool:
+    # Not a hash, since JPEG decoders round differently from one version to the next.
+    return np.allclose(sample_colours(examples), colours, rtol=0, atol=0.5)
 
 
 def fingerprint(lessons: Sequence[Lesson]) -> str:

@@ -16,6 +16,7 @@ from etils import epath
 from PIL import Image
 from tensorflow_datasets.proto import tf_example_pb2
 
+from fscil_jax import paths
 from fscil_jax.console import progress, say
 from fscil_jax.data import folders, images
 from fscil_jax.data.dataset import Dataset, Examples
@@ -103,7 +104,7 @@ def _examples(builder: Any, split: str, image: str, label: str) -> Examples:
 
 def _local_copy(folder: epath.Path) -> Path:
     """Shuffled reads from a bucket would each cost a round trip, so it is copied once."""
-    if "://" not in str(folder):
+    if not paths.is_remote(folder):
         return Path(folder)
     key = hashlib.sha256(str(folder).encode() + (folder / INFO).read_bytes()).hexdigest()[:16]
     local = cache_folder() / "prepared" / key
@@ -125,7 +126,7 @@ def _copy_files(source: epath.Path, target: epath.Path) -> None:
 
 def write(dataset: Dataset, folder: epath.Path) -> None:
     """Store the images' own bytes under their ids, so that runs on the copy equal the source's."""
-    remote = "://" in str(folder)
+    remote = paths.is_remote(folder)
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise UserError(
             f"{folder} is not empty, and nothing in it will be overwritten. Choose a new folder."
@@ -137,6 +138,7 @@ def write(dataset: Dataset, folder: epath.Path) -> None:
     ) as scratch:
         builder = FscilImages(dataset, data_dir=scratch, file_format="array_record")
         offline = tfds.download.DownloadConfig(try_download_gcs=False)
+        tfds.disable_progress_bar()
         with redirect_stdout(io.StringIO()):  # It would announce a download, to the scratch folder.
             builder.download_and_prepare(download_config=offline)
         if remote:
@@ -178,15 +180,11 @@ class FscilImages(tfds.core.GeneratorBasedBuilder, skip_registration=True):  # t
         return {name: self._generate_examples(part) for name, part in splits.items() if part}
 
     def _generate_examples(self, examples: Examples) -> Iterator[tuple[int, dict[str, Any]]]:
-        for row, label, name in zip(
-            examples.rows.tolist(), examples.labels.tolist(), examples.ids, strict=True
-        ):
-            examples.source.open(row, thumbnail=True)  # A damaged image is named now.
-            yield (
-                row,
-                {
-                    "image": examples.source.encoded(row),
-                    "label": label,
-                    "id": name.encode(errors="surrogateescape"),
-                },
-            )
+        with progress("Preparing", len(examples), unit="image") as bar:
+            for row, label, name in zip(
+                examples.rows.tolist(), examples.labels.tolist(), examples.ids, strict=True
+            ):
+                examples.source.open(row, thumbnail=True)  # A damaged image is named now.
+                name = name.encode(errors="surrogateescape")
+                yield row, {"image": examples.source.encoded(row), "label": label, "id": name}
+                bar.update()

@@ -7,6 +7,7 @@ from typing import Literal
 from etils import epath
 from pydantic import NonNegativeInt, PositiveInt
 
+from fscil_jax import paths
 from fscil_jax.data import digits, downloads, folders, spreadsheets
 from fscil_jax.data.benchmarks import BENCHMARKS
 from fscil_jax.data.dataset import Dataset
@@ -35,8 +36,8 @@ class Data(Options):
     def location(self) -> epath.Path:
         usual = BENCHMARKS[self.name].folder if self.name in BENCHMARKS else "images"
         if not self.path:
-            return epath.Path(os.environ.get("FSCIL_DATA") or "data").expanduser() / usual
-        given = epath.Path(self.path).expanduser()
+            return paths.locate(os.environ.get("FSCIL_DATA") or "data") / usual
+        given = paths.locate(self.path)
         return given / usual if self.name in BENCHMARKS and (given / usual).exists() else given
 
 
@@ -51,7 +52,11 @@ def open_dataset(data: Data) -> Dataset:
                 "of images a class, or to a CSV file of paths and labels."
             )
         # A path that the user typed is more likely mistyped than waiting for a download.
-        if data.path or data.name not in downloads.manifest()["archives"] or "://" in str(location):
+        if (
+            data.path
+            or data.name not in downloads.manifest()["archives"]
+            or paths.is_remote(location)
+        ):
             raise UserError(f"{location} is missing. {benchmark.advice}")
         downloads.archive(data.name, Path(location), benchmark.advice)
     return read(location)
@@ -62,7 +67,7 @@ def read(location: epath.Path) -> Dataset:
         from fscil_jax.data import records  # TFDS is slow to import.
 
         return records.read(prepared)
-    if "://" in str(location):
+    if paths.is_remote(location):
         raise UserError(
             f"{location} holds no prepared data, the only kind read from a bucket. "
             "See `fscil prepare --help`."

@@ -79,7 +79,7 @@ def _records(file: Path) -> Iterator[tuple[int, dict[str, str]]]:
         for index, (_, header) in enumerate(rows):
             if columns := _by_heading(header):
                 body = [(line, cells) for line, cells in rows[index:] if cells != header]
-                return _picked(body, columns, len(header), file)
+                return _picked(body, _split_column(body, columns) | columns, len(header), file)
     for rows in tables:
         if rows and (columns := _without_heading(rows[0][1])):
             return _picked(rows, columns, len(columns), file)
@@ -109,6 +109,15 @@ def _by_heading(cells: list[str]) -> dict[str, int] | None:
         if name in plain
     }
     return columns if {"path", "label"} <= columns.keys() else None
+
+
+def _split_column(rows: list[tuple[int, list[str]]], taken: dict[str, int]) -> dict[str, int]:
+    """Under any heading, a column of nothing but train and test: to ignore it would mix them."""
+    words = {*folders.TRAIN_NAMES, *folders.TEST_NAMES}
+    for at, cells in enumerate(zip(*(cells for _, cells in rows), strict=False)):
+        if at not in taken.values() and {cell.lower() for cell in cells} <= words:
+            return {"split": at}
+    return {}
 
 
 def _without_heading(cells: list[str]) -> dict[str, int] | None:

@@ -11,26 +11,21 @@ from typing import Any
 from etils import epath
 
 from fscil_jax.errors import UserError
+from fscil_jax.paths import is_remote
 
 PARTIAL = ".partial"
 
 
-def locate(path: str | os.PathLike[str]) -> epath.Path:
-    return epath.Path(path if is_remote(path) else Path(path).expanduser().absolute())
-
-
-def is_remote(path: str | os.PathLike[str]) -> bool:
-    return "://" in os.fspath(path)
-
-
 @contextmanager
 def writing(path: epath.Path) -> Iterator[None]:
-    """Turn a failed write into advice. TensorStore reports one as a `ValueError`."""
+    """Turn a failed write into advice. TensorStore raises `ValueError`, and gcsfs anything."""
     try:
         yield
     except UserError:
         raise
-    except (OSError, ValueError) as error:
+    except Exception as error:
+        if not (is_remote(path) or isinstance(error, OSError | ValueError)):
+            raise
         cause = getattr(error, "strerror", None) or str(error).split(" [")[0]
         raise UserError(
             f"Cannot write {path}: {cause}. If the disk is full, make room and repeat the command; "

@@ -9,6 +9,7 @@ from contextlib import contextmanager, suppress
 import filelock
 from etils import epath
 
+from fscil_jax import paths
 from fscil_jax.console import say
 from fscil_jax.errors import UserError
 from fscil_jax.storage import files
@@ -20,7 +21,7 @@ HEARTBEAT_SECONDS = 5.0
 @contextmanager
 def held(folder: epath.Path) -> Iterator[Callable[[], None]]:
     """Hold `folder`. The yielded function raises if another command has since taken it over."""
-    with (_lease if files.is_remote(folder) else _file_lock)(folder) as check:
+    with (_lease if paths.is_remote(folder) else _file_lock)(folder) as check:
         yield check
 
 
@@ -77,7 +78,8 @@ def _lease(folder: epath.Path) -> Iterator[Callable[[], None]]:
             time.sleep(HEARTBEAT_SECONDS / 2)
             if read() not in (seen, ""):
                 raise _busy(folder)
-    file.write_text(token)
+    with files.writing(folder):
+        file.write_text(token)
     time.sleep(HEARTBEAT_SECONDS / 2)  # Of two commands started together, the later write wins.
     if read() != token:
         raise _busy(folder)

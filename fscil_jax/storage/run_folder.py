@@ -9,7 +9,7 @@ from typing import Any
 import pydantic
 from etils import epath
 
-from fscil_jax import metrics
+from fscil_jax import metrics, paths
 from fscil_jax.console import warn
 from fscil_jax.errors import UserError
 from fscil_jax.options import Options
@@ -42,6 +42,7 @@ class Manifest(Options):
     shots: str
     split_hash: str
     base_hash: str
+    sample_colours: tuple[float, ...]
     base_config: Tree | None = None  # Of the run that trained the base session, if another did.
     extended: bool = False  # Saved from a `Learner`, so it has that learner's checkpoint only.
     sessions: tuple[Taught, ...]
@@ -49,7 +50,7 @@ class Manifest(Options):
 
 class RunFolder:
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.path = files.locate(path)
+        self.path = paths.locate(path)
 
     def __str__(self) -> str:
         return os.fspath(self.path)
@@ -71,7 +72,7 @@ class RunFolder:
 
     def create(self) -> None:
         with files.writing(self.path):
-            if not files.is_remote(self.path):
+            if not paths.is_remote(self.path):
                 self.path.mkdir(parents=True, exist_ok=True)
 
     def read_manifest(self) -> Manifest:

@@ -13,6 +13,7 @@ from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array, Shaped
 
+from fscil_jax import process
 from fscil_jax.errors import UserError
 from fscil_jax.scores.chunking import RowFunction, join_rows, split_rows
 
@@ -28,10 +29,8 @@ def use_cpu_cores(batch_size: int) -> None:
     """Make each core a device: XLA's CPU convolutions parallelise better that way."""
     in_flags = "device_count" in os.environ.get("XLA_FLAGS", "")
     if jax.config.values["jax_num_cpu_devices"] < 1 and not in_flags:  # The user has not chosen.
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-        jax.config.update(
-            "jax_num_cpu_devices", math.gcd(batch_size, 2 ** int(math.log2(min(cores or 1, 8))))
-        )
+        usable = 2 ** int(math.log2(min(process.cores(), 8)))
+        jax.config.update("jax_num_cpu_devices", math.gcd(batch_size, usable))
 
 
 def join_hosts(coordinator: str | None, hosts: int | None, host_id: int | None) -> None:

@@ -43,7 +43,12 @@ def deferred() -> Iterator[Request]:
         request.made, request.signal = True, number
 
     with _handling(note):
-        yield request
+        try:
+            yield request
+        except RuntimeError:
+            if request.made:  # The signal also reached a data worker that was still starting.
+                raise Stopped(request.signal) from None
+            raise
 
 
 @contextmanager

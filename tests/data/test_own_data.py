@@ -48,6 +48,15 @@ def test_splits_in_any_case_and_inside_a_wrapper(tmp_path):
     assert listing(tmp_path) == [[("a", "train/a/1.jpg")], [("a", "test/a/2.jpg")]]
 
 
+def test_a_nested_class_has_one_name_whatever_lies_beside_it(tmp_path):
+    assert listing(touch(tmp_path, "birds/owl/1.jpg")) == [[("birds/owl", "birds/owl/1.jpg")]]
+
+
+def test_a_split_column_is_known_by_its_values(tmp_path):
+    (tmp_path / "list.csv").write_text("file;class;partition\n1.jpg;a;Train\n2.jpg;a;test")
+    assert listing(tmp_path / "list.csv") == [[("a", "1.jpg")], [("a", "2.jpg")]]
+
+
 def test_a_class_may_be_called_train(tmp_path):
     assert listing(touch(tmp_path, "bus/1.jpg", "train/2.jpg")) == [
         [("bus", "bus/1.jpg"), ("train", "train/2.jpg")]
@@ -58,6 +67,7 @@ def test_a_class_may_be_called_train(tmp_path):
     ("names", "message"),
     [
         (["1.jpg"], "no class folders"),
+        (["train/a/1.jpg", "dev/a/2.jpg"], "no test folder among: dev"),
         (["a/1.heic", "b/2.HEIC"], r"2 \.heic"),
         (["train/cat/1.jpg", "test/Cat/1.jpg"], "no training images: Cat"),
     ],

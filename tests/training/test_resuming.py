@@ -1,4 +1,5 @@
 import json
+import os
 import shutil
 import signal
 import subprocess
@@ -71,6 +72,23 @@ def test_sigterm_saves_and_a_second_command_is_refused_meanwhile(photos, finishe
     assert not (tmp_path / "results.json").exists()
     run(photos, tmp_path)
     assert_same_run(tmp_path, finished)
+
+
+def test_ctrl_c_reaches_the_workers_too_and_still_saves(photos, tmp_path):
+    flags = (
+        "--config.view.augment=crop_flip",
+        "--config.data.workers=1",
+        "--config.train.epochs=900",
+    )
+    process = start(photos, tmp_path, *flags, start_new_session=True)
+    try:
+        wait_for(
+            lambda: any(f.stat().st_size > 200 for f in tmp_path.glob("tensorboard/*")), process
+        )
+        os.killpg(process.pid, signal.SIGINT)
+    finally:
+        finish(process, status=130)
+    assert has_snapshot(tmp_path)
 
 
 def unfinished_saves(folder):
