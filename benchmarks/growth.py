@@ -32,11 +32,11 @@ def reuse(classes: int) -> tuple[float, float]:
 
 
 def base_session(count: int) -> tuple[float, float]:
-    """Decode this many 32 px images, train the demo's network on them for an epoch, and enrol."""
+    """Decode this many images to 16 px, train the demo's network for an epoch, and enrol."""
     devices.use_cpu_cores(128)
-    settings = Settings.of(
-        read_config("demo:method=prototype", {"train.epochs": 1, "train.batch_size": 128})
-    )
+    # The larger set does not fit this cache.
+    fields = {"view.size": 16, "data.cache_mb": 64, "train.epochs": 1, "train.batch_size": 128}
+    settings = Settings.of(read_config("demo:method=prototype", fields))
     model, began = Model(settings, origins.untrained(settings).architecture), time.perf_counter()
     examples = model.loader.preload(stand_ins.examples(count, 60, 32), model.cache)
     model.learn(model.random_params(), model.session([60], examples))

@@ -10,8 +10,8 @@ from benchmarks.measuring import isolated, milliseconds, peak_megabytes, print_h
 RECIPES = {  # With the batch size used on a CPU. Accelerators get the recipe's own.
     "cifar:backbone=resnet20": 128,
     "cifar:backbone=resnet18": 32,
-    "cifar:backbone=resnet12": 16,
-    "mini:backbone=resnet12": 16,
+    "cifar:backbone=resnet12": 8,
+    "mini:backbone=resnet12": 8,
     "mini:backbone=resnet18": 16,
     "cub:backbone=resnet18": 16,
     "cub:backbone=swin_tiny": 8,

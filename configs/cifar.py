@@ -7,6 +7,8 @@ Published for Comp-FSCIL, first and last session (the paper picks its epoch on t
     resnet12 (default)   82.30 -> 59.05
     resnet18             80.93 -> 56.71
     resnet20             76.00 -> 51.61
+
+With `:method=fsc` or one of its baselines, the default backbone is their paper's ResNet-18.
 """
 
 from ml_collections import ConfigDict
@@ -35,7 +37,7 @@ ROWS = {
 
 
 def get_config(keys: str = "") -> ConfigDict:
-    recipe = Recipe.parse(keys, backbone="resnet12")
+    recipe = Recipe.parse(keys, backbone="resnet12", fsc_backbone="resnet18")
     return recipe.config(
         {
             "data": {"name": "cifar100"},

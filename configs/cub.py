@@ -7,13 +7,18 @@ Published for Comp-FSCIL, first and last session (the paper picks its epoch on t
 
     resnet18 (default)   80.94 -> 61.17
     swin_tiny            87.67 -> 72.80
+
+Published for `:method=fsc` and its baselines, with resnet18:
+
+    fsc        72.29 -> 53.16 (53.76 by PCA)      icarl   68.68 -> 21.16      lucir   68.68 -> 19.87
+    sdc        72.29 -> 42.58                     eeil    68.68 -> 22.11      topic   68.68 -> 26.28
 """
 
 from typing import Any
 
 from ml_collections import ConfigDict
 
-from fscil_jax.config import Recipe, stepped
+from fscil_jax.config import PRETRAINED_EMBEDDINGS, Recipe, stepped
 
 
 def _fine_tuned(weights: str) -> dict[str, Any]:
@@ -48,6 +53,7 @@ def get_config(keys: str = "") -> ConfigDict:
             "protocol": {"base_classes": 100, "sessions": 10, "way": 10, "shot": 5},
             "view": {"size": 224, "fit": "crop", "augment": "crop_flip"},
         },
+        PRETRAINED_EMBEDDINGS,
         row=ROWS.get(recipe.backbone),
         paper_weight=0.01,
     )

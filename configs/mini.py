@@ -6,6 +6,8 @@ Published for Comp-FSCIL, first and last session (the paper picks its epoch on t
 
     resnet12 (default), 84 px   84.00 -> 60.61
     resnet18, 224 px            82.78 -> 59.00
+
+With `:method=fsc` or one of its baselines, the default backbone is their paper's ResNet-18.
 """
 
 from ml_collections import ConfigDict
@@ -40,7 +42,7 @@ ROWS = {
 
 
 def get_config(keys: str = "") -> ConfigDict:
-    recipe = Recipe.parse(keys, backbone="resnet12")
+    recipe = Recipe.parse(keys, backbone="resnet12", fsc_backbone="resnet18")
     return recipe.config(
         {
             "data": {"name": "mini_imagenet"},

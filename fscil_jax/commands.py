@@ -1,5 +1,6 @@
 """What each command of `fscil` does. Results go to stdout, and all else to stderr."""
 
+import math
 from pathlib import Path
 
 from etils import epath
@@ -30,7 +31,7 @@ def run(
     host_id: int | None,
 ) -> None:
     fields = read_config(config, overrides)
-    batch_size = Settings.of(fields).train.batch_size
+    batch_size = math.gcd(*Settings.of(fields).batch_sizes().values()) or 128
     named = (coordinator, hosts, host_id) != (None, None, None)
     if named and (coordinator is None or hosts is None or host_id not in range(hosts)):
         raise UserError(

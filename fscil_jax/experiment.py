@@ -54,11 +54,10 @@ def run(
     origin = origins.resumed(folder, newest[1]) if newest else origins.fresh(settings, plan)
     model = Model(settings, origin.architecture)
     needs_base_images = newest is None and not origin.trained
-    if needs_base_images and settings.train.epochs:
-        devices.check_batch_size(settings.train.batch_size)
+    devices.check_batch_sizes(settings.batch_sizes(base_session=needs_base_images))
     lessons = [
         replace(lesson, train=model.loader.preload(lesson.train, model.cache))
-        if index or needs_base_images
+        if index or needs_base_images or model.method.needs_old_data
         else lesson
         for index, lesson in enumerate(plan.lessons)
     ]
@@ -94,7 +93,7 @@ class _Experiment:
             if index <= saved:
                 params = partition.complete(folder.load_session(index))
             else:
-                params = self._learn(params, index, reuse=origin.trained and index == 0)
+                params = self._learn(params, index, origin)
                 self.journal.commit(partial(folder.save_session, index, params))
             tested.append(figures := self.examine(params, index))
             self.journal.log(
@@ -109,16 +108,17 @@ class _Experiment:
         self.journal.commit(folder.remove_snapshots)
         return results
 
-    def _learn(self, params: Tree, index: int, *, reuse: bool) -> Tree:
+    def _learn(self, params: Tree, index: int, origin: origins.Origin) -> Tree:
         counts = [len(lesson.class_names) for lesson in self.lessons[: index + 1]]
-        session = self.model.session(counts, self.lessons[index].train)
-        if reuse:
+        *earlier, own = (lesson.train for lesson in self.lessons[: index + 1])
+        session = self.model.session(counts, own, earlier)
+        if origin.trained and index == 0:
             params = params if params["head"] else self.model.enrol(params, session)
         else:
             observer = SessionObserver(self.journal, index, partial(self._accuracy, session))
-            params = self.model.learn(params, session, observer)
-        # Each host enrolled by itself. All must test the checkpoint that is saved.
-        return params | {"head": devices.from_primary(params["head"])}
+            params = self.model.learn(params, session, observer, 0 if index else origin.stages_done)
+        # Each host finished the session by itself. All must go on from what is saved.
+        return params | devices.from_primary({key: params[key] for key in ("method", "head")})
 
     def _accuracy(self, session: Session, params: Tree) -> float:
         return self.examine(self.model.conclude(params, session), session.index)["accuracy"]

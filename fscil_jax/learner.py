@@ -1,14 +1,13 @@
 """A saved session, ready to classify images and to learn more classes."""
 
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 import numpy as np
 from jaxtyping import Float
 from PIL import Image
 
-from fscil_jax.backbones import Features
 from fscil_jax.config.settings import Settings
 from fscil_jax.console import warn
 from fscil_jax.data.dataset import Examples, Listed
@@ -19,6 +18,7 @@ from fscil_jax.methods import REGISTRY
 from fscil_jax.methods.interface import Tree
 from fscil_jax.storage import lock
 from fscil_jax.storage.run_folder import Manifest, RunFolder, Taught
+from fscil_jax.training import devices
 from fscil_jax.training.model import Model
 from fscil_jax.training.partition import complete
 
@@ -76,11 +76,15 @@ class Learner:
     def patches(self, images: Images) -> Float[np.ndarray, "B n d"]:
         """The backbone's last feature map, in reading order."""
         nothing = np.empty((0, *self._model.feature_shape), np.float32)
-        return np.concatenate([nothing, *(batch.patches for batch in self._features(images))])
+        batches = self._model.extractor.stream(self._params, _unlabelled(images))
+        return np.concatenate([nothing, *(batch.patches for batch in batches)])
 
     def scores(self, images: Images, name: str | None = None) -> Float[np.ndarray, "B C"]:
         """The headline score, or the one of this `name` in `results.json`. Higher is better."""
-        batches = self._model.scores(self._params, self._features(images))
+        examples = _unlabelled(images)
+        batches = self._model.scores(
+            self._params, lambda extractor, weights: extractor.stream(weights, examples)
+        )
         chosen = (look_up("score", name or self._model.head.headline, batch) for batch in batches)
         return np.concatenate([np.empty((0, len(self.class_names)), np.float32), *chosen])
 
@@ -91,6 +95,13 @@ class Learner:
 
     def add_classes(self, shots: Mapping[str, Images]) -> "Learner":
         """A new learner that also knows these classes, taught in one session."""
+        model = self._model
+        if model.method.needs_old_data:
+            raise UserError(
+                f"The method {model.settings.method!r} retrains on all earlier images, which a run "
+                "does not keep, so it cannot add classes. Put them in the data and run it again."
+            )
+        devices.check_batch_sizes(model.settings.batch_sizes(base_session=False))
         listed = self._new_classes(shots)
         first = len(self.class_names)
         items = [image for images in listed.values() for image in images]
@@ -102,12 +113,9 @@ class Learner:
         )
         sessions = (*self._manifest.sessions, Taught(class_names=tuple(listed), shots=ids))
         counts = [len(session.class_names) for session in sessions]
-        params = self._model.learn(
-            self._params, self._model.session(counts, Examples.of(Listed(items), labels, ids))
-        )
-        return Learner(
-            self._model, params, self._manifest.model_copy(update={"sessions": sessions})
-        )
+        examples = model.loader.preload(Examples.of(Listed(items), labels, ids), model.cache)
+        params = model.learn(self._params, model.session(counts, examples))
+        return Learner(model, params, self._manifest.model_copy(update={"sessions": sessions}))
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a folder that `load` opens. It must be new or empty."""
@@ -117,11 +125,6 @@ class Learner:
         with lock.held(folder.path):
             folder.check_vacant()
             folder.save_learner(self._manifest.model_copy(update={"extended": True}), self._params)
-
-    def _features(self, images: Images) -> Iterator[Features]:
-        items = _listed(images)
-        examples = Examples.of(Listed(items), [0] * len(items), [""] * len(items))
-        return self._model.extractor.stream(self._params, examples)
 
     def _new_classes(self, shots: Mapping[str, Images]) -> dict[str, list[ImageLike]]:
         if not isinstance(shots, Mapping) or not shots:
@@ -136,6 +139,11 @@ class Learner:
             if not listed[name]:
                 raise UserError(f"The class {name!r} has no images.")
         return listed
+
+
+def _unlabelled(images: Images) -> Examples:
+    items = _listed(images)
+    return Examples.of(Listed(items), [0] * len(items), [""] * len(items))
 
 
 def _listed(images: Images) -> list[ImageLike]:

@@ -46,6 +46,7 @@ def summarise(sessions: Sequence[Figures]) -> Figures:
         "performance_drop": accuracies[0] - accuracies[-1],
         "harmonic_mean": sessions[-1]["harmonic_mean"],
         "forgetting": fmean(forgotten) if forgotten else None,
+        "accuracy_matrix": [*earlier, last],
     }
 
 

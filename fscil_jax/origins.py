@@ -16,7 +16,6 @@ from fscil_jax.training.partition import complete
 
 # With any of these changed, the stored weights would not mean what they meant.
 _MUST_MATCH = (
-    "method",
     "backbone.name",
     "backbone.weights",
     "view.size",
@@ -33,6 +32,7 @@ class Origin:
     params: Tree | None = None
     trained: bool = False
     base_config: Tree | None = None
+    stages_done: int = 0  # Of a base session that another run took part of the way.
 
 
 def resumed(folder: RunFolder, params: Tree) -> Origin:
@@ -62,44 +62,51 @@ def untrained(settings: Settings) -> Origin:
 
 def _borrowed(source: RunFolder, settings: Settings, plan: Plan) -> Origin:
     manifest = source.read_manifest()
-    changed = Settings.of(manifest.config).differences(settings)
-    refusal = f"init_from cannot use {source}"
-    for name in _MUST_MATCH:
-        if name in changed:
-            advice = " To score with another head, keep its method and set head=." * (
-                name == "method"
-            )
-            raise UserError(
-                f"{refusal}: its {name} is {changed[name][0]!r}, not {changed[name][1]!r}.{advice}"
-            )
-    if manifest.sessions[0].class_names != plan.lessons[0].class_names:
-        raise UserError(
-            f"{refusal}: it has other base classes. Check protocol.base_classes and data.path."
-        )
-    if manifest.base_hash != fingerprint(plan.lessons[:1]):
-        raise UserError(
-            f"{refusal}: its base classes have another train/test split, so its training images "
-            "could be test images here. Check the data.* fields."
-        )
-    if not same_pictures(plan.lessons[0].train, manifest.sample_colours):
-        raise UserError(f"{refusal}: its images had the same names, but other contents.")
-    if 0 not in source.saved_sessions():
-        raise UserError(f"{refusal}: it has no checkpoint of the base session.")
+    theirs = Settings.of(manifest.config)
+    changed = theirs.differences(settings)
+    try:
+        stages_done = settings.chosen_method.stages_done_by(theirs.chosen_method)
+        _check_fits(source, changed, plan, other_method=bool(stages_done))
+    except UserError as error:
+        raise UserError(f"init_from cannot use {source}: {error}") from None
     say(f"Taking the base session from {source}.")
-    of_method = [
-        name
-        for name in changed
-        if name.startswith(f"{settings.method}.") and ".session_" not in name
-    ]
-    if (
-        ignored := [name for name in changed if name.startswith(("train.", "backbone."))]
-        + of_method
-    ):
+
+    def base_fields(section: str | None) -> list[str]:
+        return [n for n in changed if n.startswith(f"{section}.") and ".session_" not in n]
+
+    ignored = base_fields("train") + base_fields("backbone")
+    if ignored := ignored + base_fields(settings.method) * (not stages_done):
         warn(
             f"The base session was trained with other values of {', '.join(ignored)}, and is not "
             "retrained."
         )
     params = complete(source.load_session(0))
-    if any(name == "head" or name.startswith(f"{settings.head}.") for name in changed):
+    trained = not stages_done or not (
+        "method" in changed or base_fields(settings.method) or base_fields("view")
+    )
+    if not trained or "head" in changed or base_fields(settings.head):
         params["head"] = {}  # To be enrolled anew.
-    return Origin(manifest.architecture, params, True, manifest.base_config or manifest.config)
+    base_config = manifest.base_config or manifest.config
+    return Origin(manifest.architecture, params, trained, base_config, stages_done)
+
+
+def _check_fits(source: RunFolder, changed: Tree, plan: Plan, *, other_method: bool) -> None:
+    manifest = source.read_manifest()
+    for name in _MUST_MATCH + ("method",) * (not other_method):
+        if name in changed:
+            theirs, ours = changed[name]
+            advice = " To score with another head, keep its method and set head="
+            raise UserError(
+                f"its {name} is {theirs!r}, not {ours!r}.{f'{advice}.' * (name == 'method')}"
+            )
+    if manifest.sessions[0].class_names != plan.lessons[0].class_names:
+        raise UserError("it has other base classes. Check protocol.base_classes and data.path.")
+    if manifest.base_hash != fingerprint(plan.lessons[:1]):
+        raise UserError(
+            "its base classes have another train/test split, so its training images could be test "
+            "images here. Check the data.* fields."
+        )
+    if not same_pictures(plan.lessons[0].train, manifest.sample_colours):
+        raise UserError("its images had the same names, but other contents.")
+    if 0 not in source.saved_sessions():
+        raise UserError("it has no checkpoint of the base session.")

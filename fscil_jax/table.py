@@ -34,7 +34,7 @@ def format_results(results: dict[str, Any]) -> str:
         f"score gets right.{' Other scores are in brackets.' * bool(others)}\n"
         f"Last {summary['last_accuracy']:.2f}, average {summary['average_accuracy']:.2f}, "
         f"drop {summary['performance_drop']:.2f}. "
-        f"The shots are {summary['shots']}; split {summary['split_hash']}."
+        f"Shots: {summary['shots']}. Split: {summary['split_hash']}."
     )
 
 
@@ -45,10 +45,13 @@ def format_comparison(runs: Mapping[str, dict[str, Any]]) -> str:
         "last_accuracy",
         "average_accuracy",
         "harmonic_mean",
+        "forgetting",
         "shots",
         "split_hash",
     )
-    rows = [["run", "score", "first", "last", "average", "harmonic", "shots", "split"]]
+    rows = [
+        ["run", "score", "first", "last", "average", "harmonic", "forgetting", "shots", "split"]
+    ]
     rows += [[name, *(results["summary"][key] for key in keys)] for name, results in runs.items()]
     unlike = len({results["summary"]["split_hash"] for results in runs.values()}) > 1
     caveat = "\n\nThe splits differ: these runs did not learn from and test on the same images."

@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax.traverse_util import flatten_dict, unflatten_dict
@@ -32,7 +33,7 @@ def recorded(file, case=None):
     arrays = np.load(Path(__file__).parent / "reference" / f"{file}.npz")
     prefix = f"{case}/" if case else ""
     chosen = {k.removeprefix(prefix): arrays[k] for k in arrays if k.startswith(prefix)}
-    return {k: v.astype(np.float32) if v.dtype.kind == "f" else v for k, v in chosen.items()}
+    return {k: v.astype(jnp.float32) if v.dtype.kind == "f" else v for k, v in chosen.items()}
 
 
 def assert_within(actual, expected, tolerance):
@@ -98,7 +99,18 @@ def test_whole_incremental_session(name):
         class_counts=(int(case["base_classes"]), 3, 3),
         features=lambda params, augment: iter([shots]),
         feature_shape=case["patches"].shape[1:],
-        **dict.fromkeys(("examples", "backbone", "training", "key")),
+        **dict.fromkeys(
+            (
+                "examples",
+                "earlier",
+                "squared_gradients",
+                "backbone",
+                "layers",
+                "loader",
+                "training",
+                "key",
+            )
+        ),
     )
     head = comp.enrol({"head": table_of(case, "old_")}, session)
     assert_within(head["weights"][9:], case["new_class_weights"], 1e-4)
@@ -118,15 +130,28 @@ def our_name(pytorch_name):
     )
 
 
-@pytest.mark.parametrize(
-    ("file", "architecture"),
-    [
-        ("resnet12", {"family": "resnet12", "widths": [8, 12, 16, 24], "small_images": True}),
-        ("resnet20", backbones.from_scratch(32)["resnet20"]),
-    ],
-    ids=["resnet12", "resnet20"],
-)
-def test_backbone_and_three_steps_on_two_devices(file, architecture):
+ARCHITECTURES = {
+    "resnet12": {"family": "resnet12", "widths": [8, 12, 16, 24], "small_images": True},
+    "resnet20": backbones.from_scratch(32)["resnet20"],
+}
+
+
+def test_resnet12_for_three_steps():
+    check_backbone_and_steps("resnet12", (1e-5, 1e-3, 1e-2))
+
+
+def test_resnet20_for_two_steps():
+    check_backbone_and_steps("resnet20", (1e-5, 1e-3))
+
+
+def test_resnet20_for_three_steps_in_double_precision(monkeypatch):
+    """In float32, changing the weights by a rounding error moves the third loss by up to 2 %."""
+    monkeypatch.setattr(jnp, "float32", jnp.float64)
+    with jax.enable_x64():
+        check_backbone_and_steps("resnet20", (1e-6, 1e-6, 1e-5))
+
+
+def check_backbone_and_steps(file, tolerances):
     case, view = recorded(file), View(augment="none", normalisation="cifar")
     weights = {
         our_name(k): v.transpose(2, 3, 1, 0) if v.ndim == 4 else v
@@ -144,9 +169,9 @@ def test_backbone_and_three_steps_on_two_devices(file, architecture):
         "batch_stats": unflatten_dict(statistics),
         "method": table_of(case),
     }
-    pictures = Pictures(case["images"], np.zeros((16, 3), np.int32))
+    pictures = Pictures(case["images"].astype(jnp.float32), np.zeros((16, 3), np.int32))
 
-    backbone = backbones.build(architecture)
+    backbone = backbones.build(ARCHITECTURES[file], dtype=jnp.float32)
     apply = jax.jit(
         lambda v, x, train: backbone.apply(v, x, train, mutable=True)[0], static_argnums=2
     )
@@ -168,8 +193,8 @@ def test_backbone_and_three_steps_on_two_devices(file, architecture):
     trainable, statistics = partition.split(params, stage.trainable)
     state = devices.replicate(State(trainable, statistics, optimiser.init(trainable)))
     inputs = devices.deal(
-        Inputs(pictures, case["labels"], np.zeros((2, 2), np.uint32), np.zeros(2))
+        Inputs(pictures, case["labels"], case["labels"], np.zeros((2, 2), np.uint32), np.zeros(2))
     )
-    for expected, tolerance in zip(case["losses"], (1e-5, 1e-3, 1e-2), strict=True):
+    for expected, tolerance in zip(case["losses"], tolerances, strict=False):
         state, terms = step(state, {}, inputs)
         assert_within(terms["loss"][0], expected, tolerance)

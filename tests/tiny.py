@@ -27,6 +27,18 @@ def get_config(keys=""):
             "comp": {"session_steps": 5, "scale": 16.0, "sharpness": 64.0},
         }
     )
+    for name in ("fsc", "sdc"):
+        config[name].update(
+            dimensions=8, batch_size=8, images_per_class=4, margin=1.2, mining="hard"
+        )
+        config[name].update(
+            base_epochs=1, base_rate=1e-3, session_epochs=3, session_rate=1e-3, session_drift=True
+        )
+    config.fsc.also_a = 0, 1
+    for name in ("finetune", "joint", "icarl", "eeil", "lucir", "topic"):
+        config[name].update(session_epochs=2, session_batch_size=8)
+        if "memory" in config[name]:
+            config[name].memory = 16
     if not config.backbone.weights:
         config.view.size = 16
     return config

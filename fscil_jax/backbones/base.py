@@ -36,3 +36,8 @@ class Backbone(nn.Module, kw_only=True):
 
     def __call__(self, images: Images, train: bool) -> Features:
         raise NotImplementedError
+
+    @property
+    def last_block(self) -> tuple[str, ...]:
+        """The names of the layers that a method trains if it leaves the trunk alone."""
+        raise NotImplementedError

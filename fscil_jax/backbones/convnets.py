@@ -86,6 +86,10 @@ class ResNet(Backbone):
                 x = BasicBlock(layer, width, stride, name=f"stage{stage}_block{block}")(x)
         return Features.of_map(x)
 
+    @property
+    def last_block(self) -> tuple[str, ...]:
+        return (f"stage{len(self.widths)}_block{self.blocks}",)
+
 
 class WideBlock(nn.Module):
     layer: Callable[..., ConvNorm]
@@ -119,6 +123,10 @@ class ResNet12(Backbone):
                 x = _halve(x)
         return Features.of_map(x)
 
+    @property
+    def last_block(self) -> tuple[str, ...]:
+        return (f"block{len(self.widths)}",)
+
 
 class ConvNet5(Backbone):
     """Five plain layers that quarter the resolution: small enough for a laptop."""
@@ -130,6 +138,10 @@ class ConvNet5(Backbone):
         for index, (width, stride) in enumerate(((16, 1), (32, 2), (32, 1), (64, 2), (32, 1)), 1):
             x = nn.relu(layer(width, stride=stride, name=f"layer{index}")(x))
         return Features.of_map(x)
+
+    @property
+    def last_block(self) -> tuple[str, ...]:
+        return ("layer5",)
 
 
 def _halve(x: Maps) -> Array:

@@ -1,7 +1,7 @@
 """A convolution whose CPU version avoids XLA's two slow cases. The numbers are the same.
 
-XLA's CPU kernels leave half their vector lanes idle below 32 output channels, and compute a narrow
-kernel's gradient at a third of the speed of the convolution itself. Accelerators are left alone.
+XLA's CPU kernels leave half their vector lanes idle below 32 output channels, and compute a kernel's
+gradient at a half to a third of the convolution's own speed. Accelerators are left alone.
 """
 
 from collections.abc import Callable
@@ -18,13 +18,11 @@ Kernel = Float[Array, "size size inputs outputs"]
 _LAYOUT = ("NHWC", "HWIO", "NHWC")
 _FULL_LANES = 32
 _PIXELS_IN_CACHE = 1024
-_MAX_NARROW_INPUTS = 64  # Wider layers' gradients are large matrix products already.
 
 
 def convolve(x: Maps, kernel: Kernel, stride: int) -> Maps:
     """Pad by half the kernel on every side, as PyTorch does, and convolve."""
-    narrow = kernel.shape[2] <= _MAX_NARROW_INPUTS and len(kernel) <= 3
-    return (_narrow if narrow else _plain)(x, kernel, stride)
+    return (_small_kernel if len(kernel) <= 3 else _plain)(x, kernel, stride)
 
 
 def _plain(x: Maps, kernel: Kernel, stride: int) -> Maps:
@@ -44,7 +42,7 @@ def _two_pixels_at_once(x: Maps, kernel: Kernel, stride: int) -> Maps:
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(2,))
-def _narrow(x: Maps, kernel: Kernel, stride: int) -> Maps:
+def _small_kernel(x: Maps, kernel: Kernel, stride: int) -> Maps:
     return lax.platform_dependent(
         x,
         kernel,
@@ -54,7 +52,7 @@ def _narrow(x: Maps, kernel: Kernel, stride: int) -> Maps:
 
 
 def _forward(x: Maps, kernel: Kernel, stride: int) -> tuple[Maps, tuple[Maps, Kernel]]:
-    return _narrow(x, kernel, stride), (x, kernel)
+    return _small_kernel(x, kernel, stride), (x, kernel)
 
 
 def _backward(stride: int, inputs: tuple[Maps, Kernel], cotangent: Maps) -> tuple[Maps, Kernel]:
@@ -73,7 +71,7 @@ def _backward(stride: int, inputs: tuple[Maps, Kernel], cotangent: Maps) -> tupl
     return lax.platform_dependent(*inputs, cotangent, cpu=on_cpu, default=by_transposing)
 
 
-_narrow.defvjp(_forward, _backward)
+_small_kernel.defvjp(_forward, _backward)
 
 
 def _sum_in_cache(product: Callable[[Maps, Maps], Array], x: Maps, cotangent: Maps) -> Array:

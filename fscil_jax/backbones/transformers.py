@@ -95,6 +95,10 @@ class ViT(Backbone, kw_only=True):
         x = _layer_norm(self.epsilon, jnp.float32)(name="norm")(x)
         return Features(x[:, 1:], x[:, 0])
 
+    @property
+    def last_block(self) -> tuple[str, ...]:
+        return f"block{self.depth}", "norm"
+
 
 class Swin(Backbone, kw_only=True):
     """Attention within windows, which every second block shifts by half (Liu et al. 2021)."""
@@ -126,6 +130,10 @@ class Swin(Backbone, kw_only=True):
                     x.shape[-1] // 2, use_bias=False, dtype=self.dtype, name=f"stage{stage}_merge"
                 )(x)
         return Features.of_map(_layer_norm(self.epsilon, jnp.float32)(name="norm")(x))
+
+    @property
+    def last_block(self) -> tuple[str, ...]:
+        return f"stage{len(self.depths)}_block{self.depths[-1]}", "norm"
 
 
 def _layer_norm(epsilon: float, dtype: jnp.dtype) -> Callable[..., nn.LayerNorm]:

@@ -1,6 +1,6 @@
 """Defaults, presets and validation. A config file builds on these."""
 
-from fscil_jax.config.presets import Recipe, defaults, stepped
+from fscil_jax.config.presets import MANY_SHOTS, PRETRAINED_EMBEDDINGS, Recipe, defaults, stepped
 from fscil_jax.config.reading import read_config
 
-__all__ = ["Recipe", "defaults", "read_config", "stepped"]
+__all__ = ["MANY_SHOTS", "PRETRAINED_EMBEDDINGS", "Recipe", "defaults", "read_config", "stepped"]

@@ -8,6 +8,27 @@ from ml_collections import ConfigDict
 from fscil_jax.config.settings import default_fields
 from fscil_jax.errors import UserError, look_up, unknown
 
+_EMBEDDINGS = ("fsc", "sdc")
+_BASELINES = ("finetune", "joint", "icarl", "eeil", "lucir", "topic")
+
+# For an ImageNet ResNet-18, from SDC's release.
+PRETRAINED_EMBEDDINGS = {
+    name: {
+        "margin": 0.0,
+        "mining": "hard",
+        "base_epochs": 50,
+        "base_rate": 1e-5,
+        "session_epochs": 50,
+        "session_rate": 1e-5,
+    }
+    for name in _EMBEDDINGS
+}
+
+# With this many images, the whole backbone can learn.
+MANY_SHOTS: dict[str, Any] = {
+    name: {"session_layers": "all", "session_epochs": 50} for name in _BASELINES
+} | {"protocol": {"shot": "all"}, "fsc": {"incremental_pca": True}}
+
 
 def _pretrained(weights: str, *, normalisation: str = "imagenet", power: float) -> dict[str, Any]:
     return {
@@ -79,9 +100,11 @@ class Recipe:
     recipe: str = "release"
 
     @classmethod
-    def parse(cls, keys: str, *, backbone: str) -> "Recipe":
-        """Read `key=value,...`, with the given default backbone."""
-        known, chosen = [field.name for field in fields(cls)], cls(backbone=backbone)
+    def parse(
+        cls, keys: str, *, backbone: str, method: str = "comp", fsc_backbone: str | None = None
+    ) -> "Recipe":
+        """Read `key=value,...` over these defaults. FSC and its baselines may have their own."""
+        known, chosen = [field.name for field in fields(cls)], cls(backbone="", method=method)
         for pair in filter(None, keys.split(",")):
             key, _, value = (part.strip() for part in pair.partition("="))
             if key not in known:
@@ -89,6 +112,10 @@ class Recipe:
                     f"{unknown('recipe key', key, known)} Set fields with --config.FIELD=VALUE."
                 )
             chosen = replace(chosen, **{key: value})
+        usual = (
+            fsc_backbone if fsc_backbone and chosen.method in _EMBEDDINGS + _BASELINES else backbone
+        )
+        chosen = replace(chosen, backbone=chosen.backbone or usual)
         look_up("backbone", chosen.backbone, BACKBONES)
         look_up("recipe", chosen.recipe, {"release": None, "paper": None})
         return chosen
@@ -107,6 +134,8 @@ class Recipe:
         keys = {"method": self.method, "head": self.head, "backbone": {"name": self.backbone}}
         for layer in (*layers, BACKBONES[self.backbone] if row is None else row, keys):
             config.update(layer)
+        if self.method in _BASELINES and not config.train.epochs:
+            config.train.update(epochs=20, learning_rate=0.01)  # Their classifier needs training.
         if self.recipe == "paper":
             weights = ("composition_weight", "reuse_weight", "session_reuse_weight")
             config.comp.update(_PAPER | dict.fromkeys(weights, paper_weight))

@@ -73,12 +73,24 @@ class Settings(Common):
                 f"backbone.frozen would leave {common.backbone.name} random. Choose a pretrained "
                 "backbone, or set backbone.frozen=False."
             )
-        chosen = {"chosen_method": method, "chosen_head": look_up("head", head, heads)}
+        if not look_up("head", head, heads).stands_alone and head != common.method:
+            free = ", ".join(name for name, part in heads.items() if part.stands_alone)
+            raise UserError(
+                f"The head {head!r} needs what method={head} trains. "
+                f"These heads go with any method: {free}."
+            )
+        chosen = {"chosen_method": method, "chosen_head": heads[head]}
         return cls.model_validate(dict(common) | {"head": head} | chosen)
 
     @property
     def shot_seed(self) -> int:
         return self.seed if self.protocol.seed is None else self.protocol.seed
+
+    def batch_sizes(self, *, base_session: bool = True) -> dict[str, int]:
+        """By field, those that the devices must divide."""
+        own = {f"{self.method}.{k}": v for k, v in self.chosen_method if k.endswith("batch_size")}
+        trains = base_session and self.train.epochs
+        return ({"train.batch_size": self.train.batch_size} if trains else {}) | own
 
     def to_json(self) -> dict[str, Any]:
         parts = {self.method: self.chosen_method, str(self.head): self.chosen_head}
@@ -112,7 +124,9 @@ def _validated(kind: type[T], fields: Any, *section: str) -> T:
         return kind.model_validate(fields)
     except pydantic.ValidationError as error:
         problem = error.errors()[0]
-        name = ".".join(map(str, (*section, *problem["loc"])))
+        name = ".".join(map(str, (*section, *problem["loc"][: 2 - len(section)])))
         if problem["type"] == "extra_forbidden":
             raise unknown("config field", name, field_names()) from None
+        if not problem["loc"]:  # Its fields do not go together.
+            raise UserError(f"In {name}, {problem['ctx']['error']}.") from None
         raise UserError(f"{name} cannot be {problem['input']!r}. {problem['msg']}.") from None

@@ -1,6 +1,6 @@
 """Labelled images, whatever they are stored in."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Protocol
@@ -50,6 +50,28 @@ class Decoded:
         return images.as_png(self.open(row))
 
 
+@dataclass(frozen=True)
+class Joined:
+    """Several sets of examples, whose rows are numbered on from one to the next."""
+
+    parts: tuple["Examples", ...]
+
+    def divide(self, rows: Int[np.ndarray, " k"]) -> Iterator[tuple[np.ndarray, "Examples"]]:
+        """For each part that has some of `rows`: which of them, and those examples."""
+        first = 0
+        for part in self.parts:
+            if (inside := (rows >= first) & (rows < first + len(part))).any():
+                yield inside, part[rows[inside] - first]
+            first += len(part)
+
+    def open(self, row: int, *, thumbnail: bool = False) -> Image.Image:
+        ((_, found),) = self.divide(np.array([row]))
+        return found.source.open(found.rows[0], thumbnail=thumbnail)
+
+    def encoded(self, row: int) -> bytes:
+        return images.as_png(self.open(row))
+
+
 @dataclass(frozen=True, eq=False)
 class Examples:
     """Some rows of a source. `ids` name the images the same way wherever the data is kept."""
@@ -64,6 +86,11 @@ class Examples:
         cls, source: Source, labels: Sequence[int] | np.ndarray, ids: Sequence[str]
     ) -> "Examples":
         return cls(source, np.arange(len(ids)), np.asarray(labels, np.int32), np.array(ids, object))
+
+    @classmethod
+    def joined(cls, *parts: "Examples") -> "Examples":
+        labels = np.concatenate([part.labels for part in parts])
+        return cls.of(Joined(parts), labels, [name for part in parts for name in part.ids])
 
     def __len__(self) -> int:
         return len(self.rows)

@@ -6,7 +6,6 @@ import signal
 import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from functools import lru_cache
 from typing import NamedTuple, TypeVar
 
 import grain
@@ -15,7 +14,8 @@ from jaxtyping import Int, UInt8
 
 from fscil_jax import process
 from fscil_jax.console import progress
-from fscil_jax.data.dataset import Decoded, Examples
+from fscil_jax.data.dataset import Decoded, Examples, Joined
+from fscil_jax.data.order import Order
 from fscil_jax.data.rows import RowCache
 from fscil_jax.data.views import View
 from fscil_jax.seeds import generator
@@ -29,32 +29,6 @@ _WORTH_WORKERS = 5000  # Images. Workers take seconds to start.
 class Pictures(NamedTuple):
     pixels: UInt8[np.ndarray, "B H W 3"]
     jitter: Int[np.ndarray, "B 3"]
-
-
-@dataclass(frozen=True)
-class Order:
-    """Which examples make up each training step.
-
-    An epoch's remainder is dropped, and a set smaller than one batch is repeated to fill it.
-    """
-
-    examples: int
-    batch_size: int
-    seed: int
-
-    @property
-    def steps_per_epoch(self) -> int:
-        return max(1, self.examples // self.batch_size)
-
-    def __getitem__(self, step: int) -> Int[np.ndarray, " B"]:
-        epoch, start = divmod(step, self.steps_per_epoch)
-        positions = start * self.batch_size + np.arange(self.batch_size)
-        return _permutation(self.examples, self.seed, epoch)[positions % self.examples]
-
-
-@lru_cache(maxsize=2)
-def _permutation(count: int, seed: int, epoch: int) -> np.ndarray:
-    return generator(seed, "order", epoch).permutation(count)
 
 
 @dataclass(frozen=True)
@@ -106,8 +80,20 @@ class Loader:
             _check_images(examples)
         return examples
 
+    def keep(self, examples: Examples) -> UInt8[np.ndarray, "k side side 3"]:
+        """Pixels to store, no more of them than this view needs. `revive` undoes it."""
+        if self.view.augment != "crop_flip" or self.view.fit == "stretch":
+            return self._pixels(examples)
+        return np.stack([self.view.with_margin(examples.source.open(r)) for r in examples.rows])
+
+    def revive(self, pixels: UInt8[np.ndarray, "k side side 3"], labels: np.ndarray) -> Examples:
+        source = Decoded(pixels, pixels.shape[1], viewed=True)
+        return Examples.of(source, labels, ["(kept)"] * len(labels))
+
     def _is_decoded(self, examples: Examples) -> bool:
         source = examples.source
+        if isinstance(source, Joined):
+            return all(map(self._is_decoded, source.parts))
         if not isinstance(source, Decoded) or source.size != self.view.size:
             return False
         return self.view.augment != "crop_flip" and (source.viewed or self.view.fit == "stretch")
@@ -115,6 +101,11 @@ class Loader:
     def _pixels(self, batch: Examples) -> UInt8[np.ndarray, "B H W 3"]:
         if isinstance(batch.source, Decoded) and self._is_decoded(batch):
             return batch.source.pixels[batch.rows]
+        if isinstance(batch.source, Joined):  # Its parts may or may not be decoded.
+            pixels = np.empty((len(batch), self.view.size, self.view.size, 3), np.uint8)
+            for inside, part in batch.source.divide(batch.rows):
+                pixels[inside] = self._pixels(part)
+            return pixels
         views = (self.view.for_testing(batch.source.open(row)) for row in batch.rows)
         return np.stack([np.asarray(view) for view in views])
 
@@ -164,7 +155,7 @@ def prefetched(
         iterator.close()
 
 
-def _follow_parent() -> None:
+def _follow_parent(worker: int, workers: int) -> None:
     """A worker ends with its parent, and not on a signal to the job: the run must save first."""
 
     def exit_after_parent() -> None:

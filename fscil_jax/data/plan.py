@@ -18,12 +18,16 @@ class Plan:
     """`shots` are "listed" if they come from lists that are not the official ones."""
 
     lessons: list[Lesson]
-    shots: Literal["official", "listed", "seeded"]
+    shots: Literal["official", "listed", "seeded", "all"]
 
     def describe(self) -> str:
         base, *later = self.lessons
         text = f"{len(base.class_names)} base classes ({len(base.train):,} images)"
-        if later:
+        if later and self.shots == "all":
+            ways = ", ".join(str(len(lesson.class_names)) for lesson in later)
+            images = sum(len(lesson.train) for lesson in later)
+            text += f", then sessions of {ways} classes with all their {images:,} images"
+        elif later:
             way = len(later[0].class_names)
             shot = len(later[0].train) / way
             text += f", then {len(later)} x {way}-way {shot:g}-shot with {self.shots} shots"
@@ -33,6 +37,8 @@ class Plan:
 
 def make_plan(data: Data, rules: Protocol, shot_seed: int) -> Plan:
     dataset = open_dataset(data)
+    if rules.class_seed is not None:
+        dataset = protocol.shuffle_classes(dataset, rules.class_seed)
     names, seed = dataset.class_names, data.split_seed
     counts = protocol.class_counts(rules, len(names))
     if sum(counts) < len(names) and rules.sessions is None:
@@ -45,17 +51,25 @@ def make_plan(data: Data, rules: Protocol, shot_seed: int) -> Plan:
     if rules.validation:
         dataset, counts = protocol.for_validation(dataset, counts, data.test_fraction, seed)
     plan = _choose_shots(protocol.divide(dataset, counts), data, rules, shot_seed)
-    lessons = [
-        replace(
-            lesson, test=protocol.at_most(lesson.test, data.test_per_class, names, seed, "test")
+
+    def limited(index: int, lesson: Lesson) -> Lesson:
+        most = data.train_per_class if index == 0 or plan.shots == "all" else None
+        return replace(
+            lesson,
+            train=protocol.at_most(lesson.train, most, names, seed, "train"),
+            test=protocol.at_most(lesson.test, data.test_per_class, names, seed, "test"),
         )
-        for lesson in plan.lessons
-    ]
-    base_images = protocol.at_most(lessons[0].train, data.train_per_class, names, seed, "train")
-    return replace(plan, lessons=[replace(lessons[0], train=base_images), *lessons[1:]])
+
+    return replace(plan, lessons=[limited(*numbered) for numbered in enumerate(plan.lessons)])
 
 
 def _choose_shots(lessons: list[Lesson], data: Data, rules: Protocol, seed: int) -> Plan:
+    if rules.shot == "all":
+        if rules.shots == "official":
+            raise UserError(
+                "protocol.shot=all takes every image, so protocol.shots cannot be official."
+            )
+        return Plan(lessons, "all")
     insisted = rules.shots == "official" or (rules.shots == "auto" and data.shot_lists is not None)
     expected = rules.shots == "auto" and data.name in BENCHMARKS and len(lessons) > 1
     if not rules.validation and (insisted or expected):
@@ -79,6 +93,8 @@ def _from_lists(lessons: list[Lesson], data: Data, rules: Protocol) -> Plan:
     counts = tuple(len(lesson.class_names) for lesson in lessons)
     if benchmark is None:
         raise shot_lists.MismatchError(f"there are none for data.name = {data.name!r}")
+    if rules.class_seed is not None:
+        raise shot_lists.MismatchError("protocol.class_seed reorders the classes")
     if rules.seed is not None:
         raise shot_lists.MismatchError("protocol.seed asks for a draw")
     if data.shot_lists is None and (

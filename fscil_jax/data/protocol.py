@@ -21,8 +21,12 @@ class Protocol(Options):
 
     base_classes: Annotated[int, Field(ge=2)] | None = None
     way: PositiveInt | None = None
-    shot: PositiveInt | None = None
+    shot: PositiveInt | Literal["all"] | None = None
     sessions: NonNegativeInt | None = None
+    ways: tuple[
+        PositiveInt, ...
+    ] = ()  # Sessions of unequal sizes, instead of `way` and `sessions`.
+    class_seed: Seed | None = None  # Shuffles the classes. None keeps the data's order.
     seed: Seed | None = None
     shots: Literal["auto", "official", "seeded"] = "auto"
     validation: bool = False
@@ -42,6 +46,8 @@ def class_counts(protocol: Protocol, available: int) -> list[int]:
     base, way, sessions = protocol.base_classes, protocol.way, protocol.sessions
     if available < 2:
         raise UserError(f"The data has {available} class; classifying needs at least two.")
+    if protocol.ways:
+        return _unequal_counts(protocol, available)
     novel = available - base if base else available * 2 // 5 if available >= 5 else 0
     if way is None:
         way = max(
@@ -57,6 +63,35 @@ def class_counts(protocol: Protocol, available: int) -> list[int]:
             "protocol.way."
         )
     return [base] + [way] * sessions
+
+
+def _unequal_counts(protocol: Protocol, available: int) -> list[int]:
+    if protocol.way is not None:
+        raise UserError(
+            "protocol.way and protocol.ways are both set. Set one of them to None or ()."
+        )
+    if (protocol.sessions or 0) > len(protocol.ways):
+        raise UserError(
+            f"protocol.sessions is {protocol.sessions}, but protocol.ways has {len(protocol.ways)}."
+        )
+    counts = [protocol.base_classes or max(2, available - sum(protocol.ways))]
+    counts += protocol.ways[: protocol.sessions]
+    if sum(counts) > available:
+        raise UserError(
+            f"The protocol needs {sum(counts)} classes, but the data has {available}. "
+            "Lower protocol.base_classes or protocol.ways."
+        )
+    return counts
+
+
+def shuffle_classes(dataset: Dataset, seed: int) -> Dataset:
+    order = generator(seed, "classes").permutation(len(dataset.class_names))
+
+    def relabelled(examples: Examples) -> Examples:
+        return replace(examples, labels=np.argsort(order).astype(np.int32)[examples.labels])
+
+    test = None if dataset.test is None else relabelled(dataset.test)
+    return Dataset(tuple(dataset.class_names[c] for c in order), relabelled(dataset.train), test)
 
 
 def hold_out(

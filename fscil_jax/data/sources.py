@@ -18,7 +18,9 @@ from fscil_jax.options import Fraction, Options, Seed
 class Data(Options):
     """`name` says which data it is, and `path` where, in any of the layouts."""
 
-    name: Literal["folder", "digits", "cifar100", "cub200", "mini_imagenet"] = "folder"
+    name: Literal["folder", "digits", "cifar100", "cub200", "mini_imagenet", "imagenet_subset"] = (
+        "folder"
+    )
     path: str | None = None
     shot_lists: str | None = None
     split_seed: Seed = 0
@@ -34,7 +36,9 @@ class Data(Options):
 
     @property
     def location(self) -> epath.Path:
-        usual = BENCHMARKS[self.name].folder if self.name in BENCHMARKS else "images"
+        usual = "images" if self.name == "folder" else self.name
+        if self.name in BENCHMARKS:
+            usual = BENCHMARKS[self.name].folder
         if not self.path:
             return paths.locate(os.environ.get("FSCIL_DATA") or "data") / usual
         given = paths.locate(self.path)

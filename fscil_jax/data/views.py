@@ -37,12 +37,16 @@ class View(Options):
     def for_testing(self, image: Image.Image) -> Image.Image:
         if self.fit == "stretch":
             return _resize(image, self.size, self.size)
+        return _centre(self._enlarge(image), self.size)
+
+    def with_margin(self, image: Image.Image) -> Image.Image:
+        """The test view and what was cropped from around it, so that it can be viewed again."""
+        return _centre(self._enlarge(image), self.enlarged)
+
+    def _enlarge(self, image: Image.Image) -> Image.Image:
         if self.fit == "stretch_crop":
-            image = _resize(image, self.enlarged, self.enlarged)
-        else:
-            image = _resize_short_side(image, self.enlarged)
-        left, top = (round((side - self.size) / 2) for side in image.size)
-        return image.crop((left, top, left + self.size, top + self.size))
+            return _resize(image, self.enlarged, self.enlarged)
+        return _resize_short_side(image, self.enlarged)
 
     def for_training(self, image: Image.Image, rng: np.random.Generator) -> Image.Image:
         if self.augment != "crop_flip":
@@ -71,6 +75,11 @@ def random_box(width: int, height: int, rng: np.random.Generator) -> tuple[int, 
     w, h = min(width, round(height * 4 / 3)), min(height, round(width * 4 / 3))
     left, top = (width - w) // 2, (height - h) // 2
     return left, top, left + w, top + h
+
+
+def _centre(image: Image.Image, size: int) -> Image.Image:
+    left, top = (round((side - size) / 2) for side in image.size)
+    return image.crop((left, top, left + size, top + size))
 
 
 def _resize(image: Image.Image, width: int, height: int) -> Image.Image:

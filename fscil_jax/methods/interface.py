@@ -15,6 +15,7 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from fscil_jax.backbones import Backbone, Features
 from fscil_jax.data.dataset import Examples
+from fscil_jax.data.pipeline import Loader
 from fscil_jax.methods.optimisers import Training
 from fscil_jax.options import Options
 from fscil_jax.scores.reuse import Share, unshared
@@ -23,15 +24,26 @@ Tree = dict[str, Any]
 Scalars = dict[str, Float[Array, ""]]
 FeatureStream = Iterator[tuple[Features, Int[np.ndarray, " B"]]]
 
+_OUTSIDE_A_STEP: Any = None
+
 
 class Batch(NamedTuple):
-    """One device's part of a training step. `images` is None if the backbone does not train."""
+    """One device's part of a training step. `images` is None if the backbone does not train.
+
+    Attributes:
+        positions: of these images among the stage's examples.
+        gather: from this device's rows to every device's, for a loss that relates images.
+        features_under: the same images' features with some of the backbone's layers replaced.
+    """
 
     features: Features
     labels: Int[Array, " B"]
     images: Float[Array, "B H W 3"] | None = None
     key: PRNGKeyArray | None = None
     share: Share = unshared
+    positions: Int[Array, " B"] = _OUTSIDE_A_STEP
+    gather: Callable[[Array], Array] = lambda rows: rows
+    features_under: Callable[[Tree], Features] = _OUTSIDE_A_STEP
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,6 +54,7 @@ class Stage:
         loss: `(params, batch)` to the loss and any terms worth plotting.
         trainable: paths such as `"backbone"` or `"method/scale"`. The rest is not differentiated.
         update_statistics: whether batch norm uses and remembers each batch's statistics.
+        images_per_class: if set, a batch has so many images of each of some classes.
     """
 
     loss: Callable[[Tree, Batch], tuple[Float[Array, ""], Scalars]]
@@ -49,10 +62,13 @@ class Stage:
     examples: Examples
     training: Training
     update_statistics: bool = True
+    images_per_class: int | None = None
 
 
 class Extract(Protocol):
-    def __call__(self, params: Tree, *, augment: bool = False) -> FeatureStream: ...
+    def __call__(
+        self, params: Tree, examples: Examples | None = None, *, augment: bool = False
+    ) -> FeatureStream: ...
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -62,13 +78,21 @@ class Session:
     Attributes:
         class_counts: how many classes each session has brought, this one last.
         examples: the session's training images, sorted by label.
-        features: the examples' features under given parameters, batch by batch.
+        earlier: each earlier session's, and only for a method that `needs_old_data`.
+        features: those of the session's examples, or of others, under given parameters.
+        squared_gradients: their mean over at most so many of a stage's batches, in its epoch.
+        layers: the backbone's layers that may train: none if it is frozen.
+        loader: turns examples into pixels to keep, and back.
     """
 
     class_counts: tuple[int, ...]
     examples: Examples
+    earlier: tuple[Examples, ...]
     features: Extract
+    squared_gradients: Callable[[Tree, Stage, int], Tree]
     backbone: Backbone
+    layers: tuple[str, ...]
+    loader: Loader
     feature_shape: tuple[int, int]
     training: Training
     key: PRNGKeyArray
@@ -85,11 +109,22 @@ class Session:
     def new_classes(self) -> int:
         return self.class_counts[-1]
 
+    def pooled(self, params: Tree, examples: Examples | None = None) -> Float[np.ndarray, "k d"]:
+        return np.concatenate([batch.pooled for batch, _ in self.features(params, examples)])
+
 
 class Method(Options):
     """Trains the backbone. Each session runs `begin`, the `stages`, then `finish`."""
 
     default_head: ClassVar[str]
+    needs_old_data: ClassVar[bool] = False
+
+    def stages_done_by(self, other: "Method") -> int:
+        """How many of its base session's stages a run of `other` spares it, under `init_from`.
+
+        `begin` then finds that run's `method` branch, and the remaining stages follow.
+        """
+        return 0
 
     def begin(self, params: Tree, session: Session) -> Tree:
         """The `method` branch to start the session from."""
@@ -106,6 +141,8 @@ class Method(Options):
 class Head(Options):
     """Enrols classes and scores images, on a backbone that it does not change."""
 
+    stands_alone: ClassVar[bool] = True  # If not, it works only with the method of its own name.
+
     @property
     @abstractmethod
     def headline(self) -> str:
@@ -114,6 +151,10 @@ class Head(Options):
     @abstractmethod
     def enrol(self, params: Tree, session: Session) -> Tree:
         """The `head` branch with the session's classes added."""
+
+    def other_backbones(self, params: Tree) -> dict[str, Tree]:
+        """More weights for the backbone. `scores` gets each one's features under its name."""
+        return {}
 
     @abstractmethod
     def scores(self, head: Tree, features: Features) -> dict[str, Float[Array, "B C"]]:

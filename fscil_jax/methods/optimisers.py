@@ -15,6 +15,7 @@ class Training(Options):
 
     epochs: NonNegativeInt = 20
     batch_size: PositiveInt = 128
+    algorithm: Literal["sgd", "adam"] = "sgd"
     learning_rate: PositiveFloat = 0.1
     schedule: Literal["cosine", "milestones"] = "cosine"
     milestones: tuple[Fraction, ...] = ()
@@ -44,11 +45,28 @@ class Training(Options):
         return at
 
     def optimiser(self, steps_per_epoch: int) -> optax.GradientTransformation:
-        """Nesterov SGD, with weight decay added to the gradient of every parameter."""
+        """Nesterov SGD or Adam, with weight decay added to the gradient of every parameter."""
+        rate = self.rate(steps_per_epoch)
         return optax.chain(
             optax.add_decayed_weights(self.weight_decay),
-            optax.sgd(self.rate(steps_per_epoch), self.momentum, nesterov=True),
+            optax.adam(rate, self.momentum)
+            if self.algorithm == "adam"
+            else optax.sgd(rate, self.momentum, nesterov=True),
         )
+
+    def steady(self, **fields: Any) -> "Training":
+        """For a short later stage: a constant rate, and of these settings only the precision."""
+        return Training(schedule="milestones", precision=self.precision, **fields)
+
+
+def summing_squares() -> optax.GradientTransformation:
+    """Moves nothing. Its state is the sum of the squared gradients that it was given."""
+
+    def update(gradients: Any, total: Any, params: Any = None) -> tuple[Any, Any]:
+        squares = jax.tree.map(jnp.square, gradients)
+        return optax.tree.zeros_like(gradients), optax.tree.add(total, squares)
+
+    return optax.GradientTransformation(optax.tree.zeros_like, update)
 
 
 def dampened_sgd(learning_rate: float, momentum: float = 0.9) -> optax.GradientTransformation:

@@ -67,12 +67,13 @@ def local_count() -> int:
     return jax.local_device_count()
 
 
-def check_batch_size(batch_size: int) -> None:
-    if batch_size % (count := jax.device_count()):
-        raise UserError(
-            f"train.batch_size = {batch_size} does not divide among {count} devices. "
-            f"Choose a multiple, such as {-(-batch_size // count) * count}."
-        )
+def check_batch_sizes(by_field: dict[str, int]) -> None:
+    for field, size in by_field.items():
+        if size % (count := jax.device_count()):
+            raise UserError(
+                f"{field} = {size} does not divide among {count} devices. "
+                f"Choose a multiple, such as {-(-size // count) * count}."
+            )
 
 
 def host_share(count: int) -> slice:
@@ -105,6 +106,11 @@ def first_copy(tree: T) -> T:
 
 def mean(tree: T) -> T:
     return jax.lax.pmean(tree, AXIS)
+
+
+def gather(rows: Array) -> Array:
+    """Inside a step, every device's rows."""
+    return jax.lax.all_gather(rows, AXIS, tiled=True)
 
 
 def share(function: RowFunction, rows: Array) -> Array:

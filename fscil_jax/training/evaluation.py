@@ -1,14 +1,16 @@
 """Testing on every test image of every class so far."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from fscil_jax import metrics
+from fscil_jax.backbones import Features
 from fscil_jax.data.protocol import Lesson
 from fscil_jax.methods.interface import Tree
 from fscil_jax.training import devices
+from fscil_jax.training.features import Extractor
 from fscil_jax.training.model import Model
 
 
@@ -24,13 +26,13 @@ class Examiner:
     def __call__(self, params: Tree, session: int) -> metrics.Figures:
         """The entry of `results.json` for `session`."""
         model, counts, tests = self._model, self._counts[: session + 1], self._tests[: session + 1]
-        batches = (
-            batch
-            for test in tests
-            for batch in model.extractor.table(params, test).batches(model.scoring_batch)
-        )
+
+        def read(extractor: Extractor, weights: Tree) -> Iterator[Features]:
+            for test in tests:
+                yield from extractor.table(weights, test).batches(model.scoring_batch)
+
         choices = defaultdict(list)
-        for scores in model.scores(params, batches):
+        for scores in model.scores(params, read):
             for name, values in scores.items():
                 choices[name].append(metrics.choose(values, counts[0]))
         labels = devices.from_all_hosts(np.concatenate([test.labels for test in tests]))

@@ -1,6 +1,8 @@
 """Passing images through the backbone, and not doing so twice."""
 
+import copy
 from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import jax
@@ -50,6 +52,12 @@ class Extractor:
         self._placed: Tree = {}
         self._tables: dict[Examples, FeatureTable] = {}
 
+    def sibling(self) -> "Extractor":
+        """One for other weights: it shares the compiled backbone, and keeps its own features."""
+        other = copy.copy(self)
+        other._source, other._tables = [], {}
+        return other
+
     def stream(
         self, params: Tree, examples: Examples, augment_seed: int | None = None
     ) -> Iterator[Features]:
@@ -71,8 +79,14 @@ class Extractor:
             )
         return self._tables[examples]
 
-    def forget(self, examples: Examples) -> None:
-        self._tables.pop(examples, None)
+    @contextmanager
+    def borrowed(self) -> Iterator[None]:
+        """Forget, on leaving, the features that were first extracted inside."""
+        before = set(self._tables)
+        try:
+            yield
+        finally:
+            self._tables = {key: table for key, table in self._tables.items() if key in before}
 
     def _adopt(self, params: Tree) -> Tree:
         variables = backbone_variables(params)

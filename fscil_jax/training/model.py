@@ -1,6 +1,7 @@
 """A backbone, a method and a head, put together: learn a session, score images."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
 
@@ -36,7 +37,10 @@ class Model:
         self.cache = RowCache(settings.data.cache_mb * 2**20)
         self.extractor = Extractor(self.backbone, self.loader, self.cache)
         self.scoring_batch = _SCORED_PER_DEVICE * devices.local_count()
-        self._score = devices.spread(self.head.scores, _SCORED_PER_DEVICE)
+        self._siblings: dict[str, Extractor] = defaultdict(self.extractor.sibling)
+        self._score = devices.spread(
+            lambda head, seen: self.head.scores(head, seen[0], **seen[1]), _SCORED_PER_DEVICE
+        )
 
     @cached_property
     def _shapes(self) -> tuple[Features, Tree]:
@@ -62,49 +66,68 @@ class Model:
         }
         return partition.complete(jax.device_get(branches))
 
-    def session(self, class_counts: Sequence[int], examples: Examples) -> Session:
-        index = len(class_counts) - 1
+    def session(
+        self, class_counts: Sequence[int], own: Examples, earlier: Sequence[Examples] = ()
+    ) -> Session:
+        index, frozen = len(class_counts) - 1, self.settings.backbone.frozen
 
-        def features(params: Tree, *, augment: bool = False) -> FeatureStream:
-            batches: Iterable[Features]
-            if not self.settings.backbone.frozen:
-                batches = self.extractor.stream(
-                    params, examples, self._seed("shots", index) if augment else None
-                )
-            elif self.settings.train.epochs or self.method is not self.head:
+        def features(
+            params: Tree, examples: Examples | None = None, *, augment: bool = False
+        ) -> FeatureStream:
+            examples = own if examples is None else examples
+            # Otherwise they will change, or nothing will ask for them again.
+            if frozen and (
+                index
+                or self.settings.train.epochs
+                or self.method is not self.head
+                or not self.head.stands_alone
+            ):
                 batches = self.extractor.table(params, examples).batches(self.scoring_batch)
-            else:  # Nothing will ask for them again.
-                batches = self.extractor.stream(params, examples)
+            else:
+                seed = self._seed("shots", index) if augment and not frozen else None
+                batches = self.extractor.stream(params, examples, seed)
             start = 0
             for batch in batches:
                 yield batch, examples.labels[start : start + len(batch.pooled)]
                 start += len(batch.pooled)
 
+        def squared_gradients(params: Tree, stage: Stage, max_batches: int) -> Tree:
+            trainer = self.trainer(params, stage, index, 0, Observer())
+            return trainer.squared_gradients(params, max_batches)
+
         return Session(
             class_counts=tuple(class_counts),
-            examples=examples,
+            examples=own,
+            earlier=tuple(earlier) if self.method.needs_old_data else (),
             features=features,
+            squared_gradients=squared_gradients,
             backbone=self.backbone,
+            layers=() if frozen else tuple(self._shapes[1]["params"]),
+            loader=self.loader,
             feature_shape=self.feature_shape,
             training=self.settings.train,
             key=self._key("session", index),
         )
 
-    def learn(self, params: Tree, session: Session, observer: Observer | None = None) -> Tree:
+    def learn(
+        self, params: Tree, session: Session, observer: Observer | None = None, stages_done: int = 0
+    ) -> Tree:
         """The parameters after `session`: the method trains, then the head enrols."""
-        observer = observer or Observer()
+        with self.extractor.borrowed():
+            params = self._train(params, session, observer or Observer(), stages_done)
+            return self.conclude(params, session)
+
+    def _train(self, params: Tree, session: Session, observer: Observer, stages_done: int) -> Tree:
         params = params | {"method": jax.device_get(self.method.begin(params, session))}
         stages = self.method.stages(params, session)
         if resumed := observer.resume() if stages else None:
             params = partition.complete(resumed.params)
         for number, stage in enumerate(stages):
-            if stage.training.epochs and (resumed is None or number >= resumed.stage):
+            if stage.training.epochs and number >= (resumed.stage if resumed else stages_done):
                 trainer = self.trainer(params, stage, session.index, number, observer)
                 params = trainer.run(
                     params, resumed if resumed and resumed.stage == number else None
                 )
-        params = self.conclude(params, session)
-        self.extractor.forget(session.examples)
         return params
 
     def conclude(self, params: Tree, session: Session) -> Tree:
@@ -145,11 +168,18 @@ class Model:
         )
 
     def scores(
-        self, params: Tree, batches: Iterable[Features]
+        self, params: Tree, read: Callable[[Extractor, Tree], Iterable[Features]]
     ) -> Iterator[dict[str, Float[np.ndarray, "B C"]]]:
-        """The head's scores, for batches of at most `scoring_batch` images."""
-        head = devices.place(params["head"])
-        return (self._score(head, batch) for batch in batches)
+        """The head's scores, for what `read` gives: batches of at most `scoring_batch` images."""
+        head, others = devices.place(params["head"]), self.head.other_backbones(params)
+        streams = {
+            name: iter(read(self._siblings[name], params | {"backbone": weights}))
+            for name, weights in others.items()
+            if not self.settings.backbone.frozen  # Then they are all the same network.
+        }
+        for batch in read(self.extractor, params):
+            more = {name: next(streams[name]) if streams else batch for name in others}
+            yield self._score(head, (batch, more))
 
     def _seed(self, purpose: str, *position: int) -> int:
         return int(generator(self.settings.seed, purpose, *position).integers(2**31))

@@ -1,7 +1,7 @@
 """One step of gradient descent, as each device runs it."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import optax
@@ -10,7 +10,7 @@ from jaxtyping import Array, Float, Int, UInt32
 from fscil_jax.backbones import Backbone, Features
 from fscil_jax.data.pipeline import Pictures
 from fscil_jax.data.views import View
-from fscil_jax.methods.interface import Batch, Scalars, Stage
+from fscil_jax.methods.interface import Batch, Scalars, Stage, Tree
 from fscil_jax.training import devices, partition, pixels
 from fscil_jax.training.partition import Leaves
 
@@ -32,6 +32,7 @@ class Inputs(NamedTuple):
 
     seen: Pictures | Features
     labels: Int[Array, " B"]
+    positions: Int[Array, " B"]
     key: UInt32[Array, "1 2"]
     stop: Float[Array, " 1"]
 
@@ -63,10 +64,26 @@ def make_step(
             )
             if statistics:
                 statistics, _ = partition.split(dict(updated), ["batch_stats"])
-        key = jax.random.wrap_key_data(inputs.key[0])
-        value, terms = stage.loss(
-            params, Batch(features, inputs.labels, images, key, devices.share)
+
+        def features_under(layers: Tree) -> Any:
+            if images is None:
+                return features
+            # XLA finds the layers that both networks share, and computes them once.
+            other = params | {"backbone": params["backbone"] | layers}
+            seen = backbone.apply(partition.backbone_variables(other), images, train=False)
+            return jax.lax.stop_gradient(seen)
+
+        batch = Batch(
+            features=features,
+            labels=inputs.labels,
+            images=images,
+            key=jax.random.wrap_key_data(inputs.key[0]),
+            share=devices.share,
+            positions=inputs.positions,
+            gather=devices.gather,
+            features_under=features_under,
         )
+        value, terms = stage.loss(params, batch)
         return value, (terms | {"loss": value}, statistics)
 
     def step(state: State, frozen: Leaves, inputs: Inputs) -> tuple[State, Scalars]:

@@ -9,12 +9,15 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+import optax
 
 from fscil_jax.backbones import Backbone
 from fscil_jax.console import progress
-from fscil_jax.data.pipeline import Loader, Order, prefetched
+from fscil_jax.data.order import BalancedOrder, Order
+from fscil_jax.data.pipeline import Loader, prefetched
 from fscil_jax.errors import UserError
 from fscil_jax.methods.interface import Stage, Tree
+from fscil_jax.methods.optimisers import summing_squares
 from fscil_jax.seeds import generator
 from fscil_jax.training import devices, partition, signals
 from fscil_jax.training.features import FeatureTable
@@ -63,11 +66,17 @@ class Trainer:
 
     @property
     def order(self) -> Order:
-        return Order(len(self.stage.examples), self.stage.training.batch_size, self.seed)
+        examples, per_class = self.stage.examples, self.stage.images_per_class
+        common = len(examples), self.stage.training.batch_size, self.seed
+        if per_class is None:
+            return Order(*common)
+        return BalancedOrder(*common, tuple(examples.positions_by_class().values()), per_class)
 
-    def start(self, params: Tree) -> tuple[Any, State, partition.Leaves]:
+    def start(
+        self, params: Tree, optimiser: optax.GradientTransformation | None = None
+    ) -> tuple[Any, State, partition.Leaves]:
         """The mapped step, its first state and the frozen leaves, the last two on the host."""
-        optimiser = self.stage.training.optimiser(self.order.steps_per_epoch)
+        optimiser = optimiser or self.stage.training.optimiser(self.order.steps_per_epoch)
         trainable, _ = partition.split(params, self.stage.trainable)
         moving = ["batch_stats"] if self.cached is None and self.stage.update_statistics else []
         statistics, _ = partition.split(params, moving)
@@ -89,7 +98,18 @@ class Trainer:
             for step, (seen, labels) in zip(steps, batches, strict=True):
                 key = generator(self.seed, "loss", step).integers(2**32, size=2, dtype=np.uint32)
                 stopping = np.full(count, stop.made, np.float32)
-                yield devices.deal(Inputs(seen, labels, np.tile(key, (count, 1)), stopping))  # type: ignore[arg-type]
+                parts: Any = seen, labels, order[step][share], np.tile(key, (count, 1)), stopping
+                yield devices.deal(Inputs(*parts))
+
+    def squared_gradients(self, params: Tree, max_batches: int) -> Tree:
+        """Their mean over the first batches of an epoch, all at these same parameters."""
+        steps = range(min(max_batches, self.order.steps_per_epoch))
+        step, *trees = self.start(params, summing_squares())
+        state, frozen = devices.replicate(trees)
+        for inputs in self.inputs(steps, signals.Request()):
+            state, _ = jax.block_until_ready(step(state, frozen, inputs))
+        total: Any = devices.first_copy(state.optimiser)
+        return partition.merge({path: leaf / len(steps) for path, leaf in total.items()})
 
     def run(self, params: Tree, resumed: Snapshot | None = None) -> Tree:
         step, state, frozen = self.start(params)
@@ -187,5 +207,6 @@ class _SaveClock:
 def _diverged(step: int) -> UserError:
     return UserError(
         f"Training diverged: the loss or the weights were not finite at step {step}. "
-        "Lower train.learning_rate or raise train.warmup_steps, and use a new --workdir."
+        "Lower train.learning_rate or raise train.warmup_steps (after the base session, lower the "
+        "method's session_rate), and use a new --workdir."
     )

@@ -3,7 +3,8 @@ import pytest
 
 from fscil_jax import UserError
 from fscil_jax.data import digits
-from fscil_jax.data.pipeline import Loader, Order
+from fscil_jax.data.order import Order
+from fscil_jax.data.pipeline import Loader
 from fscil_jax.data.plan import make_plan
 from fscil_jax.data.protocol import Protocol, class_counts, fingerprint
 from fscil_jax.data.rows import RowCache
