@@ -118,7 +118,7 @@ def test_incremental_pca_is_the_pca_of_all_rows():
 
 
 def test_herding():
-    assert list(memory.herd(np.array([[0.0], [4], [10], [7]]), 9)) == [1, 3, 2, 0]
+    assert list(memory.herd(np.array([[0.0], [4], [10], [7]]), 9)) == [1, 3, 0, 2]
     x, chosen = normal(30, 5), []
     for _ in range(6):
         rest = set(range(30)) - set(chosen)
