@@ -84,7 +84,8 @@ class Loader:
         """Pixels to store, no more of them than this view needs. `revive` undoes it."""
         if self.view.augment != "crop_flip" or self.view.fit == "stretch":
             return self._pixels(examples)
-        return np.stack([self.view.with_margin(examples.source.open(r)) for r in examples.rows])
+        views = (self.view.with_margin(examples.source.open(row)) for row in examples.rows)
+        return np.stack([np.asarray(view) for view in views])
 
     def revive(self, pixels: UInt8[np.ndarray, "k side side 3"], labels: np.ndarray) -> Examples:
         source = Decoded(pixels, pixels.shape[1], viewed=True)

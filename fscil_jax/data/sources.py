@@ -36,7 +36,7 @@ class Data(Options):
 
     @property
     def location(self) -> epath.Path:
-        usual = "images" if self.name == "folder" else self.name
+        usual: str = "images" if self.name == "folder" else self.name
         if self.name in BENCHMARKS:
             usual = BENCHMARKS[self.name].folder
         if not self.path:

@@ -2,7 +2,7 @@
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array, ArrayLike, Float
 
 
 def centre(x: Float[Array, "... d"]) -> Float[Array, "... d"]:
@@ -29,6 +29,6 @@ def inverse_norm(squared_norm: Float[Array, "..."]) -> Float[Array, "..."]:
     return jnp.where(vanishing, 0, 1 / jnp.sqrt(jnp.where(vanishing, 1, squared_norm)))
 
 
-def normalise(x: Float[Array, "... d"]) -> Float[Array, "... d"]:
+def normalise(x: Float[ArrayLike, "... d"]) -> Float[Array, "... d"]:
     """Scale rows to unit length. A zero row stays zero."""
-    return x * inverse_norm(jnp.square(x).sum(axis=-1, keepdims=True))
+    return inverse_norm(jnp.square(x).sum(axis=-1, keepdims=True)) * x

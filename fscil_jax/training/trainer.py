@@ -104,8 +104,8 @@ class Trainer:
     def squared_gradients(self, params: Tree, max_batches: int) -> Tree:
         """Their mean over the first batches of an epoch, all at these same parameters."""
         steps = range(min(max_batches, self.order.steps_per_epoch))
-        step, *trees = self.start(params, summing_squares())
-        state, frozen = devices.replicate(trees)
+        step, state, frozen = self.start(params, summing_squares())
+        state, frozen = devices.replicate((state, frozen))
         for inputs in self.inputs(steps, signals.Request()):
             state, _ = jax.block_until_ready(step(state, frozen, inputs))
         total: Any = devices.first_copy(state.optimiser)

@@ -245,7 +245,9 @@ def test_lucir_freezes_old_rows_and_topic_grows_a_node_a_class(folder_of):
 @pytest.mark.parametrize("augment", ["shift", "crop_flip"])
 def test_a_kept_image_is_seen_as_its_original_was(fit, augment):
     loader = Loader(View(size=28, fit=fit, augment=augment))
-    originals = Examples.of(Listed([picture(1, 0, 64)[:, :32], picture(2, 0, 50)]), [0, 1], ["a", "b"])
+    originals = Examples.of(
+        Listed([picture(1, 0, 64)[:, :32], picture(2, 0, 50)]), [0, 1], ["a", "b"]
+    )
     both = Examples.joined(loader.revive(loader.keep(originals), originals.labels), originals)
     ((pixels, _),) = loader.single_pass(both[np.array([3, 0, 1, 2])], 4)
     assert_identical(pixels[[1, 2]], pixels[[3, 0]])
