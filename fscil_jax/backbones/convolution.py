@@ -1,7 +1,7 @@
 """A convolution whose CPU version avoids XLA's two slow cases. The numbers are the same.
 
-XLA's CPU kernels leave half their vector lanes idle below 32 output channels, and compute a kernel's
-gradient at a half to a third of the convolution's own speed. Accelerators are left alone.
+XLA's CPU kernels leave half their vector lanes idle below 32 output channels, and compute a
+kernel's gradient at a half to a third of the convolution's own speed. Accelerators are left alone.
 """
 
 from collections.abc import Callable
