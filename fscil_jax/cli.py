@@ -14,10 +14,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser = _parser()
     options = vars(parser.parse_args(arguments))
     command = options.pop("command")
-    if command == "run":
+    trains = command in ("run", "sweep")
+    if trains:
         options["overrides"] = overrides
     elif overrides:
-        parser.error(f"--config.{next(iter(overrides))} is for `fscil run` only")
+        parser.error(f"--config.{next(iter(overrides))} is for `fscil run` and `fscil sweep`")
     process.tune()
     if isinstance(sys.stdout, io.TextIOWrapper):  # A class's name may be in any script.
         sys.stdout.reconfigure(errors="backslashreplace")
@@ -27,7 +28,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         with commands.stoppable():
             getattr(commands, command)(**options)
     except KeyboardInterrupt as stop:
-        print("\nStopped." + " Repeat the command to resume." * (command == "run"), file=sys.stderr)
+        print("\nStopped." + " Repeat the command to resume." * trains, file=sys.stderr)
         return 128 + getattr(stop, "number", 2)
     except BrokenPipeError:  # The reader, such as `head`, has seen enough.
         return 0
@@ -58,6 +59,26 @@ def _positive(text: str) -> int:
     return int(text)
 
 
+def _shard(text: str) -> tuple[int, int]:
+    index, _, count = text.partition("/")
+    if not (index.isdecimal() and count.isdecimal() and int(index) < int(count)):
+        raise argparse.ArgumentTypeError(f"{text!r} is not like 0/4, with parts counted from 0")
+    return int(index), int(count)
+
+
+def _add_config(command: argparse.ArgumentParser) -> None:
+    command.add_argument(
+        "--config",
+        required=True,
+        metavar="NAME[:key=value,...]",
+        help="demo, folder, mini, cifar, cifar_cpu, cub or a file; "
+        "the keys are method, head, backbone and recipe",
+    )
+    command.add_argument(
+        "--workdir", metavar="DIR", help="its folder, local or gs:// (default: under runs/)"
+    )
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="fscil", description="Few-shot class-incremental learning in JAX."
@@ -74,16 +95,7 @@ def _parser() -> argparse.ArgumentParser:
         "Train and test every session, or resume doing so.",
         "Set any field with --config.FIELD=VALUE, such as --config.train.epochs=5.",
     )
-    run.add_argument(
-        "--config",
-        required=True,
-        metavar="NAME[:key=value,...]",
-        help="demo, folder, mini, cifar, cifar_cpu, cub or a file; "
-        "the keys are method, head, backbone and recipe",
-    )
-    run.add_argument(
-        "--workdir", metavar="DIR", help="the run folder, local or gs:// (default: under runs/)"
-    )
+    _add_config(run)
     hosts = run.add_argument_group("several hosts", "Run the same command on each.")
     hosts.add_argument(
         "--multihost",
@@ -132,13 +144,59 @@ def _parser() -> argparse.ArgumentParser:
         help="class folders, one class's folder, or a CSV of paths and labels",
     )
     add.add_argument("--out", required=True, metavar="NEW", help="a new folder")
-    for loads_a_run in (predict, add):
+
+    explain = command("explain", "Take an image's score apart by patch and by primitive.")
+    explain.add_argument("folder", metavar="RUN")
+    explain.add_argument("image", metavar="IMAGE")
+    explain.add_argument(
+        "--class", dest="class_name", metavar="NAME", help="default: the predicted class"
+    )
+    explain.add_argument(
+        "--top", type=_positive, default=5, metavar="K", help="primitives to list (default: 5)"
+    )
+    explain.add_argument("--out", metavar="FILE", help="draw the heat map in a new PNG or PDF file")
+    explain.add_argument("--json", dest="as_json", action="store_true", help="print it all as JSON")
+
+    report = command("report", "Write one self-contained HTML page about some runs.")
+    report.add_argument("folders", metavar="RUN", nargs="+")
+    report.add_argument("--out", metavar="FILE", help="default: report.html in the first run")
+    report.add_argument("--data", metavar="PATH", help="where the data is now, if it has moved")
+    report.add_argument(
+        "--export", metavar="DIR", help="also write figures as PDF and PNG, tables as CSV and LaTeX"
+    )
+    report.add_argument(
+        "--studies",
+        action="store_true",
+        help="add the slow studies: top patches, replaced primitives and other set scores",
+    )
+    for loads_a_run in (predict, add, explain, report):
         loads_a_run.add_argument(
             "--session", type=int, metavar="N", help="the session to load (default: the last)"
         )
 
     compare = command("compare", "List runs side by side, and say if their splits differ.")
     compare.add_argument("folders", metavar="RUN", nargs="+")
+
+    sweep = command(
+        "sweep",
+        "Run a grid of configs, or resume doing so, and give means with intervals.",
+        "Set a field for every run with --config.FIELD=VALUE.",
+    )
+    _add_config(sweep)
+    sweep.add_argument(
+        "axes",
+        metavar="AXIS",
+        nargs="*",
+        help="FIELD=A,B,... or a ready sweep: ablation, primitives, power, loss_weights, shots "
+        "or draws",
+    )
+    sweep.add_argument(
+        "--seeds", type=_positive, default=1, metavar="N", help="trainings of each cell"
+    )
+    sweep.add_argument("--draws", type=_positive, metavar="N", help="draws of the shots for each")
+    sweep.add_argument(
+        "--shard", type=_shard, default=(0, 1), metavar="I/N", help="run part I of N, from 0"
+    )
 
     prepare = command(
         "prepare", "Copy a data set into TFDS ArrayRecord files, to use as data.path."

@@ -1,7 +1,9 @@
 """What each command of `fscil` does. Results go to stdout, and all else to stderr."""
 
+import json
 import math
 from pathlib import Path
+from typing import Any
 
 from etils import epath
 
@@ -65,6 +67,54 @@ def add(folder: str, shots: str, out: str, session: int | None) -> None:
         f"Added, with their numbers of images: {added}. "
         f"{out} knows {len(learner.class_names)} classes."
     )
+
+
+def explain(
+    folder: str,
+    image: str,
+    class_name: str | None,
+    top: int,
+    out: str | None,
+    as_json: bool,
+    session: int | None,
+) -> None:
+    # Never over a file that exists, which could be the photo itself.
+    if out and (Path(out).suffix.lower() not in (".png", ".pdf") or Path(out).exists()):
+        raise UserError(f"--out must name a new .png or .pdf file, which {out} is not.")
+    why = load(folder, session).explain(image, class_name)
+    if out:
+        from fscil_jax import analysis  # matplotlib is slow to import.
+
+        analysis.plot(why).savefig(out, dpi=200)
+    print(json.dumps(why.to_json(), indent=1) if as_json else table.format_explanation(why, top))
+
+
+def report(
+    folders: list[str],
+    out: str | None,
+    data: str | None,
+    export: str | None,
+    studies: bool,
+    session: int | None,
+) -> None:
+    from fscil_jax import analysis
+
+    if data and not paths.locate(data).exists():
+        raise UserError(f"There is no {data}.")
+    devices.use_cpu_cores(8)
+    runs = [analysis.Run(folder, session=session, data=data) for folder in folders]
+    print(analysis.report(*runs, out=out, export=export, studies=studies))
+
+
+def sweep(config: str, overrides: dict[str, str], **options: Any) -> None:
+    from fscil_jax import analysis
+
+    grid = analysis.grids.parse_axes(options["axes"])
+    cells = analysis.grids.make_cells(config, grid, overrides, seeds=1, draws=1)
+    sizes = (size for cell in cells for size in cell.settings.batch_sizes().values())
+    devices.use_cpu_cores(math.gcd(*sizes) or 128)
+    if summary := analysis.sweep(config, fields=overrides, **options):
+        print(summary)
 
 
 def compare(folders: list[str]) -> None:

@@ -1,6 +1,8 @@
 """What a person watching a run sees. It goes to stderr, leaving stdout for results."""
 
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from tqdm import tqdm
@@ -12,6 +14,16 @@ def mute() -> None:
     """Say nothing from now on: one host speaks for all."""
     global _muted
     _muted = True
+
+
+@contextmanager
+def muted() -> Iterator[None]:
+    global _muted
+    before, _muted = _muted, True
+    try:
+        yield
+    finally:
+        _muted = before
 
 
 def say(message: str) -> None:

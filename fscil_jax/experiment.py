@@ -15,6 +15,7 @@ from fscil_jax.config.settings import Settings
 from fscil_jax.data.plan import Plan, make_plan
 from fscil_jax.data.protocol import Lesson, fingerprint, same_pictures, sample_colours
 from fscil_jax.errors import UserError
+from fscil_jax.memo import Memo
 from fscil_jax.methods.interface import Session, Tree
 from fscil_jax.storage.run_folder import Manifest, RunFolder, Taught, assemble_results
 from fscil_jax.training import devices, partition
@@ -34,14 +35,17 @@ def run(
         workdir: the run folder, local or `gs://`. The default is a named folder under `runs/`.
     """
     settings = Settings.of(read_config(config) if isinstance(config, str) else config)
-    folder = RunFolder(workdir or f"runs/{settings.name or 'run'}")
+    return run_in(RunFolder(workdir or f"runs/{settings.name or 'run'}"), settings, Memo())
+
+
+def run_in(folder: RunFolder, settings: Settings, memo: Memo) -> dict[str, Any]:
     if not devices.is_primary():
         console.mute()
-    _check_folder(folder, settings)
+    check_folder(folder, settings)
     if results := _finished_without_data(folder, settings):
         return results
-    plan = make_plan(settings.data, settings.protocol, settings.shot_seed)
-    _check_folder(folder, settings, plan)
+    plan = make_plan(settings.data, settings.protocol, settings.shot_seed, memo)
+    check_folder(folder, settings, plan)
     console.say(f"{plan.describe()}\nRunning on {devices.describe()}, in {folder}")
 
     newest = folder.newest_session() if folder.holds_run else None
@@ -52,7 +56,15 @@ def run(
 
     # Everything that can fail on bad input does so before the folder is touched.
     origin = origins.resumed(folder, newest[1]) if newest else origins.fresh(settings, plan)
-    model = Model(settings, origin.architecture)
+    # Runs that differ only in their seeds or shots share compiled programs and test features.
+    alike = (
+        origin.architecture,
+        settings.data,
+        settings.view,
+        settings.backbone,
+        settings.chosen_head,
+    )
+    model = memo.get("model", alike, lambda: Model(settings, origin.architecture)).under(settings)
     needs_base_images = newest is None and not origin.trained
     devices.check_batch_sizes(settings.batch_sizes(base_session=needs_base_images))
     lessons = [
@@ -62,10 +74,12 @@ def run(
         for index, lesson in enumerate(plan.lessons)
     ]
     manifest = _manifest(settings, plan, origin)
-    experiment = _Experiment(model, lessons, Examiner(model, lessons), Journal(folder), manifest)
+    tests = alike, [(lesson.class_names, lesson.test.ids.tolist()) for lesson in lessons]
+    examiner = memo.get("examiner", tests, lambda: Examiner(model, lessons))
+    experiment = _Experiment(model, lessons, examiner, Journal(folder), manifest)
 
     def inspect() -> None:
-        _check_folder(folder, settings, plan)
+        check_folder(folder, settings, plan)
         if not folder.holds_run:
             folder.write_manifest(manifest)
 
@@ -113,7 +127,8 @@ class _Experiment:
         *earlier, own = (lesson.train for lesson in self.lessons[: index + 1])
         session = self.model.session(counts, own, earlier)
         if origin.trained and index == 0:
-            params = params if params["head"] else self.model.enrol(params, session)
+            with self.model.extractor.borrowed():
+                params = params if params["head"] else self.model.enrol(params, session)
         else:
             observer = SessionObserver(self.journal, index, partial(self._accuracy, session))
             params = self.model.learn(params, session, observer, 0 if index else origin.stages_done)
@@ -140,7 +155,7 @@ def _manifest(settings: Settings, plan: Plan, origin: origins.Origin) -> Manifes
     )
 
 
-def _check_folder(folder: RunFolder, settings: Settings, plan: Plan | None = None) -> None:
+def check_folder(folder: RunFolder, settings: Settings, plan: Plan | None = None) -> None:
     """Accept an empty folder, or this very run."""
     if not folder.holds_run:
         return folder.check_vacant()

@@ -14,6 +14,13 @@ from fscil_jax.data.dataset import Examples, Listed
 from fscil_jax.data.folders import canonical, images_below
 from fscil_jax.data.images import ImageLike
 from fscil_jax.errors import UserError, look_up
+from fscil_jax.explanation import (
+    Explanation,
+    base_sources,
+    contributions,
+    explained_score,
+    of_class,
+)
 from fscil_jax.methods import REGISTRY
 from fscil_jax.methods.interface import Tree
 from fscil_jax.storage import lock
@@ -27,7 +34,10 @@ Images = ImageLike | Iterable[ImageLike]
 
 def load(run: str | os.PathLike[str], session: int | None = None) -> "Learner":
     """The learner as it was after `session`, by default the last. The data set is not needed."""
-    folder = RunFolder(run)
+    return Learner(*restore(RunFolder(run), session))
+
+
+def restore(folder: RunFolder, session: int | None) -> tuple[Model, Tree, Manifest]:
     manifest, saved = folder.read_manifest(), folder.saved_sessions()
     for role in ("method", "head"):
         if manifest.config[role] not in REGISTRY:
@@ -50,7 +60,7 @@ def load(run: str | os.PathLike[str], session: int | None = None) -> "Learner":
         )
     manifest = manifest.model_copy(update={"sessions": manifest.sessions[: session + 1]})
     model = Model(Settings.of(manifest.config), manifest.architecture)
-    return Learner(model, complete(folder.load_session(session)), manifest)
+    return model, complete(folder.load_session(session)), manifest
 
 
 class Learner:
@@ -92,6 +102,30 @@ class Learner:
         """The best class of each image."""
         names = self.class_names
         return [names[best] for best in self.scores(images).argmax(axis=1)]
+
+    def explain(self, image: ImageLike, class_name: str | None = None) -> Explanation:
+        """One image's score for a class, by default the predicted one, taken apart."""
+        model, table, names = self._model, self._params["head"], self.class_names
+        if len(examples := _unlabelled(image)) != 1:
+            raise UserError(f"explain takes one image, not {len(examples)}.")
+        (features,) = model.extractor.stream(self._params, examples)
+        score_name = explained_score(model.head, features)
+        (scores,) = model.scores(self._params, lambda *_: [features])
+        label = int(scores[model.head.headline].argmax())
+        if class_name is not None:
+            label = look_up("class", canonical(class_name), {n: i for i, n in enumerate(names)})
+        base = self._manifest.sessions[0].class_names
+        reuses = model.head.has_primitives and label >= len(base)
+        (pictures,) = model.loader.single_pass(examples, 1)
+        terms = contributions(model.head, of_class(table, label), features)
+        return Explanation(
+            class_name=names[label],
+            score_name=score_name,
+            score=float(scores[score_name][0, label]),
+            picture=pictures.pixels[0],
+            contributions=np.asarray(terms)[0, 0],
+            sources=base_sources(table, label, base) if reuses else (),
+        )
 
     def add_classes(self, shots: Mapping[str, Images]) -> "Learner":
         """A new learner that also knows these classes, taught in one session."""

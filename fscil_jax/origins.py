@@ -22,6 +22,7 @@ _MUST_MATCH = (
     "view.fit",
     "view.normalisation",
 )
+WHOLE_BASE = 1000  # More stages than any method has.
 
 
 @dataclass(frozen=True)
@@ -58,6 +59,23 @@ def untrained(settings: Settings) -> Origin:
     return Origin(
         look_up("backbone", settings.backbone.name, backbones.from_scratch(settings.view.size))
     )
+
+
+def stages_spared(settings: Settings, donor: Settings) -> int:
+    """How much of its own base training `settings` would find, unchanged, in a run of `donor`.
+
+    Both must have the same base images.
+    """
+    changed = [name for name in donor.differences(settings) if ".session_" not in name]
+    sections = {name.partition(".")[0] for name in changed}
+    if sections & {"seed", "view", "backbone", "train"}:
+        return 0
+    if not sections & {"method", settings.method}:
+        return WHOLE_BASE
+    try:
+        return settings.chosen_method.stages_done_by(donor.chosen_method)
+    except UserError:
+        return 0
 
 
 def _borrowed(source: RunFolder, settings: Settings, plan: Plan) -> Origin:

@@ -9,6 +9,9 @@ from typing import Any
 import numpy as np
 from jaxtyping import Float
 
+from fscil_jax.explanation import Explanation
+from fscil_jax.text import aligned, for_spreadsheet, printable
+
 _COLUMNS = {
     "accuracy": "accuracy*",
     "base_accuracy": "base",
@@ -29,7 +32,7 @@ def format_results(results: dict[str, Any]) -> str:
             + [session["scores"][name]["accuracy"] for name in others]
         )
     return (
-        f"{_aligned(rows)}\n\n"
+        f"{aligned(rows)}\n\n"
         f"* The headline: percent of {summary['tested_on']} images that the {summary['headline']} "
         f"score gets right.{' Other scores are in brackets.' * bool(others)}\n"
         f"Last {summary['last_accuracy']:.2f}, average {summary['average_accuracy']:.2f}, "
@@ -55,7 +58,7 @@ def format_comparison(runs: Mapping[str, dict[str, Any]]) -> str:
     rows += [[name, *(results["summary"][key] for key in keys)] for name, results in runs.items()]
     unlike = len({results["summary"]["split_hash"] for results in runs.values()}) > 1
     caveat = "\n\nThe splits differ: these runs did not learn from and test on the same images."
-    return _aligned(rows) + caveat * unlike
+    return aligned(rows) + caveat * unlike
 
 
 def rank(
@@ -83,36 +86,42 @@ def format_predictions(ranked: list[dict[str, Any]], layout: str) -> str:
         rows.writerow(["image", "rank", "class", "score"])
     for entry in ranked:
         if layout == "text":
-            print(_printable(entry["image"]), file=text)
+            print(printable(entry["image"]), file=text)
         for place, guess in enumerate(entry["predictions"], start=1):
             if layout == "csv":
                 rows.writerow(
                     [
-                        _as_text(entry["image"]),
+                        for_spreadsheet(entry["image"]),
                         place,
-                        _as_text(guess["class"]),
+                        for_spreadsheet(guess["class"]),
                         f"{guess['score']:.6f}",
                     ]
                 )
             else:
-                print(f"  {guess['score']:7.4f}  {_printable(guess['class'])}", file=text)
+                print(f"  {guess['score']:7.4f}  {printable(guess['class'])}", file=text)
     return text.getvalue()
 
 
-def _printable(name: str) -> str:
-    """A file name can hold a terminal's escape codes."""
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in name)
-
-
-def _as_text(cell: str) -> str:
-    """Keep a spreadsheet from running a name as a formula."""
-    return "'" * cell.lstrip().startswith(("=", "+", "-", "@")) + _printable(cell)
-
-
-def _aligned(rows: Sequence[Sequence[Any]]) -> str:
-    cells = [
-        ["-" if x is None else f"{x:.2f}" if isinstance(x, float) else str(x) for x in row]
-        for row in rows
+def format_explanation(why: Explanation, top: int) -> str:
+    """Contributions are in the score's own units."""
+    carriers = np.argsort(-why.primitives, kind="stable")[:top].tolist()
+    rows: list[list[Any]] = [["primitive", "contributes"]]
+    rows[0] += ["most like", "likeness"] * bool(why.sources)
+    for number in carriers:
+        rows.append([number, f"{why.primitives[number]:.4f}"])
+        if why.sources:
+            source = why.sources[number]
+            rows[-1] += [f"{source.class_name} #{source.primitive}", source.likeness]
+    shares = 100 * why.heat_map / (np.abs(why.heat_map).sum() or 1)
+    reused = [[name, f"{carried:.4f}"] for name, carried in why.reused.items()]
+    parts = [
+        f"{printable(why.class_name)}: {why.score_name} score {why.score:.4f}",
+        "Heat map, in percent:\n" + aligned([[f"{x:.1f}" for x in row] for row in shares]),
     ]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    return "\n".join("  ".join(map(str.rjust, row, widths)) for row in cells)
+    if len(why.primitives) > 1:
+        parts.append(
+            f"The top {len(carriers)} of {len(why.primitives)} primitives:\n{aligned(rows)}"
+        )
+    if reused:
+        parts.append(aligned([["reused base class", "contributes"], *reused[:top]]))
+    return "\n\n".join(parts)

@@ -11,6 +11,7 @@ from fscil_jax.data.dataset import Dataset
 from fscil_jax.data.protocol import Lesson, Protocol
 from fscil_jax.data.sources import Data, open_dataset
 from fscil_jax.errors import UserError
+from fscil_jax.memo import Memo
 
 
 @dataclass(frozen=True)
@@ -35,8 +36,8 @@ class Plan:
         return f"Protocol: {text}; {tests:,} images to test on."
 
 
-def make_plan(data: Data, rules: Protocol, shot_seed: int) -> Plan:
-    dataset = open_dataset(data)
+def make_plan(data: Data, rules: Protocol, shot_seed: int, memo: Memo | None = None) -> Plan:
+    dataset = (memo or Memo()).get("data set", data, lambda: open_dataset(data))
     if rules.class_seed is not None:
         dataset = protocol.shuffle_classes(dataset, rules.class_seed)
     names, seed = dataset.class_names, data.split_seed

@@ -28,6 +28,7 @@ from fscil_jax.methods.interface import (
     cross_entropy,
 )
 from fscil_jax.methods.optimisers import dampened_sgd
+from fscil_jax.scores.attribution import Terms, composition_terms
 from fscil_jax.scores.composition import composition_score
 from fscil_jax.scores.pooled import cosine, squared_distance
 from fscil_jax.scores.reuse import reuse_among, reuse_from
@@ -40,6 +41,8 @@ class Comp(Method, Head):
     """Its tables are `weights [C, d]`, `primitives [C, N, d]` and the scalar `scale`."""
 
     default_head = "comp"
+    explained = "composition"
+    has_primitives = True
 
     primitives: PositiveInt | None = None  # None: as many as an image has patches.
     power: PositiveFloat = 0.8
@@ -209,6 +212,9 @@ class Comp(Method, Head):
             "composition": composition,
             "combined": pooled + head["scale"] * composition,
         }
+
+    def contributions(self, head: Tree, features: Features) -> Terms:
+        return composition_terms(features.patches, head["primitives"], self.power)
 
     # Shared parts.
 

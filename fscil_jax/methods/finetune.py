@@ -19,6 +19,7 @@ from fscil_jax.methods.interface import (
     cross_entropy,
 )
 from fscil_jax.methods.softmax import Softmax, copy_of_layers, linear, random_classifier
+from fscil_jax.scores.attribution import Terms, linear_terms
 
 
 class Finetune(Softmax):
@@ -29,6 +30,7 @@ class Finetune(Softmax):
     """
 
     default_head = "finetune"
+    explained = "classifier"
 
     session_epochs: NonNegativeInt = 20
     session_rate: PositiveFloat = 0.001
@@ -88,6 +90,9 @@ class Finetune(Softmax):
 
     def scores(self, head: Tree, features: Features) -> dict[str, Float[Array, "B C"]]:
         return {"classifier": linear(head, features.pooled)}
+
+    def contributions(self, head: Tree, features: Features) -> Terms:
+        return linear_terms(features.patches, head["weights"], head["bias"])
 
     def _layers(self, session: Session) -> tuple[str, ...]:
         chosen = session.layers if self.session_layers == "all" else session.backbone.last_block

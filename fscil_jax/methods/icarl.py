@@ -11,12 +11,14 @@ from fscil_jax.backbones import Features
 from fscil_jax.methods.finetune import logits_of_all, previous_logits
 from fscil_jax.methods.interface import Batch, Scalars, Session, Tree
 from fscil_jax.methods.memory import Rehearsal, recall
+from fscil_jax.scores.attribution import Terms, cosine_terms
 from fscil_jax.scores.pooled import cosine
 from fscil_jax.scores.transforms import normalise
 
 
 class Icarl(Rehearsal):
     default_head = "icarl"
+    explained = "exemplars"
 
     session_rate: PositiveFloat = 0.001
 
@@ -40,6 +42,9 @@ class Icarl(Rehearsal):
         return super().scores(head, features) | {
             "exemplars": cosine(features.pooled, head["means"])
         }
+
+    def contributions(self, head: Tree, features: Features) -> Terms:
+        return cosine_terms(features.patches, head["means"])
 
 
 def sigmoid_losses(

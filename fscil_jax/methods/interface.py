@@ -142,6 +142,8 @@ class Head(Options):
     """Enrols classes and scores images, on a backbone that it does not change."""
 
     stands_alone: ClassVar[bool] = True  # If not, it works only with the method of its own name.
+    explained: ClassVar[str | None] = None  # The score that `contributions` takes apart.
+    has_primitives: ClassVar[bool] = False  # Its branch has `primitives [C, N, d]`.
 
     @property
     @abstractmethod
@@ -159,6 +161,10 @@ class Head(Options):
     @abstractmethod
     def scores(self, head: Tree, features: Features) -> dict[str, Float[Array, "B C"]]:
         """Named scores of every class so far. Higher is better."""
+
+    def contributions(self, head: Tree, features: Features) -> Float[Array, "B C n N"]:
+        """Each patch and primitive's part in the `explained` score."""
+        raise NotImplementedError
 
 
 def cross_entropy(logits: Float[Array, "B C"], labels: Int[Array, " B"]) -> Float[Array, ""]:

@@ -10,6 +10,7 @@ from fscil_jax.backbones import Features
 from fscil_jax.methods.finetune import previous_pooled
 from fscil_jax.methods.interface import Batch, Scalars, Session, Tree, cross_entropy
 from fscil_jax.methods.memory import Rehearsal
+from fscil_jax.scores.attribution import Terms, cosine_terms
 from fscil_jax.scores.pooled import cosine
 from fscil_jax.scores.transforms import normalise
 
@@ -50,6 +51,9 @@ class Lucir(Rehearsal):
 
     def scores(self, head: Tree, features: Features) -> dict[str, Float[Array, "B C"]]:
         return {"classifier": cosine(features.pooled, head["weights"])}
+
+    def contributions(self, head: Tree, features: Features) -> Terms:
+        return cosine_terms(features.patches, head["weights"])
 
 
 def less_forgetting(

@@ -15,11 +15,13 @@ from fscil_jax.methods.interface import (
     Tree,
     cross_entropy,
 )
+from fscil_jax.scores.attribution import Terms, cosine_terms
 from fscil_jax.scores.pooled import cosine
 
 
 class Prototype(Method, Head):
     default_head = "prototype"
+    explained = "prototype"
 
     scale: PositiveFloat = 16.0
 
@@ -60,3 +62,6 @@ class Prototype(Method, Head):
 
     def scores(self, head: Tree, features: Features) -> dict[str, Float[Array, "B C"]]:
         return {"prototype": cosine(features.pooled, head["prototypes"])}
+
+    def contributions(self, head: Tree, features: Features) -> Terms:
+        return cosine_terms(features.patches, head["prototypes"])

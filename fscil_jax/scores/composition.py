@@ -48,7 +48,7 @@ def composition_score(
             # The matrices are small enough to hold whole, and the score is their cosine.
             return cosine(*(_second_moments(sets).reshape(len(sets), -1) for sets in (x, z)))
         overlaps = _CONTRACTIONS[contraction](x, z)
-        return overlaps * _inverse_gram_norm(x)[:, None] * _inverse_gram_norm(z)[None, :]
+        return overlaps * inverse_gram_norm(x)[:, None] * inverse_gram_norm(z)[None, :]
 
 
 def cheaper_contraction(patches: tuple[int, ...], primitives: tuple[int, ...]) -> Contraction:
@@ -87,7 +87,7 @@ def _second_moments_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[
     return _second_moments(*primals), half + half.mT
 
 
-def _inverse_gram_norm(sets: Float[Array, "S m d"]) -> Float[Array, " S"]:
+def inverse_gram_norm(sets: Float[Array, "S m d"]) -> Float[Array, " S"]:
     # X X^T and X^T X have the same norm, so form the smaller.
     smaller = _second_moments(sets.mT if sets.shape[1] < sets.shape[2] else sets)
     return inverse_norm(jnp.square(smaller).sum(axis=(1, 2)))

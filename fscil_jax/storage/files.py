@@ -34,13 +34,16 @@ def writing(path: epath.Path) -> Iterator[None]:
 
 
 def write_json(path: epath.Path, value: Any) -> None:
-    text = json.dumps(value, indent=1, allow_nan=False) + "\n"
+    write(path, json.dumps(value, indent=1, allow_nan=False).encode() + b"\n")
+
+
+def write(path: epath.Path, content: bytes) -> None:
     with writing(path):
         if is_remote(path):
-            path.write_text(text)  # An object appears whole or not at all.
+            path.write_bytes(content)  # An object appears whole or not at all.
             return
         partial = Path(f"{path}{PARTIAL}")
-        partial.write_text(text)
+        partial.write_bytes(content)
         flush_to_disk(partial)
         partial.replace(path)
 
@@ -56,6 +59,12 @@ def flush_to_disk(file: Path) -> None:
     """A preempted machine loses what is only in its page cache."""
     with file.open("rb+") as handle:
         os.fsync(handle.fileno())
+
+
+def make_folder(folder: epath.Path) -> None:
+    with writing(folder):
+        if not is_remote(folder):  # A bucket has none.
+            folder.mkdir(parents=True, exist_ok=True)
 
 
 def remove(folder: epath.Path) -> None:

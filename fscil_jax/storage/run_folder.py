@@ -71,9 +71,7 @@ class RunFolder:
             )
 
     def create(self) -> None:
-        with files.writing(self.path):
-            if not paths.is_remote(self.path):
-                self.path.mkdir(parents=True, exist_ok=True)
+        files.make_folder(self.path)
 
     def read_manifest(self) -> Manifest:
         if not self.holds_run:

@@ -1,5 +1,6 @@
 """A backbone, a method and a head, put together: learn a session, score images."""
 
+import copy
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
@@ -41,6 +42,13 @@ class Model:
         self._score = devices.spread(
             lambda head, seen: self.head.scores(head, seen[0], **seen[1]), _SCORED_PER_DEVICE
         )
+
+    def under(self, settings: Settings) -> "Model":
+        """With the same programs and caches, for settings with the same view, backbone and head."""
+        other = copy.copy(self)
+        other.settings, other.method = settings, settings.chosen_method
+        other.head = settings.chosen_head
+        return other
 
     @cached_property
     def _shapes(self) -> tuple[Features, Tree]:

@@ -1,0 +1,42 @@
+"""Findings as files."""
+
+import io
+import warnings
+from typing import Any
+
+import matplotlib
+from etils import epath
+from matplotlib.figure import Figure
+
+from fscil_jax.analysis.findings import Gallery, Table
+from fscil_jax.storage import files
+
+
+def export(finding: Table | Gallery, figure: Figure | None, stem: epath.Path) -> None:
+    """A table as CSV and LaTeX, and a figure as PDF and PNG."""
+    contents: dict[str, bytes] = {}
+    if isinstance(finding, Table):
+        # The mark tells spreadsheets that the text is UTF-8.
+        contents |= {
+            "csv": finding.to_csv().encode("utf-8-sig"),
+            "tex": finding.to_latex().encode(),
+        }
+    if figure:
+        contents |= {kind: rendered(figure, kind) for kind in ("pdf", "png")}
+    for kind, content in contents.items():
+        files.write(stem.with_name(f"{stem.name}.{kind}"), content)
+
+
+def rendered(figure: Figure, kind: str) -> bytes:
+    figure.savefig(out := io.BytesIO(), format=kind, dpi=200)
+    return out.getvalue()
+
+
+def as_inline_svg(figure: Figure, salt: str) -> str:
+    """Its text stays text, so that the browser's fonts draw any script. `salt` parts its ids."""
+    no_metadata = dict.fromkeys(("Creator", "Date", "Format", "Type"))
+    style: Any = {"svg.fonttype": "none", "svg.hashsalt": salt, "svg.image_inline": True}
+    with matplotlib.rc_context(style), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")
+        figure.savefig(out := io.StringIO(), format="svg", metadata=no_metadata)
+    return "<svg" + out.getvalue().partition("<svg")[2]

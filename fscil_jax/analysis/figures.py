@@ -1,0 +1,206 @@
+"""Drawing findings. Figures are made without pyplot, so they need no screen and leave no state."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from jaxtyping import Float, UInt8
+from matplotlib import colormaps
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+from PIL import Image
+
+from fscil_jax.analysis.accuracy import PUBLISHED
+from fscil_jax.analysis.findings import Gallery, Table
+from fscil_jax.errors import UserError
+from fscil_jax.explanation import Explanation
+from fscil_jax.text import for_matplotlib
+
+_WIDTH = 5.4  # Inches. Narrow, so that the text is still legible on a phone.
+_CELL = 72  # Pixels on the side of a gallery's picture.
+_LONGEST_LABEL = 36
+
+
+def plot(finding: Table | Gallery | Explanation) -> Figure:
+    """A matplotlib figure. Its `savefig` writes PDF, PNG or SVG."""
+    if isinstance(finding, Explanation):
+        return _explanation(finding)
+    if isinstance(finding, Gallery):
+        return _gallery(finding)
+    if finding.chart is None:
+        raise UserError(f"{finding.title!r} is a table only. Print it, or use to_csv or to_latex.")
+    return _CHARTS[finding.chart](finding)
+
+
+def overlay(
+    picture: UInt8[np.ndarray, "H W 3"], heat_map: Float[np.ndarray, "h w"]
+) -> UInt8[np.ndarray, "H W 3"]:
+    heat = heat_map.clip(0) / (max(heat_map.max(), 0) or 1)
+    smooth = Image.fromarray(heat.astype(np.float32)).resize(
+        picture.shape[1::-1], Image.Resampling.BILINEAR
+    )
+    colours = colormaps["inferno"](np.asarray(smooth), bytes=True)[..., :3]
+    return np.rint(0.45 * picture + 0.55 * colours).astype(np.uint8)
+
+
+def _lines(table: Table) -> Figure:
+    figure, axes = _canvas(3.2 + 0.2 * len(table.columns))
+    x, *curves = np.array(table.rows, float).T
+    papers = [name for name in table.columns if name.startswith(PUBLISHED)]
+    for name, curve in zip(table.columns[1:], curves, strict=True):
+        style: dict[str, Any] = {"marker": "o", "markersize": 4, "zorder": 3}
+        if name in papers:
+            marker = "x+^vsD<>p*h12345"[papers.index(name) % 15]
+            style |= {"color": "0.55", "linestyle": "--", "linewidth": 0.8, "zorder": 2}
+            style |= {"marker": marker, "fillstyle": "none"}
+        axes.plot(x, curve, **style)
+    if all(isinstance(row[0], int) for row in table.rows):
+        axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+    axes.set(xlabel=table.columns[0], ylabel=table.unit)
+    _legend(figure, axes.lines, table.columns[1:])
+    return figure
+
+
+def _bars(table: Table) -> Figure:
+    figure = Figure((_WIDTH, 1 + 0.35 * len(table.rows)), layout="constrained")
+    names, *measures = zip(*table.rows, strict=True)
+    panels = figure.subplots(1, len(measures), sharey=True, squeeze=False)[0]
+    for axes, label, values in zip(panels, table.columns[1:], measures, strict=True):
+        axes.bar_label(axes.barh(range(len(names)), values), fmt="%.1f", padding=2, fontsize=8)
+        axes.set(xlabel=label, xscale="log" if max(values) > 100 * min(values) > 0 else "linear")
+        axes.margins(x=0.25)
+        axes.spines[["top", "right"]].set_visible(False)
+    panels[0].set_yticks(range(len(names)), _labels(names))
+    panels[0].invert_yaxis()
+    return figure
+
+
+def _matrix(table: Table) -> Figure:
+    figure, axes = _canvas(_WIDTH * 0.85, grid=False)
+    values = np.array([row[1:] for row in table.rows], float)
+    cells = axes.imshow(values, cmap="Blues", vmin=0, interpolation="none")
+    figure.colorbar(cells, label=table.unit, shrink=0.7)
+    ticks = range(0, len(values), -(-len(values) // 25))
+    columns = _labels([table.columns[i + 1] for i in ticks])
+    axes.set_xticks(ticks, columns, rotation=90 * (max(map(len, columns)) > 2), fontsize=8)
+    axes.set_yticks(ticks, _labels([table.rows[i][0] for i in ticks]), fontsize=8)
+    axes.set_xlabel(table.columns[0])
+    if len(values) <= 12:
+        for y, x in np.argwhere(~np.isnan(values)):
+            colour = "white" if values[y, x] > 0.6 * np.nanmax(values) else "black"
+            axes.text(x, y, f"{values[y, x]:.0f}", ha="center", va="center", color=colour, size=8)
+    return figure
+
+
+def _points(table: Table) -> Figure:
+    spaces, classes = (list(dict.fromkeys(table[name])) for name in ("space", "class"))
+    figure = Figure((_WIDTH, 2.3 + 0.1 * len(classes)), layout="constrained")
+    for axes, space in zip(figure.subplots(1, len(spaces)), spaces, strict=True):
+        for name in classes:
+            places = [row[2:] for row in table.rows if tuple(row[:2]) == (space, name)]
+            axes.plot(*np.transpose(places), ".", markersize=3)
+        axes.set(title=space, xticks=[], yticks=[], box_aspect=1)
+    _legend(figure, axes.lines, classes, markerscale=3)
+    return figure
+
+
+def _intervals(table: Table) -> Figure:
+    settings = table.columns.index("runs")
+    names = [", ".join(map(str, row[:settings])) or "all runs" for row in table.rows]
+    figure, axes = _canvas(1.6 + 0.35 * len(names))
+    measures = table.columns[settings + 1 :: 2]
+    marks = [
+        axes.errorbar(
+            np.array(table[name], float),
+            np.arange(len(names)) + 0.14 * (number - (len(measures) - 1) / 2),
+            xerr=np.array(table[f"{name} ±"], float),
+            fmt="o",
+            markersize=4,
+            capsize=2,
+        )
+        for number, name in enumerate(measures)
+    ]
+    axes.set_yticks(range(len(names)), _labels(names))
+    axes.set(xlabel=table.unit, ylabel=", ".join(table.columns[:settings]))
+    axes.set_ylim(len(names) - 0.5, -0.5)
+    _legend(figure, marks, measures)
+    return figure
+
+
+def _gallery(gallery: Gallery) -> Figure:
+    rows, columns, pitch = len(gallery.rows), len(gallery.columns), _CELL + 4
+    sheet = np.full((rows * pitch, columns * pitch, 3), 255, np.uint8)
+    for row, column in np.ndindex(rows, columns):
+        picture = Image.fromarray(gallery.pictures[row, column])
+        blocky = Image.Resampling.NEAREST if picture.width < _CELL else Image.Resampling.LANCZOS
+        cell = np.asarray(picture.resize((_CELL, _CELL), blocky))
+        if gallery.heat_maps and (heat := gallery.heat_maps[row][column]) is not None:
+            cell = overlay(cell, heat)
+        sheet[2 + row * pitch :, 2 + column * pitch :][:_CELL, :_CELL] = cell
+    inches = min(0.75, _WIDTH / columns)
+    left, top = (
+        0.2 + 0.075 * max(map(len, _labels(names))) for names in (gallery.rows, gallery.columns)
+    )
+    width, height = left + columns * inches, top + rows * inches
+    figure = Figure((width, height))  # Laid out by hand: a solver takes seconds on so many labels.
+    axes = figure.add_axes((left / width, 0, 1 - left / width, 1 - top / height))
+    axes.imshow(sheet, extent=(-0.5, columns - 0.5, rows - 0.5, -0.5), interpolation="none")
+    axes.set_xticks(range(columns), _labels(gallery.columns), rotation=90)
+    axes.set_yticks(range(rows), _labels(gallery.rows))
+    axes.tick_params(length=0, labelsize=9, labeltop=True, labelbottom=False)
+    axes.spines[:].set_visible(False)
+    for (row, column), value in np.ndenumerate([] if gallery.values is None else gallery.values):
+        plate = {"facecolor": "white", "linewidth": 0, "pad": 0.6, "alpha": 0.85}
+        axes.text(column - 0.44, row + 0.43, f"{value:.2f}", size=6, bbox=plate)
+    return figure
+
+
+def _explanation(why: Explanation) -> Figure:
+    figure = Figure((8, 3), layout="constrained")
+    plain, heated, bars = figure.subplots(1, 3)
+    figure.suptitle(f"{_labels([why.class_name])[0]}: {why.score_name} score {why.score:.4f}")
+    large = np.asarray(Image.fromarray(why.picture).resize((448, 448), Image.Resampling.NEAREST))
+    for axes, picture in ((plain, large), (heated, overlay(large, why.heat_map))):
+        axes.imshow(picture)
+        axes.set_axis_off()
+    top = np.argsort(-why.primitives, kind="stable")[:8]
+    like = [f", like {source.class_name}" for source in why.sources] or [""] * len(why.primitives)
+    bars.barh(
+        range(len(top)), why.primitives[top], tick_label=_labels([f"#{k}{like[k]}" for k in top])
+    )
+    bars.set(xlabel="a primitive's contribution", ylim=(7.5, -0.5))
+    bars.spines[["top", "right"]].set_visible(False)
+    return figure
+
+
+def _canvas(height: float, *, grid: bool = True) -> tuple[Figure, Axes]:
+    figure = Figure((_WIDTH, height), layout="constrained")
+    axes = figure.subplots()
+    if grid:
+        axes.grid(color="0.92")
+        axes.spines[["top", "right"]].set_visible(False)
+    return figure, axes
+
+
+def _legend(figure: Figure, marks: Sequence[Any], names: Sequence[str], **style: Any) -> None:
+    labels = _labels(names)
+    columns = max(1, min(5, 64 // (8 + max(map(len, labels)))))
+    figure.legend(
+        marks, labels, loc="outside lower center", ncols=columns, frameon=False, fontsize=9, **style
+    )
+
+
+def _labels(names: Sequence[str]) -> list[str]:
+    half = _LONGEST_LABEL // 2
+    short = (n if len(n) <= _LONGEST_LABEL else f"{n[: half - 1]}…{n[-half:]}" for n in names)
+    return list(map(for_matplotlib, short))
+
+
+_CHARTS = {
+    "lines": _lines,
+    "bars": _bars,
+    "matrix": _matrix,
+    "points": _points,
+    "intervals": _intervals,
+}

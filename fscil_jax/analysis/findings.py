@@ -1,0 +1,75 @@
+"""What a study returns: numbers or pictures, with the words needed to read them."""
+
+import csv
+import io
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+from jaxtyping import Float, UInt8
+
+from fscil_jax import text
+from fscil_jax.errors import look_up
+
+
+@dataclass(frozen=True, kw_only=True)
+class Table:
+    """Rows of text, numbers and None. `chart` says how `plot` draws them, if it can.
+
+    Attributes:
+        unit: of the columns after the first.
+    """
+
+    title: str
+    note: str
+    columns: Sequence[str]
+    rows: Sequence[Sequence[Any]]
+    chart: Literal["lines", "bars", "matrix", "points", "intervals"] | None = None
+    unit: str = "accuracy (%)"
+
+    def __getitem__(self, column: str) -> list[Any]:
+        index = look_up("column", column, {name: i for i, name in enumerate(self.columns)})
+        return [row[index] for row in self.rows]
+
+    def __str__(self) -> str:
+        return f"{self.title}\n{text.aligned([self.columns, *self.rows])}\n{self.note}"
+
+    def to_csv(self) -> str:
+        """Numbers in full."""
+        csv.writer(out := io.StringIO(), lineterminator="\n").writerows(
+            [text.for_spreadsheet(x) if isinstance(x, str) else x for x in row]
+            for row in (self.columns, *self.rows)
+        )
+        return out.getvalue()
+
+    def to_latex(self) -> str:
+        """A `tabular` that needs no package."""
+
+        def line(row: Iterable[Any]) -> str:
+            return " & ".join(text.for_latex(text.shown(x)) for x in row) + r" \\"
+
+        sides = "".join("l" if self.is_text(i) else "r" for i in range(len(self.columns)))
+        head = [rf"\begin{{tabular}}{{{sides}}}", r"\hline", line(self.columns), r"\hline"]
+        return "\n".join([*head, *map(line, self.rows), r"\hline", r"\end{tabular}", ""])
+
+    def is_text(self, column: int) -> bool:
+        return any(isinstance(row[column], str) for row in self.rows)
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Gallery:
+    """A grid of pictures, each with an optional number or heat map."""
+
+    title: str
+    note: str
+    rows: Sequence[str]
+    columns: Sequence[str]
+    pictures: UInt8[np.ndarray, "R C H W 3"]
+    values: Float[np.ndarray, "R C"] | None = None
+    heat_maps: Sequence[Sequence[Float[np.ndarray, "h w"] | None]] | None = None
+
+
+def percent(right: Iterable[np.ndarray]) -> Any:
+    """The share of true entries along the first axis of these batches, as floats."""
+    return (100 * np.concatenate(list(right)).mean(axis=0)).tolist()

@@ -1,0 +1,148 @@
+"""What novel classes take from base ones: the Comp-FSCIL paper's Table 7 and Figure 7."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import numpy as np
+from jaxtyping import Array, Float
+
+from fscil_jax.analysis.findings import Gallery, Table, percent
+from fscil_jax.analysis.patches import crops, labels_of, own_terms, spread_labels
+from fscil_jax.analysis.saved import Run
+from fscil_jax.backbones import Features
+from fscil_jax.errors import UserError
+from fscil_jax.explanation import base_sources
+from fscil_jax.scores import sets
+from fscil_jax.scores.attribution import likeness, nearest_primitives
+from fscil_jax.scores.composition import composition_score
+from fscil_jax.scores.transforms import power_transform
+from fscil_jax.seeds import generator
+
+Primitives = Float[np.ndarray, "C N d"]
+
+RATIOS = (1, 2, 5, 10, 20, 50, 80, 90)
+_SEARCHED_PER_CLASS = 30  # Test images.
+
+
+def reused_classes(run: Run, top: int = 3) -> Table:
+    """For each novel class, the base classes whose primitives are most often like its own."""
+    count, rows = _primitives(run).shape[1], []
+    for label in run.novel_classes:
+        sources = base_sources(run.params["head"], label, run.class_names[: run.base_classes])
+        owners = Counter(source.class_name for source in sources).most_common(top)
+        listed = ", ".join(f"{name} ({times})" for name, times in owners)
+        rows.append([run.class_names[label], listed, float(np.mean([s.likeness for s in sources]))])
+    return Table(
+        title=f"Reused primitives in {run.name}",
+        note=f"In brackets: how many of the class's {count} primitives are most like one of that "
+        "base class. Likeness is their mean absolute cosine, after centring.",
+        columns=["novel class", "base classes", "likeness"],
+        rows=rows,
+    )
+
+
+def primitive_grid(run: Run, classes: Sequence[str] | None = None, each: int = 3) -> Gallery:
+    """For `each` important primitives of some novel classes, the closest patch by class."""
+    primitives, names = _primitives(run), run.class_names
+    novel = [label for label in spread_labels(run, 3) if label in run.novel_classes]
+    labels = labels_of(run, classes) if classes else novel
+    rows = [(label, number) for label in labels for number in _carriers(run, label, each)]
+    chosen = np.stack([primitives[row] for row in rows])
+    nearest, _ = nearest_primitives(chosen, _flat(primitives[: run.base_classes]))
+    columns = list(dict.fromkeys([*labels, *(np.asarray(nearest) // primitives.shape[1]).tolist()]))
+    pictures, values = [], []
+    for label in columns:
+        positions = run.sample(_SEARCHED_PER_CLASS, range(label, label + 1))
+        patches = power_transform(run.features(positions).patches, _power(run))
+        cosines = np.abs(likeness(chosen, _flat(patches)))
+        images, places = np.divmod(cosines.argmax(axis=1), patches.shape[1])
+        pictures.append(crops(run, positions[images], places))
+        values.append(cosines.max(axis=1))
+    return Gallery(
+        title=f"Primitives across classes in {run.name}",
+        note="A row is one of a novel class's most important primitives. The columns are those "
+        "classes, then the base classes with the closest primitives. A cell is the class's closest "
+        f"patch among {_SEARCHED_PER_CLASS} test images, with their absolute cosine.",
+        rows=[f"{names[label]} #{number}" for label, number in rows],
+        columns=[names[label] for label in columns],
+        pictures=np.stack(pictures, axis=1),
+        values=np.stack(values, axis=1),
+    )
+
+
+def replaced_primitives(
+    run: Run, ratios: Sequence[float] = RATIOS, per_class: int | None = None
+) -> Table:
+    """The share of novel-only accuracy that is kept as base primitives stand in for novel ones."""
+    positions, base = run.sample(per_class, run.novel_classes), run.base_classes
+    scorers: dict[str, tuple[Callable[[Array, Array], Array], Primitives]] = {
+        "pooled": (sets.pooled_match, run.mean_maps),
+        "all-match": (sets.all_match, run.mean_maps),
+        "max-match": (sets.max_match, run.mean_maps),
+    }
+    if run.model.head.has_primitives:
+        scorers["composition"] = partial(composition_score, power=_power(run)), _primitives(run)
+    curves, before = [], []
+    for name, (score, primitives) in scorers.items():
+        versions = _partly_replaced(primitives[base:], primitives[:base], (0, *ratios))
+        batches = run.apply(partial(_best_by_version, score), versions, positions)
+        intact, *kept = percent(base + best == labels[:, None] for best, labels in batches)
+        curves.append([100 * accuracy / intact if intact else None for accuracy in kept])
+        before.append(f"{name} {intact:.2f}")
+    return Table(
+        title=f"Replacing novel primitives in {run.name}",
+        note="Primitives, drawn at random, give way to the most alike base primitive at their own "
+        "length. The pooled and matching scores take a class's mean map as its primitives. With "
+        f"none replaced, novel-only accuracy on {len(positions):,} images is: {', '.join(before)}.",
+        columns=["primitives replaced (%)", *scorers],
+        rows=list(zip(ratios, *curves, strict=True)),
+        chart="lines",
+        unit="novel-only accuracy kept (%)",
+    )
+
+
+def _partly_replaced(
+    novel: Primitives, base: Primitives, ratios: Sequence[float]
+) -> Float[np.ndarray, "V C N d"]:
+    rows, sources = _flat(novel), _flat(base)
+    nearest, cosines = map(np.asarray, nearest_primitives(rows, sources))
+    scale = np.sign(cosines) * rows.std(axis=1) / np.maximum(sources[nearest].std(axis=1), 1e-12)
+    stand_ins = sources[nearest] * scale[:, None]
+    turn = generator(0, "replaced").permutation(len(rows))[:, None]
+    versions = [np.where(turn < round(r / 100 * len(rows)), stand_ins, rows) for r in ratios]
+    return np.reshape(versions, (len(ratios), *novel.shape))
+
+
+def _best_by_version(
+    score: Callable[[Array, Array], Array], versions: Float[Array, "V C N d"], features: Features
+) -> Array:
+    scores = score(features.patches, versions.reshape(-1, *versions.shape[2:]))
+    return scores.reshape(-1, *versions.shape[:2]).argmax(axis=2)
+
+
+def _carriers(run: Run, label: int, count: int) -> list[int]:
+    """The primitives that carry most of a class's score, passing over near copies."""
+    positions = run.sample(_SEARCHED_PER_CLASS, range(label, label + 1))
+    carried, primitives = own_terms(run, positions).sum(axis=(0, 1)), _primitives(run)[label]
+    overlap = np.square(likeness(primitives, primitives))
+    chosen: list[int] = []
+    for _ in range(min(count, len(carried))):
+        carried[chosen] = -1
+        chosen.append(int(carried.argmax()))
+        carried *= 1 - overlap[chosen[-1]]
+    return chosen
+
+
+def _primitives(run: Run) -> Primitives:
+    if not run.model.head.has_primitives:
+        raise UserError(f"The head of {run.name}, {run.model.settings.head}, has no primitives.")
+    return run.params["head"]["primitives"]
+
+
+def _power(run: Run) -> float:
+    return getattr(run.model.head, "power", 1.0)
+
+
+def _flat(sets: Float[np.ndarray | Array, "C N d"]) -> Float[np.ndarray, "rows d"]:
+    return np.asarray(sets).reshape(-1, sets.shape[-1])

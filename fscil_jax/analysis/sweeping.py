@@ -1,0 +1,165 @@
+"""Running a grid so that no base session is trained twice, and summing it up."""
+
+import os
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from statistics import fmean
+from typing import Any
+
+from scipy import stats
+
+from fscil_jax import console, origins
+from fscil_jax.analysis import grids
+from fscil_jax.analysis.exporting import export
+from fscil_jax.analysis.figures import plot
+from fscil_jax.analysis.findings import Table
+from fscil_jax.config.settings import Settings
+from fscil_jax.data.plan import Plan, make_plan
+from fscil_jax.data.protocol import fingerprint
+from fscil_jax.errors import UserError
+from fscil_jax.experiment import check_folder, run_in
+from fscil_jax.memo import Memo
+from fscil_jax.storage.run_folder import RunFolder
+
+_MEASURES = {  # The session, and the figure in it.
+    "first": (0, "accuracy"),
+    "last": (-1, "accuracy"),
+    "novel only": (-1, "novel_only_accuracy"),
+    "harmonic mean": (-1, "harmonic_mean"),
+}
+
+
+@dataclass(frozen=True)
+class _Job:
+    """Jobs of one `family` borrow from one another, and so belong to one shard."""
+
+    cell: grids.Cell
+    folder: RunFolder
+    settings: Settings
+    family: str
+
+
+def sweep(
+    config: str,
+    axes: Sequence[str] = (),
+    workdir: str | os.PathLike[str] | None = None,
+    *,
+    seeds: int = 1,
+    draws: int | None = None,
+    fields: Mapping[str, Any] | None = None,
+    shard: tuple[int, int] = (0, 1),
+) -> Table | None:
+    """Run what is left of a grid. Return its table, or None while other shards have runs left.
+
+    Args:
+        config: what `--config` takes.
+        axes: each `FIELD=A,B,...`, or a ready sweep's name. A recipe key serves as a field.
+        seeds: how many times to train each cell.
+        draws: how many draws of the shots each of those gets.
+        fields: those that all cells share, such as `{"train.epochs": 5}`.
+        shard: `(i, n)` runs the i-th of n parts, counting from 0.
+    """
+    if shard[0] not in range(shard[1]):
+        raise UserError(f"There is no shard {shard[0]} of {shard[1]}. They count from 0.")
+    draws = (grids.READY_DRAWS if "draws" in axes else 1) if draws is None else draws
+    grid, common = grids.parse_axes(axes), dict(fields or {})
+    cells = grids.make_cells(config, grid, common, seeds, draws)
+    unswept, memo = grids.read_settings(config, common), Memo()
+    names = [unswept.name or "run", "sweep", *grid, *["draws"] * (draws > 1)]
+    root = RunFolder(workdir or f"runs/{'-'.join(names)}")
+    if root.holds_run:
+        raise UserError(f"{root} holds a run. A sweep needs a folder of its own.")
+
+    jobs = _plan(cells, unswept, root, memo)
+    families = list(dict.fromkeys(job.family for job in jobs))
+    mine = set(families[shard[0] :: shard[1]])
+    waiting = [job for job in jobs if job.family in mine and not _results(job)]
+    trained = sum(not job.settings.init_from for job in waiting)
+    console.say(
+        f"{len(jobs)} runs in {root}, which divide among at most {len(families)} shards. "
+        f"To do here: {len(waiting)} runs, of which {trained} train a base session."
+    )
+    for number, job in enumerate(waiting, start=1):
+        console.say(f"\nRun {number} of {len(waiting)}: {job.cell.name}")
+        run_in(job.folder, job.settings, memo)
+    if left := sum(not _results(job) for job in jobs):
+        console.say(f"Other shards have {left} runs left. Afterwards, repeat this without --shard.")
+        return None
+    table = _summary(jobs, list(grid), seeds, draws)
+    export(table, plot(table), root.path / "sweep")
+    console.say(f"The table and its plot are in {root}: sweep.csv, .tex, .pdf and .png.\n")
+    return table
+
+
+def mean_and_interval(values: Sequence[float]) -> tuple[float, float | None]:
+    """The half-width is that of Student's 95 % interval, which one value does not have."""
+    if len(values) < 2:
+        return values[0], None
+    return fmean(values), float(stats.t.ppf(0.975, len(values) - 1) * stats.sem(values))
+
+
+def _plan(
+    cells: Sequence[grids.Cell], unswept: Settings, root: RunFolder, memo: Memo
+) -> list[_Job]:
+    """Also meets every cell's mistakes before any training."""
+
+    def planned(settings: Settings) -> Plan:
+        with console.muted():  # Each run will give its own warnings.
+            return make_plan(settings.data, settings.protocol, settings.shot_seed, memo)
+
+    given = unswept.init_from and fingerprint(planned(unswept).lessons[:1])
+    jobs, donors = [], defaultdict[str, list[_Job]](list)
+    for cell in cells:
+        folder, settings = RunFolder(root.path / cell.name), cell.settings
+        plan = planned(settings)
+        candidates = donors[base := fingerprint(plan.lessons[:1])]
+        spared = [origins.stages_spared(settings, job.settings) for job in candidates]
+        source, family = None, cell.name
+        if base == given and origins.stages_spared(settings, unswept):
+            source = unswept.init_from
+        elif any(spared):
+            donor = candidates[spared.index(max(spared))]
+            source, family = str(donor.folder), donor.family
+        if folder.holds_run:  # The sweep may have been moved or widened since.
+            before = folder.read_manifest().config["init_from"]
+            source = before if not before or 0 in folder.saved_sessions() else source
+        job = _Job(cell, folder, settings.model_copy(update={"init_from": source}), family)
+        check_folder(folder, job.settings, plan)
+        jobs.append(job)
+        if max(spared, default=0) < origins.WHOLE_BASE:
+            candidates.append(job)
+    return jobs
+
+
+def _results(job: _Job) -> dict[str, Any] | None:
+    """Those of a finished run."""
+    results = job.folder.read_results()
+    finished = results and len(results["sessions"]) == len(job.folder.read_manifest().sessions)
+    return results if finished else None
+
+
+def _summary(jobs: Sequence[_Job], axes: list[str], seeds: int, draws: int) -> Table:
+    # Draws on one base session are not independent, so with several seeds they are averaged first.
+    samples: dict[Any, dict[Any, list[Any]]] = defaultdict(lambda: defaultdict(list))
+    for job in jobs:
+        sample = job.cell.seed if seeds > 1 else job.cell.name
+        samples[job.cell.steps][sample].append(job.folder.read_results())
+    rows = []
+    for steps, groups in samples.items():
+        rows.append([*steps, seeds * draws])
+        for session, key in _MEASURES.values():
+            values = [[r["sessions"][session][key] for r in runs] for runs in groups.values()]
+            defined = None not in values[0]
+            rows[-1] += mean_and_interval(list(map(fmean, values))) if defined else (None, None)
+    over = f"{seeds} seeds" if seeds > 1 else f"{draws} draws of the shots, on one base session"
+    note = f"± is a 95 % interval over {over}." if seeds * draws > 1 else "One run a row."
+    if not all(job.settings.protocol.validation for job in jobs):
+        note += " These are test figures: to choose a setting, add --config.protocol.validation."
+    return Table(
+        title="Accuracy in the first and last sessions (%)",
+        note=note,
+        columns=[*axes, "runs", *(name + part for name in _MEASURES for part in ("", " ±"))],
+        rows=rows,
+        chart="intervals",
+    )

@@ -1,0 +1,68 @@
+import json
+
+import numpy as np
+import pytest
+from PIL import Image
+
+import fscil_jax
+from benchmarks.demo_parts import mass_on_digits
+from fscil_jax import UserError
+from fscil_jax.cli import main
+from tests.support import picture, run, save
+
+
+def test_cf_cam_favours_the_digits(demo):
+    mass, area = mass_on_digits(fscil_jax.load(demo), per_class=1)
+    assert area == pytest.approx(3 * 8**2 / 32**2)
+    assert mass > 1.5 * area
+
+
+@pytest.mark.parametrize("label", [1, 6])
+def test_contributions_sum_to_the_score(finished, label):
+    learner, image = fscil_jax.load(finished), picture(6, 500)
+    why = learner.explain(image, f"class {label}")
+    score = learner.scores(image)[0, label]
+    for parts in (why.score, why.contributions, why.heat_map, why.primitives):
+        assert np.sum(parts) == pytest.approx(score, rel=1e-4)
+    assert sum(why.reused.values()) == pytest.approx(score * (label >= 4), rel=1e-4)
+    assert set(why.reused) <= set(learner.class_names[:4])
+    assert learner.explain(image).class_name == learner.predict(image)[0]
+    np.testing.assert_array_equal(why.picture, image)
+
+
+def test_a_planted_primitive_is_traced_to_its_base_class(finished):
+    learner = fscil_jax.load(finished)
+    primitives = learner.params["head"]["primitives"]
+    primitives[7, 2] = 3 * primitives[1, 5]
+    source = learner.explain(picture(7, 0), "class 7").sources[2]
+    assert source == ("class 1", 5, pytest.approx(1, abs=1e-5))
+
+
+@pytest.mark.parametrize("method", ["prototype", "finetune", "lucir", "icarl"])
+def test_a_baselines_cam_sums_to_its_score(photos, tmp_path, method):
+    run(photos, tmp_path, f"method={method}", train__epochs=1, protocol__sessions=0)
+    learner, image = fscil_jax.load(tmp_path), picture(2, 500)
+    why = learner.explain(image)
+    assert why.heat_map.sum() == pytest.approx(learner.scores(image).max(), rel=1e-3)
+    assert why.heat_map.std() > 0
+
+
+def test_the_command_prints_and_draws(finished, tmp_path, capsys):
+    image, out = str(save(picture(6, 500), tmp_path / "a.png")), tmp_path / "why.png"
+    assert main(["explain", str(finished), image, "--class=class 6", f"--out={out}"]) == 0
+    assert "reused base class" in capsys.readouterr().out
+    assert Image.open(out).width > 500
+    assert main(["explain", str(finished), image, "--json"]) == 0
+    why = json.loads(capsys.readouterr().out)
+    assert np.sum(why["heat_map"]) == pytest.approx(why["score"], rel=1e-4)
+
+    assert main(["explain", str(finished), image, f"--out={image}"]) == 1
+    assert "must name a new" in capsys.readouterr().err
+
+
+def test_mistakes_are_named(finished):
+    learner = fscil_jax.load(finished)
+    with pytest.raises(UserError, match="Did you mean 'class 3'"):
+        learner.explain(picture(0, 0), "class3")
+    with pytest.raises(UserError, match="one image, not 2"):
+        learner.explain([picture(0, 0)] * 2)

@@ -1,0 +1,189 @@
+import json
+import re
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+from sklearn.metrics import confusion_matrix
+
+import fscil_jax
+from fscil_jax import UserError, analysis
+from fscil_jax.analysis.reuse import _partly_replaced
+from fscil_jax.config import read_config
+from fscil_jax.config.settings import Settings
+from tests.support import ROOT, picture, run, save
+
+
+@pytest.fixture(scope="module")
+def opened(demo):
+    return analysis.Run(demo)
+
+
+@pytest.fixture(scope="module")
+def images(opened):
+    return opened.pictures(opened.sample())
+
+
+def test_confusion_is_scikit_learns(opened, images):
+    names = opened.class_names
+    truth = [names[label] for label in opened.test.labels]
+    counts = np.array([row[1:] for row in analysis.confusion(opened).rows])
+    expected = confusion_matrix(truth, opened.learner.predict(images), labels=names)
+    np.testing.assert_array_equal(counts, expected)
+    assert 100 * np.trace(counts) / counts.sum() == pytest.approx(opened.summary["last_accuracy"])
+
+
+def test_an_earlier_session_has_its_own_classes_and_accuracy(demo):
+    early = analysis.Run(demo, session=1)
+    counts = np.array([row[1:] for row in analysis.confusion(early).rows])
+    assert counts.shape == (29, 29)
+    assert 100 * np.trace(counts) / counts.sum() == pytest.approx(early.sessions[1]["accuracy"])
+
+
+def test_forgetting_agrees_with_the_results(opened):
+    table = analysis.forgetting(opened)
+    assert f"{opened.summary['forgetting']:.2f}" in table.note
+    assert table["2"] == [None, None, opened.summary["accuracy_matrix"][2][2]]
+
+
+def test_top_patches_against_a_loop(opened, images):
+    x = opened.learner.patches(images) ** 0.8
+    z = opened.params["head"]["primitives"]
+    x, z = (a - a.mean(axis=-1, keepdims=True) for a in (x, z))
+    maps = np.stack([np.square(x @ c.T).sum(axis=2) / np.linalg.norm(c @ c.T) for c in z], axis=1)
+    table = analysis.top_patches(opened)
+    for kept, accuracy, _ in table.rows:
+        best = np.sort(maps)[..., -kept:].sum(axis=2).argmax(axis=1)
+        assert accuracy == pytest.approx(100 * np.mean(best == opened.test.labels), abs=0.3)
+    assert table.rows[-1] == (64, *[pytest.approx(opened.summary["last_accuracy"], abs=0.3)] * 2)
+    assert table["most important"][3] > table["random"][3]
+
+
+def test_important_patches_have_ink_and_the_least_do_not(opened):
+    gallery = analysis.important_patches(opened, opened.class_names[::8], count=3)
+    assert (np.diff(gallery.values) <= 0).all()
+    ink = gallery.pictures.mean(axis=(0, 2, 3, 4))
+    assert ink[:3].mean() > 1.5 * ink[3:].mean()
+
+
+def test_the_grids_cells_are_the_closest_patches(opened, images):
+    name = opened.class_names[-1]
+    grid = analysis.primitive_grid(opened, [name], each=2)
+    assert grid.columns[0] == name
+    assert set(grid.columns[1:]) <= set(opened.class_names[:24])
+    patches = (opened.learner.patches(images[-10:]) ** 0.8).reshape(-1, 32)
+    for label, value in zip(grid.rows, grid.values[:, 0], strict=True):
+        primitive = opened.params["head"]["primitives"][-1, int(label.split("#")[1])]
+        closest = np.nanmax(np.abs(np.corrcoef(primitive, patches)[0, 1:]))
+        assert value == pytest.approx(closest, abs=1e-3)
+
+
+def test_replacing_takes_that_share_from_the_base():
+    rng = np.random.default_rng(0)
+    novel, base = rng.normal(size=(4, 5, 12)), rng.normal(size=(3, 5, 12))
+    intact, some, every = _partly_replaced(novel, base, (0, 25, 100))
+    np.testing.assert_array_equal(intact, novel)
+    assert (some != novel).any(axis=2).sum() == 5
+    alike = np.abs(np.corrcoef(every.reshape(20, 12), base.reshape(15, 12))[:20, 20:])
+    np.testing.assert_allclose(alike.max(axis=1), 1)
+    np.testing.assert_allclose(every.std(axis=2), novel.std(axis=2), rtol=1e-5)
+
+
+def test_replacing_starts_from_the_recorded_novel_only_accuracy(opened):
+    table = analysis.replaced_primitives(opened, (0, 100))
+    assert f"composition {opened.sessions[-1]['novel_only_accuracy']:.2f}" in table.note
+    assert table["composition"][0] == 100 != table["composition"][1]
+
+
+def test_set_scores_use_the_training_images_mean_maps(finished, photos):
+    opened, learner = analysis.Run(finished), fscil_jax.load(finished)
+    taught = [photos / "train" / name for name in opened.class_names[:4]]
+    for lesson in opened.lessons[1:]:
+        paths = np.array(lesson.train.source.items)[lesson.train.rows]
+        taught += [paths[at].tolist() for at in lesson.train.positions_by_class().values()]
+    means = np.stack([learner.patches(images).mean(axis=0) for images in taught])
+    np.testing.assert_allclose(opened.mean_maps, means, atol=1e-4)
+
+    best = fscil_jax.composition_score(learner.patches(photos / "test"), means).argmax(axis=1)
+    rows = {name: figures for name, *figures in analysis.compare_set_scores(opened).rows}
+    assert rows["CKA"][0] == pytest.approx(100 * np.mean(best == opened.test.labels))
+
+
+def test_the_studies_of_the_two_spaces(photos, finished, tmp_path):
+    last = run(photos, tmp_path, "method=fsc", train__epochs=2)["sessions"][-1]["scores"]
+    opened = analysis.Run(tmp_path)
+    spaces = "base", "composite", "lifelong"
+    shares = analysis.lifelong_share(opened, (0, 0.5, 1))
+    for column, key in (("all", "accuracy"), ("novel", "novel_accuracy")):
+        assert shares[f"{column} classes"] == pytest.approx([last[s][key] for s in spaces])
+    current = analysis.current_session(opened)
+    assert [current[s][2] for s in spaces] == [last[s]["accuracy_by_session"][2] for s in spaces]
+    view = analysis.space_view(opened)
+    assert len(view.rows) == 3 * 24
+    assert [axes.get_title() for axes in analysis.plot(view).axes] == sorted(
+        set(view["space"]), key=view["space"].index
+    )
+
+    with pytest.raises(UserError, match="method=fsc"):
+        analysis.lifelong_share(analysis.Run(finished))
+    with pytest.raises(UserError, match="do not come apart"):
+        opened.learner.explain(picture(0, 0))
+
+
+def test_moved_data_is_found_and_other_data_refused(finished, photos, tmp_path):
+    moved = shutil.copytree(photos, tmp_path / "moved")
+    assert len(analysis.Run(finished, data=moved).test) == 24
+    save(picture(0, 0), moved / "test" / "class 0" / "more.png")
+    with pytest.raises(UserError, match="does not hold the images"):
+        analysis.confusion(analysis.Run(finished, data=moved))
+
+
+def posing_as(spec, fields, finished, folder, shot=5):
+    """A folder whose run.json is that of a benchmark's run."""
+    folder.mkdir()
+    shutil.copy(finished / "results.json", folder)
+    manifest = json.loads((finished / "run.json").read_text())
+    settings = Settings.of(read_config(spec, fields))
+    rules = settings.protocol
+    later = {"class_names": ["novel"] * rules.way, "shots": ["x"] * rules.way * shot}
+    manifest["config"] = settings.to_json()
+    manifest["sessions"] = [{"class_names": ["a"] * rules.base_classes}, *[later] * rules.sessions]
+    (folder / "run.json").write_text(json.dumps(manifest))
+    return analysis.Run(folder)
+
+
+@pytest.mark.parametrize(
+    ("spec", "last"),
+    [("cifar_cpu", 51.61), ("cifar", 59.05), ("mini", 60.61), ("cub:backbone=swin_tiny", 72.8)],
+)
+def test_published_curves_follow_the_benchmark_and_backbone(finished, tmp_path, spec, last):
+    table = analysis.accuracy_by_session(posing_as(spec, {}, finished, tmp_path / "run"))
+    assert table["published: Comp-FSCIL"][-1] == last
+    assert "not measured here" in table.note
+
+
+@pytest.mark.parametrize(
+    ("spec", "fields", "shot", "cause"),
+    [
+        ("demo", {}, 5, "data"),
+        ("cifar:backbone=resnet18_imagenet", {}, 5, "backbone"),
+        ("cub", {"backbone.frozen": True}, 5, "backbone"),
+        ("cifar", {"protocol.sessions": 4}, 5, "protocol"),
+        ("cifar", {}, 1, "protocol"),
+        ("cifar", {"data.test_per_class": 30}, 5, "data is reduced"),
+    ],
+)
+def test_no_published_curve_where_none_is_comparable(finished, tmp_path, spec, fields, shot, cause):
+    table = analysis.accuracy_by_session(posing_as(spec, fields, finished, tmp_path / "run", shot))
+    assert table.columns == ["session", "run"]
+    assert f"its {cause}" in table.note
+
+
+def test_the_tutorial_runs(demo, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(demo, "runs/demo")
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/tutorial.md").read_text(), re.DOTALL)
+    exec("\n".join(blocks), {})
+    assert "most important" in capsys.readouterr().out
+    assert Path("top_patches.pdf").read_bytes().startswith(b"%PDF")
