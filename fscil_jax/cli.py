@@ -71,7 +71,7 @@ def _add_config(command: argparse.ArgumentParser) -> None:
         "--config",
         required=True,
         metavar="NAME[:key=value,...]",
-        help="demo, folder, mini, cifar, cifar_cpu, cub or a file; "
+        help="demo, folder, mini, cifar, cifar_cpu, cub, cub_many, imagenet_subset or a file; "
         "the keys are method, head, backbone and recipe",
     )
     command.add_argument(

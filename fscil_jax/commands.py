@@ -33,7 +33,10 @@ def run(
     host_id: int | None,
 ) -> None:
     fields = read_config(config, overrides)
-    batch_size = math.gcd(*Settings.of(fields).batch_sizes().values()) or 128
+    settings = Settings.of(fields)
+    for caveat in settings.without_effect(overrides):
+        warn(caveat)
+    batch_size = math.gcd(*settings.batch_sizes().values()) or 128
     named = (coordinator, hosts, host_id) != (None, None, None)
     if named and (coordinator is None or hosts is None or host_id not in range(hosts)):
         raise UserError(

@@ -63,6 +63,7 @@ class Explanation:
             "class": self.class_name,
             "score_name": self.score_name,
             "score": self.score,
+            "contributions": self.contributions.tolist(),
             "heat_map": self.heat_map.tolist(),
             "primitives": self.primitives.tolist(),
             "sources": [source._asdict() for source in self.sources],

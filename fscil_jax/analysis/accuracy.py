@@ -13,7 +13,7 @@ from fscil_jax.data.benchmarks import BENCHMARKS
 from fscil_jax.errors import UserError
 from fscil_jax.resources import THIRD_PARTY
 
-PUBLISHED = "published: "
+PUBLISHED, NOVEL = "published: ", ": novel"  # In columns' names, these choose a line's style.
 
 
 def overview(*runs: Run) -> Table:
@@ -72,7 +72,7 @@ def published(run: Run) -> Table:
     elif (
         tuple(len(session.class_names) for session in sessions) != benchmark.class_counts
         or any(len(s.shots) != benchmark.shot * len(s.class_names) for s in sessions[1:])
-        or config["protocol"]["class_seed"] is not None
+        or config["protocol"].get("class_seed") is not None
     ):
         unlike = "protocol is not the benchmark's"
     elif data["train_per_class"] or data["test_per_class"]:

@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 from PIL import Image
 
-from fscil_jax.analysis.accuracy import PUBLISHED
+from fscil_jax.analysis.accuracy import NOVEL, PUBLISHED
 from fscil_jax.analysis.findings import Gallery, Table
 from fscil_jax.errors import UserError
 from fscil_jax.explanation import Explanation
@@ -54,6 +54,8 @@ def _lines(table: Table) -> Figure:
             marker = "x+^vsD<>p*h12345"[papers.index(name) % 15]
             style |= {"color": "0.55", "linestyle": "--", "linewidth": 0.8, "zorder": 2}
             style |= {"marker": marker, "fillstyle": "none"}
+        elif name.endswith(NOVEL) and axes.lines:
+            style |= {"color": axes.lines[-1].get_color(), "linestyle": ":", "fillstyle": "none"}
         axes.plot(x, curve, **style)
     if all(isinstance(row[0], int) for row in table.rows):
         axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))

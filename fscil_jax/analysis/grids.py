@@ -47,6 +47,7 @@ class Cell:
     seed: int
     name: str
     settings: Settings
+    caveats: list[str]
 
 
 def parse_axes(specs: Sequence[str]) -> dict[str, Axis]:
@@ -85,7 +86,9 @@ def make_cells(
             k: v for axis, at in zip(axes.values(), steps, strict=True) for k, v in axis[at].items()
         }
         settings = read_settings(config, common | chosen)
-        _check_in_effect(chosen, settings)
+        caveats = settings.without_effect(chosen)
+        if caveats and not chosen.keys() & _RECIPE_KEYS:  # Other methods may use the field.
+            raise UserError(caveats[0])
         for seed, draw in product(range(settings.seed, settings.seed + seeds), range(draws)):
             # A seed's first draw is the one that `fscil run` makes, and no two seeds share one.
             first = seed if settings.protocol.seed is None else settings.protocol.seed
@@ -93,9 +96,8 @@ def make_cells(
             protocol = settings.protocol.model_copy(update=shots if draws > 1 else {})
             repeat = settings.model_copy(update={"seed": seed, "protocol": protocol})
             labels = [*zip(axes, steps, strict=True), ("seed", seed)]
-            cells.append(
-                Cell(steps, seed, _folder_name(labels + [("draw", draw)] * (draws > 1)), repeat)
-            )
+            name = _folder_name(labels + [("draw", draw)] * (draws > 1))
+            cells.append(Cell(steps, seed, name, repeat, caveats))
     return cells
 
 
@@ -104,15 +106,6 @@ def read_settings(config: str, chosen: Fields) -> Settings:
     keys = [given, *(f"{key}={value}" for key, value in chosen.items() if key in _RECIPE_KEYS)]
     overrides = {field: value for field, value in chosen.items() if field not in _RECIPE_KEYS}
     return Settings.of(read_config(f"{name}:{','.join(filter(None, keys))}", overrides))
-
-
-def _check_in_effect(chosen: Fields, settings: Settings) -> None:
-    """Beside an axis of methods, some cells rightly ignore a field."""
-    if chosen.keys() & _RECIPE_KEYS:
-        return
-    for field in chosen:
-        if field.partition(".")[0] not in settings.to_json():
-            raise UserError(f"{field} has no effect under method={settings.method}.")
 
 
 def _set_by(axis: Axis) -> set[str]:

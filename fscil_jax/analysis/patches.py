@@ -44,6 +44,8 @@ def activation_maps(*runs: Run, classes: Sequence[str] | None = None) -> Gallery
 
 def important_patches(run: Run, classes: Sequence[str] | None = None, count: int = 5) -> Gallery:
     """For each class, the `count` patches that add most to its score and those that add least."""
+    if count < 1:
+        raise UserError(f"count must be at least 1, not {count}.")
     labels = labels_of(run, classes or run.class_names)
     count = min(count, run.model.feature_shape[0] // 2)
     pictures, values = [], []
@@ -120,7 +122,8 @@ def crops(run: Run, positions: Positions, patches: Positions) -> UInt8[np.ndarra
 
 def labels_of(run: Run, classes: Sequence[str]) -> list[int]:
     known = {name: label for label, name in enumerate(run.class_names)}
-    return [look_up("class", name, known) for name in classes]
+    names = [classes] if isinstance(classes, str) else classes
+    return [look_up("class", name, known) for name in names]
 
 
 def spread_labels(run: Run, each: int = 4) -> list[int]:

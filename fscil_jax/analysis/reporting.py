@@ -53,6 +53,8 @@ def report(
         raise UserError("A report needs at least one run.")
     opened = _named_apart([run if isinstance(run, Run) else Run(run) for run in runs])
     page = paths.locate(out) if out else opened[0].folder.path
+    if page.suffix.lower() in (".pdf", ".png", ".svg", ".csv", ".tex") and not page.is_dir():
+        raise UserError(f"The report is HTML, not {page.suffix}. For other formats, use --export.")
     if page.suffix.lower() not in (".html", ".htm") or page.is_dir():
         page /= "report.html"
     for folder in filter(None, (page.parent, export and paths.locate(export))):
@@ -136,6 +138,9 @@ def _named_apart(runs: list[Run]) -> list[Run]:
     for run in runs:
         if names[run.name] > 1:
             run.name = f"{run.folder.path.parent.name}/{run.name}"
+    names = Counter(run.name for run in runs)
+    for number, run in enumerate(runs, start=1):
+        run.name += f" ({number})" * (names[run.name] > 1)
     return runs
 
 

@@ -16,10 +16,11 @@ from fscil_jax.explanation import base_sources
 from fscil_jax.scores import sets
 from fscil_jax.scores.attribution import likeness, nearest_primitives
 from fscil_jax.scores.composition import composition_score
-from fscil_jax.scores.transforms import power_transform
+from fscil_jax.scores.transforms import normalise, power_transform
 from fscil_jax.seeds import generator
 
 Primitives = Float[np.ndarray, "C N d"]
+Rows = Float[np.ndarray, "rows d"]
 
 RATIOS = (1, 2, 5, 10, 20, 50, 80, 90)
 _SEARCHED_PER_CLASS = 30  # Test images.
@@ -75,6 +76,8 @@ def replaced_primitives(
     run: Run, ratios: Sequence[float] = RATIOS, per_class: int | None = None
 ) -> Table:
     """The share of novel-only accuracy that is kept as base primitives stand in for novel ones."""
+    if not all(0 <= ratio <= 100 for ratio in ratios):
+        raise UserError(f"Ratios are percentages, and {ratios} are not.")
     positions, base = run.sample(per_class, run.novel_classes), run.base_classes
     scorers: dict[str, tuple[Callable[[Array, Array], Array], Primitives]] = {
         "pooled": (sets.pooled_match, run.mean_maps),
@@ -85,7 +88,10 @@ def replaced_primitives(
         scorers["composition"] = partial(composition_score, power=_power(run)), _primitives(run)
     curves, before = [], []
     for name, (score, primitives) in scorers.items():
-        versions = _partly_replaced(primitives[base:], primitives[:base], (0, *ratios))
+        novel, find = primitives[base:], _alike if name == "composition" else _aligned
+        versions = _partly_replaced(
+            novel, find(_flat(novel), _flat(primitives[:base])), (0, *ratios)
+        )
         batches = run.apply(partial(_best_by_version, score), versions, positions)
         intact, *kept = percent(base + best == labels[:, None] for best, labels in batches)
         curves.append([100 * accuracy / intact if intact else None for accuracy in kept])
@@ -102,13 +108,24 @@ def replaced_primitives(
     )
 
 
-def _partly_replaced(
-    novel: Primitives, base: Primitives, ratios: Sequence[float]
-) -> Float[np.ndarray, "V C N d"]:
-    rows, sources = _flat(novel), _flat(base)
+def _alike(rows: Rows, sources: Rows) -> Rows:
+    """Stand-ins for the composition score, which sees neither a row's mean nor its sign."""
     nearest, cosines = map(np.asarray, nearest_primitives(rows, sources))
     scale = np.sign(cosines) * rows.std(axis=1) / np.maximum(sources[nearest].std(axis=1), 1e-12)
-    stand_ins = sources[nearest] * scale[:, None]
+    return sources[nearest] * scale[:, None]
+
+
+def _aligned(rows: Rows, sources: Rows) -> Rows:
+    """Stand-ins for the scores of plain cosines."""
+    directions = np.asarray(normalise(sources))
+    nearest = [(directions @ row).argmax() for row in rows]
+    return directions[nearest] * np.linalg.norm(rows, axis=1, keepdims=True)
+
+
+def _partly_replaced(
+    novel: Primitives, stand_ins: Rows, ratios: Sequence[float]
+) -> Float[np.ndarray, "V C N d"]:
+    rows = _flat(novel)
     turn = generator(0, "replaced").permutation(len(rows))[:, None]
     versions = [np.where(turn < round(r / 100 * len(rows)), stand_ins, rows) for r in ratios]
     return np.reshape(versions, (len(ratios), *novel.shape))
@@ -144,5 +161,5 @@ def _power(run: Run) -> float:
     return getattr(run.model.head, "power", 1.0)
 
 
-def _flat(sets: Float[np.ndarray | Array, "C N d"]) -> Float[np.ndarray, "rows d"]:
+def _flat(sets: Float[np.ndarray | Array, "C N d"]) -> Rows:
     return np.asarray(sets).reshape(-1, sets.shape[-1])

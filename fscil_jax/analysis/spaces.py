@@ -18,6 +18,8 @@ _SPACES = ("base", "lifelong", "composite")
 def lifelong_share(run: Run, shares: Sequence[float] = SHARES) -> Table:
     """Accuracy against `a`, from the checkpoint: `a` has no part in training."""
     _check_fsc(run)
+    if not all(0 <= a <= 1 for a in shares):
+        raise UserError(f"Shares lie between 0 and 1, and {shares} do not.")
     right = []
     for scores, labels in run.scores():
         mixes = ((1 - a) * scores["base"] + a * scores["lifelong"] for a in shares)

@@ -67,6 +67,7 @@ def sweep(
     cells = grids.make_cells(config, grid, common, seeds, draws)
     unswept, memo = grids.read_settings(config, common), Memo()
     names = [unswept.name or "run", "sweep", *grid, *["draws"] * (draws > 1)]
+    names += ["validation"] * unswept.protocol.validation
     root = RunFolder(workdir or f"runs/{'-'.join(names)}")
     if root.holds_run:
         raise UserError(f"{root} holds a run. A sweep needs a folder of its own.")
@@ -108,7 +109,8 @@ def _plan(
         with console.muted():  # Each run will give its own warnings.
             return make_plan(settings.data, settings.protocol, settings.shot_seed, memo)
 
-    given = unswept.init_from and fingerprint(planned(unswept).lessons[:1])
+    lender = _lender(unswept)
+    given = lender and fingerprint(planned(unswept).lessons[:1])
     jobs, donors = [], defaultdict[str, list[_Job]](list)
     for cell in cells:
         folder, settings = RunFolder(root.path / cell.name), cell.settings
@@ -116,7 +118,7 @@ def _plan(
         candidates = donors[base := fingerprint(plan.lessons[:1])]
         spared = [origins.stages_spared(settings, job.settings) for job in candidates]
         source, family = None, cell.name
-        if base == given and origins.stages_spared(settings, unswept):
+        if lender and base == given and origins.stages_spared(settings, lender):
             source = unswept.init_from
         elif any(spared):
             donor = candidates[spared.index(max(spared))]
@@ -130,6 +132,26 @@ def _plan(
         if max(spared, default=0) < origins.WHOLE_BASE:
             candidates.append(job)
     return jobs
+
+
+def _lender(unswept: Settings) -> Settings | None:
+    """The run of `init_from`: taken to be as the config says, but for its method."""
+    if not unswept.init_from:
+        return None
+    theirs = Settings.of(RunFolder(unswept.init_from).read_manifest().config)
+    method = {"method": theirs.method, "chosen_method": theirs.chosen_method}
+    return unswept if theirs.method == unswept.method else unswept.model_copy(update=method)
+
+
+def _caveats(jobs: Sequence[_Job]) -> list[str]:
+    """How the rows differ, other than as their labels say."""
+    caveats = list(dict.fromkeys(caveat for job in jobs for caveat in job.cell.caveats))
+    given = jobs[0].cell.settings.init_from
+    if given and (others := sum(job.settings.init_from != given for job in jobs)):
+        caveats.append(f"{others} of these runs could not take the base session of {given}.")
+    if {"official", "seeded"} <= {r["summary"]["shots"] for job in jobs if (r := _results(job))}:
+        caveats.append("Some have the official shots, and the others seeded ones.")
+    return caveats
 
 
 def _results(job: _Job) -> dict[str, Any] | None:
@@ -158,7 +180,7 @@ def _summary(jobs: Sequence[_Job], axes: list[str], seeds: int, draws: int) -> T
         note += " These are test figures: to choose a setting, add --config.protocol.validation."
     return Table(
         title="Accuracy in the first and last sessions (%)",
-        note=note,
+        note=" ".join([note, *_caveats(jobs)]),
         columns=[*axes, "runs", *(name + part for name in _MEASURES for part in ("", " ±"))],
         rows=rows,
         chart="intervals",

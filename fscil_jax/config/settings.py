@@ -1,7 +1,7 @@
 """A config, read and checked once, as frozen objects."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, TypeVar
 
 import pydantic
@@ -97,6 +97,15 @@ class Settings(Common):
         return self.model_dump(mode="json") | {
             k: v.model_dump(mode="json") for k, v in parts.items()
         }
+
+    def without_effect(self, fields: Iterable[str]) -> list[str]:
+        """A sentence for each of these fields that belongs to another method or head."""
+        idle = REGISTRY.keys() - {self.method, self.head}
+        return [
+            f"{field} has no effect under method={self.method}."
+            for field in fields
+            if field.partition(".")[0] in idle
+        ]
 
     def differences(self, other: "Settings") -> dict[str, tuple[Any, Any]]:
         """The fields that would change a result, with this value and the other's."""

@@ -113,7 +113,10 @@ class Embedding(Softmax):
             probe = self._triplets if self.regulariser == "ewc" else _length
             stage = self._stage(probe, session, 1, self.base_rate)
             squares = session.squared_gradients(params, stage, _IMPORTANCE_BATCHES)
-            branch["importance"] = network(squares, session.layers)
+            importance = network(squares, session.layers)
+            # With no triplet violated the gradient is zero, and would switch the penalty off.
+            if "importance" not in branch or any(map(np.any, jax.tree.leaves(importance))):
+                branch["importance"] = importance
         now = embed_all(network(params, session.layers), params, session)
         return branch | self.enrolled(now, params, session)
 
@@ -143,6 +146,7 @@ class Embedding(Softmax):
             ),
             update_statistics=False,  # A batch of four classes is no sample of the data.
             images_per_class=self.images_per_class,
+            slows_backbone=False,  # These rates are already meant for a trained backbone.
         )
 
 

@@ -55,6 +55,7 @@ class Stage:
         trainable: paths such as `"backbone"` or `"method/scale"`. The rest is not differentiated.
         update_statistics: whether batch norm uses and remembers each batch's statistics.
         images_per_class: if set, a batch has so many images of each of some classes.
+        slows_backbone: whether `backbone.rate_factor` applies.
     """
 
     loss: Callable[[Tree, Batch], tuple[Float[Array, ""], Scalars]]
@@ -63,6 +64,7 @@ class Stage:
     training: Training
     update_statistics: bool = True
     images_per_class: int | None = None
+    slows_backbone: bool = True
 
 
 class Extract(Protocol):

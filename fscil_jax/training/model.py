@@ -168,7 +168,7 @@ class Model:
             backbone=self.backbone.clone(
                 axis_name=devices.AXIS, dtype=jnp.bfloat16 if halved else jnp.float32
             ),
-            backbone_rate=self.settings.backbone.rate_factor,
+            backbone_rate=self.settings.backbone.rate_factor if stage.slows_backbone else 1,
             loader=self.loader,
             cached=cached,
             seed=self._seed("stage", session, number),

@@ -54,7 +54,8 @@ def test_the_command_prints_and_draws(finished, tmp_path, capsys):
     assert Image.open(out).width > 500
     assert main(["explain", str(finished), image, "--json"]) == 0
     why = json.loads(capsys.readouterr().out)
-    assert np.sum(why["heat_map"]) == pytest.approx(why["score"], rel=1e-4)
+    for terms in ("heat_map", "contributions"):
+        assert np.sum(why[terms]) == pytest.approx(why["score"], rel=1e-4)
 
     assert main(["explain", str(finished), image, f"--out={image}"]) == 1
     assert "must name a new" in capsys.readouterr().err

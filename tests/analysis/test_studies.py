@@ -9,7 +9,7 @@ from sklearn.metrics import confusion_matrix
 
 import fscil_jax
 from fscil_jax import UserError, analysis
-from fscil_jax.analysis.reuse import _partly_replaced
+from fscil_jax.analysis.reuse import _aligned, _alike, _partly_replaced
 from fscil_jax.config import read_config
 from fscil_jax.config.settings import Settings
 from tests.support import ROOT, picture, run, save
@@ -82,7 +82,8 @@ def test_the_grids_cells_are_the_closest_patches(opened, images):
 def test_replacing_takes_that_share_from_the_base():
     rng = np.random.default_rng(0)
     novel, base = rng.normal(size=(4, 5, 12)), rng.normal(size=(3, 5, 12))
-    intact, some, every = _partly_replaced(novel, base, (0, 25, 100))
+    rows = novel.reshape(20, 12), base.reshape(15, 12)
+    intact, some, every = _partly_replaced(novel, _alike(*rows), (0, 25, 100))
     np.testing.assert_array_equal(intact, novel)
     assert (some != novel).any(axis=2).sum() == 5
     alike = np.abs(np.corrcoef(every.reshape(20, 12), base.reshape(15, 12))[:20, 20:])
@@ -90,10 +91,34 @@ def test_replacing_takes_that_share_from_the_base():
     np.testing.assert_allclose(every.std(axis=2), novel.std(axis=2), rtol=1e-5)
 
 
+def test_a_score_that_sees_signs_gets_no_negated_stand_in():
+    found = _aligned(np.array([[0.0, 10]]), np.array([[0.0, -1], [3, 4], [9, 1]]))
+    np.testing.assert_allclose(found, [[6, 8]], rtol=1e-5)
+
+
+def test_reused_classes_against_correlations(opened):
+    primitives = opened.params["head"]["primitives"]
+    count, width = primitives.shape[1:]
+    alike = abs(np.corrcoef(primitives[-1], primitives[:24].reshape(-1, width))[:count, count:])
+    votes = np.bincount(alike.argmax(axis=1) // count)
+    name, listed, likeness = analysis.reused_classes(opened, top=1).rows[-1]
+    assert name == opened.class_names[-1]
+    best = np.flatnonzero(votes == votes.max())
+    assert listed in [f"{opened.class_names[label]} ({votes.max()})" for label in best]
+    assert likeness == pytest.approx(alike.max(axis=1).mean(), abs=1e-4)
+
+
+def test_activation_maps_are_the_true_classes_explanations(opened, images):
+    name = opened.class_names[-1]
+    gallery = analysis.activation_maps(opened, classes=name)
+    expected = opened.learner.explain(images[-10], name).heat_map
+    np.testing.assert_allclose(gallery.heat_maps[1][0], expected, atol=1e-5)
+
+
 def test_replacing_starts_from_the_recorded_novel_only_accuracy(opened):
-    table = analysis.replaced_primitives(opened, (0, 100))
+    table = analysis.replaced_primitives(opened, (100,))
     assert f"composition {opened.sessions[-1]['novel_only_accuracy']:.2f}" in table.note
-    assert table["composition"][0] == 100 != table["composition"][1]
+    assert table["composition"] != [100]
 
 
 def test_set_scores_use_the_training_images_mean_maps(finished, photos):
@@ -148,6 +173,7 @@ def posing_as(spec, fields, finished, folder, shot=5):
     rules = settings.protocol
     later = {"class_names": ["novel"] * rules.way, "shots": ["x"] * rules.way * shot}
     manifest["config"] = settings.to_json()
+    del manifest["config"]["protocol"]["class_seed"]  # As in the oldest run folders.
     manifest["sessions"] = [{"class_names": ["a"] * rules.base_classes}, *[later] * rules.sessions]
     (folder / "run.json").write_text(json.dumps(manifest))
     return analysis.Run(folder)

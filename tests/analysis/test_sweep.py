@@ -82,13 +82,30 @@ def test_shards_resume_and_gather(photos, tmp_path, capsys):
     ],
 )
 def test_a_base_session_is_shared_only_where_it_would_be_the_same(
-    photos, tmp_path, keys, axes, borrowed, trains
+    photos, tmp_path, keys, axes, borrowed, trains, finished
 ):
     config = f"{TINY}:{keys}"
-    common = {"data.path": photos, "init_from": "elsewhere" if borrowed else None}
+    common = {"data.path": photos, "init_from": finished if borrowed else None}
     cells = grids.make_cells(config, grids.parse_axes(axes), common, 1, 1)
     jobs = sweeping._plan(cells, grids.read_settings(config, common), RunFolder(tmp_path), Memo())
     assert [int(job.settings.init_from is None) for job in jobs] == trains
+
+
+def test_a_run_of_another_method_lends_its_first_stage(finished, photos, tmp_path):
+    manifest = read(finished, "run.json")
+    manifest["config"] |= {"method": "finetune", "head": "finetune"}
+    (tmp_path / "run.json").write_text(json.dumps(manifest))
+    common, root = {"data.path": photos, "init_from": tmp_path}, RunFolder(tmp_path / "sweep")
+    axes = grids.parse_axes(["method=fsc,icarl,comp", "fsc.margin=0,1"])
+    cells = grids.make_cells(TINY, axes, common, 1, 1)
+    jobs = sweeping._plan(cells, grids.read_settings(TINY, common), root, Memo())
+    assert [job.settings.init_from == str(tmp_path) for job in jobs] == [True] * 4 + [False] * 2
+    assert sweeping._caveats(jobs)[1:] == [
+        "fsc.margin has no effect under method=comp.",
+        f"2 of these runs could not take the base session of {tmp_path}.",
+    ]
+    with pytest.raises(UserError, match="typo"):
+        analysis.sweep(TINY, ["power"], root.path, fields=common | {"init_from": "typo"})
 
 
 @pytest.mark.parametrize(

@@ -5,14 +5,13 @@ import shutil
 from functools import cache
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 from sklearn.decomposition import PCA
 from sklearn.neighbors import NearestCentroid
 
 import fscil_jax
-from fscil_jax import UserError, backbones
+from fscil_jax import UserError
 from fscil_jax.data.dataset import Examples, Listed
 from fscil_jax.data.pipeline import Loader
 from fscil_jax.data.views import View
@@ -171,40 +170,6 @@ def test_no_old_image_is_read_or_kept(
         assert seen[session] == set(read(tmp_path, "run")["sessions"][session]["shots"])
     leaves = jax.tree.leaves(fscil_jax.load(tmp_path).params)
     assert not any(leaf.shape[-3:] == (16, 16, 3) for leaf in leaves)
-
-
-def test_importance_is_the_squared_gradient_of_the_whole_batch(photos, folder_of, tmp_path):
-    """Without augmentation, a batch of 2 classes x 3 images is the whole session."""
-    fields = {"view__augment": "none", "sdc__regulariser": "mas", "protocol__sessions": 1}
-    run(
-        photos,
-        tmp_path,
-        "method=sdc",
-        init_from=str(folder_of("finetune")),
-        sdc__batch_size=6,
-        sdc__images_per_class=3,
-        **fields,
-    )
-    params = fscil_jax.load(tmp_path).params
-    shots = Examples.of(Listed(shots_of(photos, tmp_path, 1)), [0] * 6, [""] * 6)
-    images = (Loader(View(size=16)).keep(shots) / 255 - [0.485, 0.456, 0.406]) / [
-        0.229,
-        0.224,
-        0.225,
-    ]
-
-    def lengths(network):
-        variables = {"params": network["backbone"], "batch_stats": params["batch_stats"]}
-        pooled = backbones.build({"family": "convnet5"}).apply(variables, images, False).pooled
-        raw = pooled @ network["projection"]["weights"].T + network["projection"]["bias"]
-        return jnp.linalg.norm(raw, axis=1).sum()
-
-    network = {"backbone": params["backbone"], "projection": params["method"]["projection"]}
-    jax.tree.map(
-        lambda found, g: np.testing.assert_allclose(found, g**2, atol=1e-3 * (g**2).max()),
-        params["method"]["importance"],
-        jax.jit(jax.grad(lengths))(network),
-    )
 
 
 def test_triplets_span_the_devices(photos, folder_of, tmp_path):

@@ -180,7 +180,9 @@ def test_topic():
     nodes = {"centres": floats(old), "variances": floats([[1, 1], [2, 4]])}
     params = {"method": SESSION["method"] | {"nodes": nodes, "growth": jax.device_put(growth)}}
     batch = batch_of([[7, 8], [1, 0]], [1, 2], positions=jnp.array([1, 2]))
-    _, terms = topic.Topic().node_loss(0.5, params, batch)
+    method = topic.Topic(session_weight=2, session_min_max_weight=0.1)
+    loss, terms = method.node_loss(0.5, params, batch)
+    assert loss == approx(terms["classification"] + 2 * terms["anchor"] + 0.1 * terms["min_max"])
     assert terms == {
         "classification": approx(log(exp(1) + 1 + exp(2)) - 2),
         "anchor": approx((4 / 2 + 1 / 4) / 2),
