@@ -8,12 +8,14 @@ Finished runs are not repeated, so the command resumes.
 
 import argparse
 from dataclasses import dataclass
+from itertools import product
 from pathlib import Path
 from typing import Any
 
 import fscil_jax
 from benchmarks.measuring import print_header, print_row
 from fscil_jax.config import read_config
+from fscil_jax.methods.embedding import WEIGHTS
 from fscil_jax.training import devices
 
 Fields = dict[str, Any]
@@ -30,12 +32,13 @@ TRIALS: dict[str, list[Fields]] = {
             ("topic", (1e-3, 1e-2), (1, 10)),
         )
     },
-    "fsc": [  # SDC is its lifelong space, and takes the same settings.
+    "fsc": [
         {"margin": margin, "mining": mining, "base_rate": rate, "session_rate": rate}
         for margin, mining in ((0, "hard"), (0.2, "all"))
         for rate in (1e-5, 1e-4)
     ],
 }
+WEIGHT_FACTORS = (0.01, 1)  # Of each regulariser's usual weight.
 SHARES = (0, 0.1, 0.25, 0.5, 0.75, 0.9, 1)
 
 
@@ -52,15 +55,23 @@ class Study:
 
     def tune(self) -> None:
         print_header("Method", "Settings", "First", "Last", "Harmonic", "Their sum")
-        for method, trials in TRIALS.items():
-            for number, trial in enumerate(trials):
+        for method in (method for method in TRIALS if method != "fsc"):
+            for number, trial in enumerate(TRIALS[method]):
                 # A first trial's memory serves the others.
-                source = f"{method}-0" if number and method != "fsc" else "base"
-                fields = {f"{method}.{name}": value for name, value in trial.items()}
-                summary = self.run(f"{method}-{number}", method, source, fields)["summary"]
-                figures = [summary[k] for k in ("first_accuracy", "last_accuracy", "harmonic_mean")]
-                settings = ", ".join(f"{name}={value}" for name, value in trial.items())
-                print_row([method, settings, *figures, sum(figures[1:])])
+                source = f"{method}-0" if number else "base"
+                merit(method, trial, self.trial(f"{method}-{number}", method, source, trial))
+        trials = list(enumerate(TRIALS["fsc"]))
+        runs = [self.trial(f"fsc-{number}", "fsc", "base", trial) for number, trial in trials]
+        for number, trial in trials:  # SDC is FSC's lifelong space, and chooses on that alone.
+            merit("sdc", trial, runs[number], "lifelong")
+        number, best = max(trials, key=lambda pair: merit("fsc", pair[1], runs[pair[0]]))
+        for name, factor in product(("lwf", "ewc", "mas"), WEIGHT_FACTORS):
+            held = {"regulariser": name, "session_weight": factor * WEIGHTS[name]}
+            results = self.trial(f"{name}-{factor:g}", "fsc", f"fsc-{number}", best | held)
+            merit("fsc", held, results)
+
+    def trial(self, name: str, method: str, source: str, own: Fields) -> Fields:
+        return self.run(name, method, source, {f"{method}.{k}": v for k, v in own.items()})
 
     def test(self) -> None:
         runs = {m: self.run(m, m, "base", {"fsc.also_a": SHARES}) for m in TRIALS}
@@ -83,6 +94,16 @@ class Study:
             print_row([name, *(figures["accuracy"] for figures in scores.values())])
 
 
+def merit(method: str, trial: Fields, results: Fields, score: str | None = None) -> float:
+    """Prints a trial's row. Accuracy alone would reward learning nothing of the novel classes."""
+    first, last = (results["sessions"][session] for session in (0, -1))
+    first, last = (s["scores"][score] if score else s for s in (first, last))
+    total = last["accuracy"] + last["harmonic_mean"]
+    settings = ", ".join(f"{name}={value}" for name, value in trial.items())
+    print_row([method, settings, first["accuracy"], last["accuracy"], last["harmonic_mean"], total])
+    return total
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
@@ -95,7 +116,9 @@ def main() -> None:
     fields: Fields = dict(pair.split("=", 1) for pair in options.fields)
     fields["protocol.validation"] = options.phase == "tune"
     study = Study(options.config, fields, Path(f"runs/{options.config}-fsc-{options.phase}"))
-    study.run("base", "finetune", None, {"finetune.session_epochs": 0})
+    study.run(
+        "base", "finetune", None, {"finetune.session_epochs": 0, "finetune.session_rate": 1e-3}
+    )
     getattr(study, options.phase)()
 
 

@@ -12,6 +12,8 @@ import fscil_jax
 from fscil_jax.cli import main
 from fscil_jax.config import read_config
 from fscil_jax.config.settings import Settings, field_names
+from fscil_jax.methods import REGISTRY
+from fscil_jax.methods.softmax import Softmax
 from tests.support import ROOT, TINY, contents, picture, run, save
 
 
@@ -118,8 +120,13 @@ def test_the_configs_are_the_release_s_recipes(spec, size, drops, comp):
 
 
 def test_the_manual_lists_every_field():
-    manual = (ROOT / "docs/config.md").read_text()
-    assert [name for name in field_names() if f"`{name}`" not in manual] == []
+    common, shared = ((ROOT / f"docs/{page}.md").read_text() for page in ("config", "fsc"))
+    on_fscs_page = {name for name, kind in REGISTRY.items() if issubclass(kind, Softmax)}
+    for name in field_names():
+        section, _, field = name.partition(".")
+        assert f"`{name}`" in common + shared or (
+            section in on_fscs_page and f"`{field}`" in shared
+        )
 
 
 def test_the_tpu_launcher_keeps_arguments_as_text(capsys):

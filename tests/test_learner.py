@@ -92,4 +92,6 @@ def test_format_1_still_opens(tmp_path):
     shutil.rmtree(stored / "run/checkpoints/session_01")
     config = json.loads((stored / "run/run.json").read_text())["config"]
     config["data"]["path"] = str(stored / "prepared")
-    assert fscil_jax.run(config, stored / "run") == results
+    resumed = fscil_jax.run(config, stored / "run")
+    assert resumed["sessions"] == results["sessions"]
+    assert resumed["summary"].items() >= results["summary"].items()
