@@ -70,8 +70,13 @@ class Study:
             results = self.trial(f"{name}-{factor:g}", "fsc", f"fsc-{number}", best | held)
             merit("fsc", held, results)
 
-    def trial(self, name: str, method: str, source: str, own: Fields) -> Fields:
-        return self.run(name, method, source, {f"{method}.{k}": v for k, v in own.items()})
+    def trial(self, name: str, method: str, source: str, own: Fields) -> Fields | None:
+        try:
+            return self.run(name, method, source, {f"{method}.{k}": v for k, v in own.items()})
+        except fscil_jax.UserError as error:
+            if "diverged" not in str(error):
+                raise
+            return None
 
     def test(self) -> None:
         runs = {m: self.run(m, m, "base", {"fsc.also_a": SHARES}) for m in TRIALS}
@@ -94,12 +99,15 @@ class Study:
             print_row([name, *(figures["accuracy"] for figures in scores.values())])
 
 
-def merit(method: str, trial: Fields, results: Fields, score: str | None = None) -> float:
+def merit(method: str, trial: Fields, results: Fields | None, score: str | None = None) -> float:
     """Prints a trial's row. Accuracy alone would reward learning nothing of the novel classes."""
+    settings = ", ".join(f"{name}={value}" for name, value in trial.items())
+    if results is None:
+        print_row([method, settings, "diverged", "", "", ""])
+        return 0
     first, last = (results["sessions"][session] for session in (0, -1))
     first, last = (s["scores"][score] if score else s for s in (first, last))
     total = last["accuracy"] + last["harmonic_mean"]
-    settings = ", ".join(f"{name}={value}" for name, value in trial.items())
     print_row([method, settings, first["accuracy"], last["accuracy"], last["harmonic_mean"], total])
     return total
 
