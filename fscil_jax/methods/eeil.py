@@ -17,7 +17,7 @@ TEMPERATURE = 2
 class Eeil(Rehearsal):
     default_head = "eeil"
 
-    session_rate: PositiveFloat = 0.001
+    session_rate: PositiveFloat = 0.01
 
     def stages(self, params: Tree, session: Session) -> tuple[Stage, ...]:
         (stage,) = super().stages(params, session)

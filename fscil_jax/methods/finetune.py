@@ -33,7 +33,7 @@ class Finetune(Softmax):
     explained = "classifier"
 
     session_epochs: NonNegativeInt = 20
-    session_rate: PositiveFloat = 0.001
+    session_rate: PositiveFloat = 0.0001
     session_batch_size: PositiveInt = 32
     session_layers: Literal["last_block", "all"] = "last_block"
 
@@ -106,7 +106,7 @@ class Joint(Finetune):
     needs_old_data = True
 
     session_epochs: NonNegativeInt = 1
-    session_rate: PositiveFloat = 0.01
+    session_rate: PositiveFloat = 0.003
     session_batch_size: PositiveInt = 128
 
     def examples(self, params: Tree, session: Session) -> Examples:

@@ -20,7 +20,7 @@ class Icarl(Rehearsal):
     default_head = "icarl"
     explained = "exemplars"
 
-    session_rate: PositiveFloat = 0.001
+    session_rate: PositiveFloat = 0.01
 
     def loss(self, params: Tree, batch: Batch) -> tuple[Float[Array, ""], Scalars]:
         terms = sigmoid_losses(

@@ -22,7 +22,7 @@ class Lucir(Rehearsal):
 
     default_head = "lucir"
 
-    session_rate: PositiveFloat = 0.001
+    session_rate: PositiveFloat = 0.01
 
     def begin(self, params: Tree, session: Session) -> Tree:
         branch = super().begin(params, session)

@@ -17,7 +17,7 @@ class Rehearsal(Finetune):
     memory: PositiveInt = 400
     session_batch_size: PositiveInt = 64
     session_epochs: NonNegativeInt = 10
-    session_weight: NonNegativeFloat = 1.0
+    session_weight: NonNegativeFloat = 0.3
 
     def examples(self, params: Tree, session: Session) -> Examples:
         return Examples.joined(recall(params["method"]["memory"], session), session.examples)

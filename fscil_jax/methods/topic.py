@@ -27,6 +27,7 @@ class Topic(Rehearsal):
     default_head = "topic"
 
     session_rate: PositiveFloat = 0.001
+    session_weight: NonNegativeFloat = 10.0
     session_min_max_weight: NonNegativeFloat = 0.005
 
     def begin(self, params: Tree, session: Session) -> Tree:
