@@ -40,7 +40,7 @@ class ConvNorm(nn.Module):
             return running_mean.value, running_variance.value
         moments = jnp.stack([y.mean(axis=(0, 1, 2)), jnp.square(y).mean(axis=(0, 1, 2))])
         mean, mean_square = lax.pmean(moments, self.axis_name) if self.axis_name else moments
-        variance = jnp.maximum(mean_square - jnp.square(mean), 0)
+        variance = nn.relu(mean_square - jnp.square(mean))
         running_mean.value = 0.9 * running_mean.value + 0.1 * mean
         running_variance.value = 0.9 * running_variance.value + 0.1 * variance
         return mean, variance
@@ -145,7 +145,15 @@ class ConvNet5(Backbone):
 
 
 def _halve(x: Maps) -> Array:
-    """2x2 max-pooling by reshaping, whose gradient is far cheaper than `max_pool`'s on a CPU."""
+    """2x2 max-pooling by reshaping, whose gradient is far cheaper than `max_pool`'s on a CPU.
+
+    It selects, because the gradient of `max` looks for inputs equal to the output. Where XLA
+    recomputes them with other rounding, it finds none and gives NaN.
+    """
     images, height, width, channels = x.shape
     x = x[:, : height // 2 * 2, : width // 2 * 2]
-    return x.reshape(images, height // 2, 2, width // 2, 2, channels).max(axis=(2, 4))
+    x = x.reshape(images, height // 2, 2, width // 2, 2, channels)
+    for axis in (4, 2):
+        first, second = jnp.unstack(x, axis=axis)
+        x = jnp.where(second > first, second, first)
+    return x

@@ -13,7 +13,8 @@ Mining = Literal["hard", "all"]
 
 def distance(x: Float[Array, "B d"], w: Float[Array, "C d"]) -> Float[Array, "B C"]:
     # The floor is above rounding noise, so that equal rows get no gradient instead of a wild one.
-    return jnp.sqrt(jnp.maximum(squared_distance(x, w), 1e-6))
+    squared = squared_distance(x, w)
+    return jnp.sqrt(jnp.where(squared < 1e-6, 1e-6, squared))
 
 
 def triplet_loss(
@@ -26,9 +27,11 @@ def triplet_loss(
     distances, same = distance(embeddings, embeddings), labels[:, None] == labels[None]
     positive, negative = same & ~jnp.eye(len(labels), dtype=bool), ~same
     if mining == "hard":
-        gaps = jnp.where(positive, distances, 0).max(axis=1) - jnp.where(
-            negative, distances, distances.max()
-        ).min(axis=1)
+        # By index: the gradient of `max` is NaN if XLA recomputes its input with other rounding.
+        anchors = jnp.arange(len(labels))
+        farthest = jnp.where(positive, distances, 0).argmax(axis=1)
+        nearest = jnp.where(negative, distances, jnp.inf).argmin(axis=1)
+        gaps = distances[anchors, farthest] - distances[anchors, nearest]
         valid = positive.any(axis=1) & negative.any(axis=1)
     else:
         gaps = distances[:, :, None] - distances[:, None, :]
