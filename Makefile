@@ -10,7 +10,7 @@ test: .venv/ready
 	$(BIN)/pytest --numprocesses=2
 
 test-long: .venv/ready
-	$(BIN)/pytest -m long
+	JAX_DISABLE_MOST_OPTIMIZATIONS=0 $(BIN)/pytest -m long
 
 lint: .venv/ready
 	$(BIN)/ruff check .

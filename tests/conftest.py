@@ -8,6 +8,7 @@ import pytest
 # Before JAX is imported. Commands that the tests start inherit these.
 os.environ["JAX_PLATFORMS"] = "cpu"
 os.environ["JAX_NUM_CPU_DEVICES"] = "2"
+os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")  # Tiny runs are mostly compiling.
 if "FSCIL_TEST_SCRATCH" not in os.environ:
     _scratch = tempfile.TemporaryDirectory(prefix="fscil-tests-")
     os.environ["FSCIL_TEST_SCRATCH"] = _scratch.name

@@ -231,7 +231,8 @@ def test_on_a_frozen_backbone(photos, tmp_path, method):
 def test_many_shots_in_unequal_shuffled_tasks(photos, tmp_path):
     protocol = {"shot": "all", "way": None, "ways": "3,1", "class_seed": 1}
     fields = {f"protocol__{name}": value for name, value in protocol.items()}
-    results = run(photos, tmp_path, "method=fsc", fsc__incremental_pca=True, **fields)
+    fields |= {"fsc__incremental_pca": True, "fsc__predict_by_pca": True}
+    results = run(photos, tmp_path, "method=fsc", **fields)
     assert [s["classes"] for s in results["sessions"]] == [4, 7, 8]
     assert results["summary"]["shots"] == "all" and results["summary"]["last_accuracy"] > 50
     sessions = read(tmp_path, "run")["sessions"]
@@ -243,7 +244,9 @@ def test_many_shots_in_unequal_shuffled_tasks(photos, tmp_path):
         embedded(fscil_jax.load(tmp_path, index), images_of(photos, "train", s["class_names"])[0])
         for index, s in enumerate(sessions)
     ]
-    axes = fscil_jax.load(tmp_path).params["head"]["lifelong"]["axes"]
+    last = fscil_jax.load(tmp_path)
+    assert_identical(last.scores(files), last.scores(files, "pca"))
+    axes = last.params["head"]["lifelong"]["axes"]
     np.testing.assert_allclose(
         abs(PCA(4).fit(np.concatenate(rows)).components_ @ axes), np.eye(4), atol=1e-2
     )
