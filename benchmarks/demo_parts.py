@@ -4,6 +4,7 @@ python -m benchmarks.demo_parts runs/demo
 """
 
 import argparse
+from collections import defaultdict
 from collections.abc import Iterator
 
 import numpy as np
@@ -13,6 +14,7 @@ import fscil_jax
 from benchmarks.measuring import print_header, print_row
 from fscil_jax.data import digits
 from fscil_jax.explanation import Explanation
+from fscil_jax.scores.attribution import importance
 
 
 def explained(
@@ -43,17 +45,15 @@ def shared_digits(learner: fscil_jax.Learner, per_class: int) -> dict[str, np.nd
     """How often a reused base class shares a digit with the novel one, and how often two."""
     whys = [why for why, _ in explained(learner, per_class)]
     base = sorted({why.class_name for why in whys if not why.sources})
-    found: dict[str, list[np.ndarray]] = {
-        "every primitive": [],
-        "by contribution": [],
-        "chance": [],
-    }
+    primitives = dict(zip(learner.class_names, learner.params["head"]["primitives"], strict=True))
+    found = defaultdict(list)
     for why in (why for why in whys if why.sources):
         own = set(why.class_name)
         shares = {name: len(own & set(name)) >= np.array([1, 2]) for name in base}
         reused = np.array([shares[source.class_name] for source in why.sources])
         found["every primitive"].append(reused.mean(axis=0))
         found["by contribution"].append(why.primitives @ reused / why.score)
+        found["by importance"].append(np.asarray(importance(primitives[why.class_name])) @ reused)
         found["chance"].append(np.mean(list(shares.values()), axis=0))
     return {name: np.mean(rows, axis=0) for name, rows in found.items()}
 

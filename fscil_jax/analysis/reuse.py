@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any
 
 import numpy as np
 from jaxtyping import Array, Float
@@ -14,7 +15,7 @@ from fscil_jax.backbones import Features
 from fscil_jax.errors import UserError
 from fscil_jax.explanation import base_sources
 from fscil_jax.scores import sets
-from fscil_jax.scores.attribution import likeness, nearest_primitives
+from fscil_jax.scores.attribution import importance, likeness, nearest_primitives
 from fscil_jax.scores.composition import composition_score
 from fscil_jax.scores.transforms import normalise, power_transform
 from fscil_jax.seeds import generator
@@ -27,17 +28,23 @@ _SEARCHED_PER_CLASS = 30  # Test images.
 
 
 def reused_classes(run: Run, top: int = 3) -> Table:
-    """For each novel class, the base classes whose primitives are most often like its own."""
-    count, rows = _primitives(run).shape[1], []
+    """For each novel class, the base classes that its important primitives are most like."""
+    primitives, rows = _primitives(run), []
     for label in run.novel_classes:
         sources = base_sources(run.params["head"], label, run.class_names[: run.base_classes])
-        owners = Counter(source.class_name for source in sources).most_common(top)
-        listed = ", ".join(f"{name} ({times})" for name, times in owners)
-        rows.append([run.class_names[label], listed, float(np.mean([s.likeness for s in sources]))])
+        weights = np.asarray(importance(primitives[label]))
+        owners: Any = Counter()
+        for source, weight in zip(sources, weights, strict=True):
+            owners[source.class_name] += weight
+        listed = ", ".join(f"{name} ({100 * part:.0f} %)" for name, part in owners.most_common(top))
+        rows.append(
+            [run.class_names[label], listed, float(weights @ [s.likeness for s in sources])]
+        )
     return Table(
         title=f"Reused primitives in {run.name}",
-        note=f"In brackets: how many of the class's {count} primitives are most like one of that "
-        "base class. Likeness is their mean absolute cosine, after centring.",
+        note="In brackets: the share of the class that lies in primitives most like that base "
+        "class's. Likeness is their absolute cosine, after centring. Both weight a primitive by "
+        "its part in the score of an image that matches the class perfectly.",
         columns=["novel class", "base classes", "likeness"],
         rows=rows,
     )
@@ -84,7 +91,7 @@ def replaced_primitives(
         "all-match": (sets.all_match, run.mean_maps),
         "max-match": (sets.max_match, run.mean_maps),
     }
-    if run.model.head.has_primitives:
+    if run.model.head.explained == "composition":
         scorers["composition"] = partial(composition_score, power=_power(run)), _primitives(run)
     curves, before = [], []
     for name, (score, primitives) in scorers.items():

@@ -20,6 +20,12 @@ def composition_terms(
     return jnp.square(products) * scale[..., None, None]
 
 
+def importance(primitives: Float[ArrayLike, "N d"]) -> Float[Array, " N"]:
+    """Each primitive's part in its class's score against itself, which is 1."""
+    itself = jnp.asarray(primitives)[None]
+    return composition_terms(itself, itself, 1.0)[0, 0].sum(axis=0)
+
+
 def linear_terms(
     patches: Float[Array, "B n d"], weights: Float[Array, "C d"], bias: Float[Array, " C"]
 ) -> Terms:

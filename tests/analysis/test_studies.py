@@ -100,12 +100,13 @@ def test_reused_classes_against_correlations(opened):
     primitives = opened.params["head"]["primitives"]
     count, width = primitives.shape[1:]
     alike = abs(np.corrcoef(primitives[-1], primitives[:24].reshape(-1, width))[:count, count:])
-    votes = np.bincount(alike.argmax(axis=1) // count)
+    weights = np.square(np.cov(primitives[-1])).sum(axis=0)
+    weights /= weights.sum()
+    votes = np.bincount(alike.argmax(axis=1) // count, weights)
     name, listed, likeness = analysis.reused_classes(opened, top=1).rows[-1]
     assert name == opened.class_names[-1]
-    best = np.flatnonzero(votes == votes.max())
-    assert listed in [f"{opened.class_names[label]} ({votes.max()})" for label in best]
-    assert likeness == pytest.approx(alike.max(axis=1).mean(), abs=1e-4)
+    assert listed == f"{opened.class_names[votes.argmax()]} ({100 * votes.max():.0f} %)"
+    assert likeness == pytest.approx(weights @ alike.max(axis=1), abs=1e-4)
 
 
 def test_activation_maps_are_the_true_classes_explanations(opened, images):
