@@ -48,6 +48,9 @@ def get_config(keys: str = "") -> ConfigDict:
             "data": {"name": "mini_imagenet"},
             "protocol": {"base_classes": 60, "sessions": 8, "way": 5, "shot": 5},
             "view": {"size": 84, "fit": "stretch_crop", "augment": "crop_flip"},
+            "teen": {"session_shift": 0.5},
+            "clom": {"width": 4096},
+            "closer": {"closeness_weight": 0.5},
         },
         row=ROWS.get(recipe.backbone),
     )

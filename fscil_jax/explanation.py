@@ -81,13 +81,13 @@ def explained_score(head: Head, features: Features) -> str:
     if head.explained is None:
         raise UserError(
             f"The scores of {type(head).__name__.lower()} do not come apart by patch. "
-            "Those of comp, prototype and the softmax baselines do."
+            "Those of comp, comp_plus, prototype, teen and the softmax baselines do."
         )
     pools_patches = np.allclose(np.mean(features.patches, axis=1), features.pooled, atol=1e-3)
     if not (head.has_primitives or pools_patches):
         raise UserError(
             "This head scores the backbone's class token, which has no place in the image. "
-            "Use head=comp to explain a ViT."
+            "Use head=comp or comp_plus to explain a ViT."
         )
     return head.explained
 
@@ -99,7 +99,9 @@ def contributions(head: Head, table: Tree, features: Features) -> Terms:
 
 def of_class(table: Tree, label: int) -> Tree:
     """A head's branch as if it knew one class."""
-    return {name: rows[label : label + 1] if rows.ndim else rows for name, rows in table.items()}
+    # Scalars and nested dicts belong to all classes.
+    by_class = (name for name, rows in table.items() if getattr(rows, "ndim", 0))
+    return table | {name: table[name][label : label + 1] for name in by_class}
 
 
 def base_sources(table: Tree, label: int, base_names: Sequence[str]) -> tuple[Source, ...]:

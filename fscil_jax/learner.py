@@ -138,6 +138,7 @@ class Learner:
         devices.check_batch_sizes(model.settings.batch_sizes(base_session=False))
         listed = self._new_classes(shots)
         first = len(self.class_names)
+        model.head.check_room(first + len(listed))
         items = [image for images in listed.values() for image in images]
         labels = np.repeat(
             first + np.arange(len(listed)), [len(images) for images in listed.values()]

@@ -1,5 +1,6 @@
 """What a run starts from: nothing, pretrained weights, another run's base session, or itself."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from fscil_jax import backbones
@@ -66,7 +67,7 @@ def stages_spared(settings: Settings, donor: Settings) -> int:
 
     Both must have the same base images.
     """
-    changed = [name for name in donor.differences(settings) if ".session_" not in name]
+    changed = _of_training(donor.differences(settings), settings)
     sections = {name.partition(".")[0] for name in changed}
     if sections & {"seed", "view", "backbone", "train"}:
         return 0
@@ -76,6 +77,19 @@ def stages_spared(settings: Settings, donor: Settings) -> int:
         return settings.chosen_method.stages_done_by(donor.chosen_method)
     except UserError:
         return 0
+
+
+def same_head(settings: Settings, donor: Settings) -> bool:
+    """Whether, on the same backbone, both would enrol the base classes alike."""
+    changed = (name for name in donor.differences(settings) if ".session_" not in name)
+    unlike = any(name.partition(".")[0] in ("head", settings.head) for name in changed)
+    return not unlike and settings.mirrors == donor.mirrors
+
+
+def _of_training(changed: Iterable[str], settings: Settings) -> list[str]:
+    """Leaves out the fields that only a head or a later session reads."""
+    enrolling = {f"{settings.method}.{name}" for name in settings.chosen_method.head_fields}
+    return [name for name in changed if ".session_" not in name and name not in enrolling]
 
 
 def _borrowed(source: RunFolder, settings: Settings, plan: Plan) -> Origin:
@@ -90,7 +104,7 @@ def _borrowed(source: RunFolder, settings: Settings, plan: Plan) -> Origin:
     say(f"Taking the base session from {source}.")
 
     def base_fields(section: str | None) -> list[str]:
-        return [n for n in changed if n.startswith(f"{section}.") and ".session_" not in n]
+        return [n for n in _of_training(changed, settings) if n.startswith(f"{section}.")]
 
     ignored = base_fields("train") + base_fields("backbone")
     if ignored := ignored + base_fields(settings.method) * (not stages_done):
@@ -102,7 +116,7 @@ def _borrowed(source: RunFolder, settings: Settings, plan: Plan) -> Origin:
     trained = not stages_done or not (
         "method" in changed or base_fields(settings.method) or base_fields("view")
     )
-    if not trained or "head" in changed or base_fields(settings.head):
+    if not trained or not same_head(settings, theirs):
         params["head"] = {}  # To be enrolled anew.
     base_config = manifest.base_config or manifest.config
     return Origin(manifest.architecture, params, trained, base_config, stages_done)

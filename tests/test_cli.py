@@ -120,11 +120,12 @@ def test_the_configs_are_the_release_s_recipes(spec, size, drops, comp):
 
 
 def test_the_manual_lists_every_field():
-    common, shared = ((ROOT / f"docs/{page}.md").read_text() for page in ("config", "fsc"))
+    pages = ("config", "comp-plus", "rivals", "fsc")
+    *others, shared = ((ROOT / f"docs/{page}.md").read_text() for page in pages)
     on_fscs_page = {name for name, kind in REGISTRY.items() if issubclass(kind, Softmax)}
     for name in field_names():
         section, _, field = name.partition(".")
-        assert f"`{name}`" in common + shared or (
+        assert f"`{name}`" in "".join([*others, shared]) or (
             section in on_fscs_page and f"`{field}`" in shared
         )
 

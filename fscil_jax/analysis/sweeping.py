@@ -38,6 +38,7 @@ class _Job:
     folder: RunFolder
     settings: Settings
     family: str
+    lent: bool  # Its base session is that of the sweep's `init_from`.
 
 
 def sweep(
@@ -117,37 +118,48 @@ def _plan(
         plan = planned(settings)
         candidates = donors[base := fingerprint(plan.lessons[:1])]
         spared = [origins.stages_spared(settings, job.settings) for job in candidates]
+        best = max(spared, default=0)
+        # A twin also spares enrolling the base classes.
+        twins = [
+            job
+            for job, stages in zip(candidates, spared, strict=True)
+            if stages == origins.WHOLE_BASE and origins.same_head(settings, job.settings)
+        ]
         source, family = None, cell.name
-        if lender and base == given and origins.stages_spared(settings, lender):
+        lent = bool(lender and base == given and origins.stages_spared(settings, lender))
+        if lender and lent and (not twins or origins.same_head(settings, lender)):
             source = unswept.init_from
-        elif any(spared):
-            donor = candidates[spared.index(max(spared))]
+        elif best:
+            donor = twins[0] if twins else candidates[spared.index(best)]
             source, family = str(donor.folder), donor.family
         if folder.holds_run:  # The sweep may have been moved or widened since.
             before = folder.read_manifest().config["init_from"]
             source = before if not before or 0 in folder.saved_sessions() else source
-        job = _Job(cell, folder, settings.model_copy(update={"init_from": source}), family)
+        job = _Job(cell, folder, settings.model_copy(update={"init_from": source}), family, lent)
         check_folder(folder, job.settings, plan)
         jobs.append(job)
-        if max(spared, default=0) < origins.WHOLE_BASE:
+        if not twins:
             candidates.append(job)
     return jobs
 
 
 def _lender(unswept: Settings) -> Settings | None:
-    """The run of `init_from`: taken to be as the config says, but for its method."""
+    """The run of `init_from`: taken to be as the config says, but for its method and head."""
     if not unswept.init_from:
         return None
     theirs = Settings.of(RunFolder(unswept.init_from).read_manifest().config)
-    method = {"method": theirs.method, "chosen_method": theirs.chosen_method}
-    return unswept if theirs.method == unswept.method else unswept.model_copy(update=method)
+    unlike = [
+        role for role in ("method", "head") if getattr(theirs, role) != getattr(unswept, role)
+    ]
+    fields = (name for role in unlike for name in (role, f"chosen_{role}"))
+    return unswept.model_copy(update={name: getattr(theirs, name) for name in fields})
 
 
 def _caveats(jobs: Sequence[_Job]) -> list[str]:
     """How the rows differ, other than as their labels say."""
     caveats = list(dict.fromkeys(caveat for job in jobs for caveat in job.cell.caveats))
     given = jobs[0].cell.settings.init_from
-    if given and (others := sum(job.settings.init_from != given for job in jobs)):
+    if given and (others := sum(not job.lent for job in jobs)):
         caveats.append(f"{others} of these runs could not take the base session of {given}.")
     if {"official", "seeded"} <= {r["summary"]["shots"] for job in jobs if (r := _results(job))}:
         caveats.append("Some have the official shots, and the others seeded ones.")

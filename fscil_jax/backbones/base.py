@@ -1,6 +1,7 @@
 """What every backbone takes and gives."""
 
-from typing import Any, NamedTuple
+import math
+from typing import Any, ClassVar, NamedTuple
 
 import flax.linen as nn
 import jax.numpy as jnp
@@ -22,6 +23,13 @@ class Features(NamedTuple):
         patches = patches.astype(jnp.float32)
         return cls(patches, patches.mean(axis=1))
 
+    def with_mirrored(self, mirrored: "Features") -> "Features":
+        """The mean with the mirror images' features, place by place."""
+        images, n, d = self.patches.shape
+        turned_back = mirrored.patches.reshape(images, math.isqrt(n), -1, d)[:, :, ::-1]
+        patches = (self.patches + turned_back.reshape(images, n, d)) / 2
+        return Features(patches, (self.pooled + mirrored.pooled) / 2)
+
 
 class Backbone(nn.Module, kw_only=True):
     """Normalised images in, `Features` out.
@@ -33,6 +41,7 @@ class Backbone(nn.Module, kw_only=True):
 
     dtype: Any = jnp.float32
     axis_name: str | None = None
+    has_class_token: ClassVar[bool] = False  # If not, the pooled feature is the mean patch.
 
     def __call__(self, images: Images, train: bool) -> Features:
         raise NotImplementedError

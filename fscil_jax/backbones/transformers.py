@@ -73,6 +73,7 @@ class ViT(Backbone, kw_only=True):
     patch: int
     epsilon: float
     layer_scale: bool
+    has_class_token = True
 
     @nn.compact
     def __call__(self, images: Images, train: bool) -> Features:

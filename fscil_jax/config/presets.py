@@ -7,6 +7,7 @@ from ml_collections import ConfigDict
 
 from fscil_jax.config.settings import default_fields
 from fscil_jax.errors import UserError, look_up, unknown
+from fscil_jax.methods.comp_training import CompTraining
 
 _EMBEDDINGS = ("fsc", "sdc")
 _BASELINES = ("finetune", "joint", "icarl", "eeil", "lucir", "topic")
@@ -134,9 +135,16 @@ class Recipe:
         keys = {"method": self.method, "head": self.head, "backbone": {"name": self.backbone}}
         for layer in (*layers, BACKBONES[self.backbone] if row is None else row, keys):
             config.update(layer)
-        if self.method in _BASELINES and not config.train.epochs:
-            config.train.update(epochs=20, learning_rate=0.01)  # Their classifier needs training.
+        if self.method in (*_BASELINES, "clom", "nc_fscil") and not config.train.epochs:
+            config.train.update(epochs=20, learning_rate=0.01)  # Their own layers need training.
         if self.recipe == "paper":
             weights = ("composition_weight", "reuse_weight", "session_reuse_weight")
             config.comp.update(_PAPER | dict.fromkeys(weights, paper_weight))
+        _follow_comp(config.comp_plus, config.comp)
         return config
+
+
+def _follow_comp(plus: ConfigDict, comp: ConfigDict) -> None:
+    """`comp_plus` takes the benchmark's settings for `comp`, with reuse's weight on composition."""
+    plus.update({name: comp[name] for name in CompTraining.model_fields})
+    plus.update(composition_weight=comp.composition_weight + comp.reuse_weight, reuse_weight=0.0)

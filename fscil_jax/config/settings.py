@@ -86,6 +86,12 @@ class Settings(Common):
     def shot_seed(self) -> int:
         return self.seed if self.protocol.seed is None else self.protocol.seed
 
+    @property
+    def mirrors(self) -> bool:
+        """Flips in training are the only sign that a mirror image is of the same class."""
+        flips = self.view.augment.endswith("flip") and not self.backbone.frozen
+        return flips and self.chosen_head.mirrors
+
     def batch_sizes(self, *, base_session: bool = True) -> dict[str, int]:
         """By field, those that the devices must divide."""
         own = {f"{self.method}.{k}": v for k, v in self.chosen_method if k.endswith("batch_size")}

@@ -45,6 +45,24 @@ class BalancedOrder(Order):
         )
 
 
+@dataclass(frozen=True)
+class RepeatedOrder(Order):
+    """Each image fills `views` neighbouring rows. `batch_size` counts the rows."""
+
+    views: int
+
+    @property
+    def steps_per_epoch(self) -> int:
+        return self._distinct.steps_per_epoch
+
+    def __getitem__(self, step: int) -> Int[np.ndarray, " B"]:
+        return np.repeat(self._distinct[step], self.views)
+
+    @property
+    def _distinct(self) -> Order:
+        return Order(self.examples, self.batch_size // self.views, self.seed)
+
+
 @lru_cache(maxsize=2)
 def _permutation(count: int, seed: int, epoch: int) -> np.ndarray:
     return generator(seed, "order", epoch).permutation(count)

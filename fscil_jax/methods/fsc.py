@@ -3,12 +3,9 @@
 docs/fsc.md has the maths, and marks what is inferred.
 """
 
-from typing import Annotated
-
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
-from pydantic import Field
 
 from fscil_jax.backbones import Features
 from fscil_jax.methods import pca
@@ -21,9 +18,8 @@ from fscil_jax.methods.embedding import (
     network,
 )
 from fscil_jax.methods.interface import Session, Tree
+from fscil_jax.options import Proportion
 from fscil_jax.scores.pooled import squared_distance
-
-Share = Annotated[float, Field(ge=0, le=1)]
 
 
 class Fsc(Embedding):
@@ -31,8 +27,8 @@ class Fsc(Embedding):
 
     default_head = "fsc"
 
-    a: Share = 0.5
-    also_a: tuple[Share, ...] = ()  # More scores to report, named like "a=0.25".
+    a: Proportion = 0.5
+    also_a: tuple[Proportion, ...] = ()  # More scores to report, named like "a=0.25".
     predict_by_pca: bool = False
     incremental_pca: bool = False
 

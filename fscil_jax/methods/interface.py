@@ -55,6 +55,7 @@ class Stage:
         trainable: paths such as `"backbone"` or `"method/scale"`. The rest is not differentiated.
         update_statistics: whether batch norm uses and remembers each batch's statistics.
         images_per_class: if set, a batch has so many images of each of some classes.
+        views: otherwise, how many times each image is in its batch, augmented independently.
         slows_backbone: whether `backbone.rate_factor` applies.
     """
 
@@ -64,6 +65,7 @@ class Stage:
     training: Training
     update_statistics: bool = True
     images_per_class: int | None = None
+    views: int = 1
     slows_backbone: bool = True
 
 
@@ -120,6 +122,7 @@ class Method(Options):
 
     default_head: ClassVar[str]
     needs_old_data: ClassVar[bool] = False
+    head_fields: ClassVar[frozenset[str]] = frozenset()  # Of its section, and not of its training.
 
     def stages_done_by(self, other: "Method") -> int:
         """How many of its base session's stages a run of `other` spares it, under `init_from`.
@@ -146,6 +149,14 @@ class Head(Options):
     stands_alone: ClassVar[bool] = True  # If not, it works only with the method of its own name.
     explained: ClassVar[str | None] = None  # The score that `contributions` takes apart.
     has_primitives: ClassVar[bool] = False  # Its branch has `primitives [C, N, d]`.
+
+    @property
+    def mirrors(self) -> bool:
+        """Whether it wants features averaged with the mirror image's, where training flips."""
+        return False
+
+    def check_room(self, classes: int) -> None:
+        """Refuse, with a `UserError`, more classes than it can hold."""
 
     @property
     @abstractmethod

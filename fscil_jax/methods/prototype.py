@@ -5,13 +5,12 @@ from pydantic import PositiveFloat
 
 from fscil_jax.backbones import Features
 from fscil_jax.methods import tables
+from fscil_jax.methods.base_only import BaseOnly
 from fscil_jax.methods.interface import (
     Batch,
     Head,
-    Method,
     Scalars,
     Session,
-    Stage,
     Tree,
     cross_entropy,
 )
@@ -19,30 +18,15 @@ from fscil_jax.scores.attribution import Terms, cosine_terms
 from fscil_jax.scores.pooled import cosine
 
 
-class Prototype(Method, Head):
+class Prototype(BaseOnly, Head):
     default_head = "prototype"
     explained = "prototype"
 
     scale: PositiveFloat = 16.0
 
-    def begin(self, params: Tree, session: Session) -> Tree:
-        if session.index:
-            return params["method"]
+    def initial(self, session: Session) -> Tree:
         shape = session.new_classes, session.feature_shape[1]
         return {"weights": tables.random_table(session.key, shape)}
-
-    def stages(self, params: Tree, session: Session) -> tuple[Stage, ...]:
-        if session.index:
-            return ()
-        trainable = ("backbone", "method")
-        return (
-            Stage(
-                loss=self.loss,
-                trainable=trainable,
-                examples=session.examples,
-                training=session.training,
-            ),
-        )
 
     def loss(self, params: Tree, batch: Batch) -> tuple[Float[Array, ""], Scalars]:
         logits = self.scale * cosine(batch.features.pooled, params["method"]["weights"])
@@ -55,10 +39,8 @@ class Prototype(Method, Head):
         return "prototype"
 
     def enrol(self, params: Tree, session: Session) -> Tree:
-        means = tables.class_means(
-            session.features(params), lambda f: {"prototypes": f.pooled.sum(axis=0)}
-        )
-        return tables.appended(params["head"], tables.stacked(means))
+        means = tables.pooled_means(session.features(params))
+        return tables.appended(params["head"], {"prototypes": means})
 
     def scores(self, head: Tree, features: Features) -> dict[str, Float[Array, "B C"]]:
         return {"prototype": cosine(features.pooled, head["prototypes"])}

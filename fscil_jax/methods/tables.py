@@ -28,6 +28,10 @@ def class_means(stream: FeatureStream, total: Callable[[Features], Tree]) -> Ite
         yield {name: value / images for name, value in sums.items()}
 
 
+def pooled_means(stream: FeatureStream) -> Float[np.ndarray, "C d"]:
+    return stacked(class_means(stream, lambda f: {"mean": f.pooled.sum(axis=0)}))["mean"]
+
+
 def stacked(rows: Iterator[Tree]) -> Tree:
     return jax.tree.map(lambda *values: np.stack(values).astype(np.float32), *rows)
 

@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import jax
@@ -37,9 +38,13 @@ class FeatureTable:
 class Extractor:
     """Compiles the backbone once, and keeps features while its parameters stay the same."""
 
-    def __init__(self, backbone: Backbone, loader: Loader, cache: RowCache) -> None:
+    def __init__(
+        self, backbone: Backbone, loader: Loader, cache: RowCache, *, mirror: bool = False
+    ) -> None:
         def embed(variables: Tree, pictures: Pictures) -> Features:
-            return backbone.apply(variables, pixels.prepare(pictures, loader.view), train=False)  # type: ignore[return-value]
+            see: Any = partial(backbone.apply, variables, train=False)
+            images = pixels.prepare(pictures, loader.view)
+            return see(images).with_mirrored(see(images[:, :, ::-1])) if mirror else see(images)
 
         # On a CPU larger batches are no faster, and one photo would pay for a whole batch.
         per_device = (

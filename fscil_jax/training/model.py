@@ -36,7 +36,7 @@ class Model:
         self.backbone = backbones.build(architecture)
         self.loader = Loader(settings.view, settings.data.workers)
         self.cache = RowCache(settings.data.cache_mb * 2**20)
-        self.extractor = Extractor(self.backbone, self.loader, self.cache)
+        self.extractor = Extractor(self.backbone, self.loader, self.cache, mirror=settings.mirrors)
         self.scoring_batch = _SCORED_PER_DEVICE * devices.local_count()
         self._siblings: dict[str, Extractor] = defaultdict(self.extractor.sibling)
         self._score = devices.spread(

@@ -13,7 +13,7 @@ import optax
 
 from fscil_jax.backbones import Backbone
 from fscil_jax.console import progress
-from fscil_jax.data.order import BalancedOrder, Order
+from fscil_jax.data.order import BalancedOrder, Order, RepeatedOrder
 from fscil_jax.data.pipeline import Loader, prefetched
 from fscil_jax.errors import UserError
 from fscil_jax.methods.interface import Stage, Tree
@@ -67,9 +67,10 @@ class Trainer:
     @property
     def order(self) -> Order:
         examples, per_class = self.stage.examples, self.stage.images_per_class
-        common = len(examples), self.stage.training.batch_size, self.seed
+        views = self.stage.views
+        common = len(examples), views * self.stage.training.batch_size, self.seed
         if per_class is None:
-            return Order(*common)
+            return RepeatedOrder(*common, views)
         return BalancedOrder(*common, tuple(examples.positions_by_class().values()), per_class)
 
     def start(

@@ -74,6 +74,7 @@ def test_shards_resume_and_gather(photos, tmp_path, capsys):
         ("", ["ablation"], False, [1, 1, 1]),
         ("", ["head=comp,prototype", "protocol.shot=1,2"], False, [1, 0, 0, 0]),
         ("", ["comp.power=0.5,0.8"], True, [1, 0]),
+        ("method=comp_plus", ["comp_plus.shrinkage=1,2"], False, [1, 0]),
         ("", ["train.epochs=1,2"], False, [1, 1]),
         ("", ["protocol.base_classes=3,4"], False, [1, 1]),
         ("", ["protocol.base_classes=3,4"], True, [1, 0]),
@@ -89,6 +90,15 @@ def test_a_base_session_is_shared_only_where_it_would_be_the_same(
     cells = grids.make_cells(config, grids.parse_axes(axes), common, 1, 1)
     jobs = sweeping._plan(cells, grids.read_settings(config, common), RunFolder(tmp_path), Memo())
     assert [int(job.settings.init_from is None) for job in jobs] == trains
+
+
+def test_each_head_enrols_the_base_classes_once(finished, photos, tmp_path):
+    common = {"data.path": photos, "init_from": finished}
+    cells = grids.make_cells(TINY, grids.parse_axes(["head=teen,comp"]), common, 1, 2)
+    jobs = sweeping._plan(cells, grids.read_settings(TINY, common), RunFolder(tmp_path), Memo())
+    sources = [finished, jobs[0].folder, finished, finished]
+    assert [job.settings.init_from for job in jobs] == list(map(str, sources))
+    assert not sweeping._caveats(jobs)
 
 
 def test_a_run_of_another_method_lends_its_first_stage(finished, photos, tmp_path):

@@ -1,0 +1,126 @@
+"""Many heads and draws of the shots on one backbone, with each image's features extracted once.
+
+The figures are those of `fscil sweep --draws`, which would extract them again for each head.
+"""
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+import fscil_jax
+from fscil_jax import console, origins
+from fscil_jax.analysis import grids
+from fscil_jax.config import read_config
+from fscil_jax.data.dataset import Examples
+from fscil_jax.data.plan import make_plan
+from fscil_jax.data.protocol import Lesson
+from fscil_jax.memo import Memo
+from fscil_jax.methods.interface import FeatureStream, Session, Tree
+from fscil_jax.storage.run_folder import RunFolder
+from fscil_jax.training.evaluation import Examiner
+from fscil_jax.training.features import Extractor
+from fscil_jax.training.model import Model
+
+Fields = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """`last` has each draw's last session. `session_ms` leaves out extracting the features."""
+
+    first: float
+    last: list[Fields]
+    session_ms: float
+
+
+class Bench:
+    """Trains `config` into `folder`, unless that is done already or the backbone is frozen."""
+
+    def __init__(self, config: str, fields: Fields, folder: Path, draws: int) -> None:
+        self._config, self._fields, self._folder, self._draws = config, fields, folder, draws
+        self._extractors: dict[bool, Extractor] = {}
+        self._streams: dict[Any, list[Any]] = {}
+        self._memo = Memo()
+
+    def test(self, head: str | None = None, **own: Any) -> Outcome:
+        """A head, by default the method's, with some of its `own` fields changed."""
+        chosen = {"head": head} | {f"{head}.{name}": value for name, value in own.items()}
+        settings = grids.read_settings(self._config, self._fields | (chosen if head else {}))
+        model = Model(settings, self._origin.architecture)
+        model.extractor = self._extractors.setdefault(settings.mirrors, model.extractor)
+        examine, times = Examiner(model, self._lessons[0]), []
+
+        def enrol(params: Tree, lessons: Sequence[Lesson]) -> Tree:
+            session = model.session([len(s.class_names) for s in lessons], lessons[-1].train)
+            session = replace(session, features=partial(self._features, model, session))
+            if not session.index:
+                return model.enrol(params, session)
+            for augment in {False, settings.head == "comp"}:  # Extract before the clock starts.
+                list(session.features(params, augment=augment))
+            began = time.perf_counter()
+            params = model.enrol(params, session)
+            times.append(1000 * (time.perf_counter() - began))
+            return params
+
+        with console.muted():
+            start = (self._origin.params or {}) | {"head": {}}
+            enrolling = {k: v for k, v in own.items() if not k.startswith("session_")}
+            base = self._memo.get(
+                "base", (head, enrolling), lambda: enrol(start, self._lessons[0][:1])
+            )
+            last = []
+            for lessons in self._lessons:
+                params = base
+                for taught in range(2, len(lessons) + 1):
+                    params = enrol(params, lessons[:taught])
+                last.append(examine(params, len(lessons) - 1))
+            return Outcome(examine(base, 0)["accuracy"], last, median(times))
+
+    def _features(
+        self,
+        model: Model,
+        session: Session,
+        params: Tree,
+        examples: Examples | None = None,
+        *,
+        augment: bool = False,
+    ) -> FeatureStream:
+        if examples is not None:
+            return session.features(params, examples, augment=augment)
+        augment &= not model.settings.backbone.frozen
+        key = session.examples, model.settings.mirrors, augment
+        if key not in self._streams:
+            self._streams[key] = list(session.features(params, augment=augment))
+        return iter(self._streams[key])
+
+    @cached_property
+    def _origin(self) -> origins.Origin:
+        settings = grids.read_settings(self._config, self._fields)
+        if settings.backbone.frozen and not settings.train.epochs:
+            return origins.untrained(settings)
+        fscil_jax.run(read_config(self._config, self._fields), self._folder)
+        folder = RunFolder(self._folder)
+        return origins.resumed(folder, folder.load_session(0))
+
+    @cached_property
+    def _lessons(self) -> list[list[Lesson]]:
+        """For each draw. They share the base session's images and all test images."""
+        cells, memo = grids.make_cells(self._config, {}, self._fields, 1, self._draws), Memo()
+        plans = [
+            make_plan(s.data, s.protocol, s.shot_seed, memo).lessons
+            for s in (cell.settings for cell in cells)
+        ]
+        model = Model(cells[0].settings, self._origin.architecture)
+        load = partial(model.loader.preload, cache=model.cache)
+        base, tests = load(plans[0][0].train), [load(lesson.test) for lesson in plans[0]]
+        return [
+            [
+                Lesson(lesson.class_names, load(lesson.train) if index else base, tests[index])
+                for index, lesson in enumerate(lessons)
+            ]
+            for lessons in plans
+        ]

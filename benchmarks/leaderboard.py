@@ -1,0 +1,102 @@
+"""The leaderboard: every head and method on CIFAR-100, over ten draws of the shots.
+
+    python -m benchmarks.leaderboard tune BASE [FIELD=VALUE ...]   the trials, on validation
+    python -m benchmarks.leaderboard test BASE [FIELD=VALUE ...]   what they chose, on the test set
+
+A base session is trained into its usual folder under runs/, unless it is there already.
+"""
+
+import argparse
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from benchmarks.bench import Bench, Fields, Outcome
+from benchmarks.measuring import print_header, print_row
+from fscil_jax.analysis.sweeping import mean_and_interval
+from fscil_jax.config import read_config
+from fscil_jax.training import devices
+
+DRAWS = {"tune": 5, "test": 10}
+
+TRIALS: dict[str, list[Fields]] = {
+    "teen": [{"session_shift": shift} for shift in (0.05, 0.1, 0.25, 0.5)],
+    "fecam": [
+        {"shrinkage": shrinkage, "session_shift": shift}
+        for shrinkage in (1, 10)
+        for shift in (0.1, 0.25)
+    ],
+    "ranpac": [{"session_weight": weight} for weight in (1, 10, 100, 1000)],
+}
+ABLATION: list[Fields] = [
+    {},
+    {"shrinkage": 1e4},
+    {"calibration": 0},
+    {"second_weight": 1e-4},
+    {"power": 1},
+    {"mirror": False},
+]
+
+
+@dataclass(frozen=True)
+class Base:
+    """A backbone, and the heads to test on it with the fields that validation chose."""
+
+    config: str
+    heads: list[tuple[str, Fields]]
+    fields: Fields = field(default_factory=dict)
+
+
+def _all_heads(teen: int, fecam: int, ranpac: int) -> list[tuple[str, Fields]]:
+    """The arguments say which of each rival's `TRIALS` won."""
+    won = {"teen": teen, "fecam": fecam, "ranpac": ranpac}
+    rivals = [(head, TRIALS[head][number]) for head, number in won.items()]
+    return [("comp_plus", {}), ("comp", {}), ("prototype", {}), *rivals]
+
+
+_REDUCED = {"data.train_per_class": 60, "data.test_per_class": 30}
+BASES: dict[str, Base] = {
+    "comp": Base("cifar_cpu", _all_heads(0, 0, 0)),
+    "resnet18": Base(
+        "cifar:backbone=resnet18_imagenet", _all_heads(0, 0, 0), _REDUCED | {"view.size": 160}
+    ),
+    "dinov2": Base(
+        "cifar:backbone=dinov2_small", _all_heads(0, 0, 0), _REDUCED | {"view.size": 112}
+    ),
+}
+
+
+def print_outcome(head: str, fields: Fields, outcome: Outcome) -> None:
+    spread = (
+        "{:.2f} ± {:.2f}".format(*mean_and_interval([last[name] for last in outcome.last]))
+        for name in ("accuracy", "harmonic_mean", "novel_only_accuracy")
+    )
+    changed = ", ".join(f"{name}={value}" for name, value in fields.items())
+    print_row([head, changed, f"{outcome.first:.2f}", *spread, outcome.session_ms])
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument("phase", choices=("tune", "test"))
+    parser.add_argument("base", choices=BASES)
+    parser.add_argument("fields", nargs="*", metavar="FIELD=VALUE")
+    options = parser.parse_args()
+    devices.use_cpu_cores(32)
+    base, tuning = BASES[options.base], options.phase == "tune"
+    fields = base.fields | dict(pair.split("=", 1) for pair in options.fields)
+    folder = Path("runs", read_config(base.config).name + "-validation" * tuning)
+    bench = Bench(
+        base.config, fields | {"protocol.validation": tuning}, folder, DRAWS[options.phase]
+    )
+    rows = base.heads
+    if tuning:
+        trials = TRIALS | {"comp_plus": ABLATION}
+        rows = [(head, own) for head in dict(rows) for own in trials.get(head, [{}])]
+    print_header("Head", "Fields", "First", "Last", "Harmonic mean", "Novel only", "ms a session")
+    for head, own in rows:
+        print_outcome(head, own, bench.test(head, **own))
+
+
+if __name__ == "__main__":
+    main()

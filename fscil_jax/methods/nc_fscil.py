@@ -1,0 +1,139 @@
+"""NC-FSCIL (Yang et al., ICLR 2023): project each class onto its own corner of a fixed simplex."""
+
+from functools import partial
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jaxtyping import Array, Float, Int
+from pydantic import Field, NonNegativeInt, PositiveFloat, model_validator
+
+from fscil_jax.backbones import Features
+from fscil_jax.errors import UserError
+from fscil_jax.methods import tables
+from fscil_jax.methods.base_only import BaseOnly
+from fscil_jax.methods.interface import Batch, Head, Scalars, Session, Tree
+from fscil_jax.methods.optimisers import Training
+from fscil_jax.scores.transforms import normalise
+
+Pooled = Float[Array, "B d"]
+
+
+class Projector(nn.Module):
+    dimensions: int
+
+    @nn.compact
+    def __call__(self, pooled: Pooled) -> Float[Array, "B dimensions"]:
+        as_pytorch = nn.initializers.variance_scaling(1 / 3, "fan_in", "uniform")
+        dense, x = partial(nn.Dense, kernel_init=as_pytorch), pooled
+        for layer in (1, 2):
+            x = dense(2 * pooled.shape[1], name=f"linear{layer}")(x)
+            x = nn.leaky_relu(nn.LayerNorm(epsilon=1e-5, name=f"norm{layer}")(x), 0.1)
+        x = dense(self.dimensions, use_bias=False, name="linear3")(x)
+        return normalise(x + dense(self.dimensions, use_bias=False, name="skip")(pooled))
+
+
+class NcFscil(BaseOnly, Head):
+    """The head keeps the `projector` that sessions tune, and each class's mean pooled feature."""
+
+    default_head = "nc_fscil"
+    stands_alone = False
+
+    dimensions: int = Field(512, ge=2, le=8192)
+    classes: int | None = Field(None, ge=2)  # The simplex's corners. None: as many as dimensions.
+    session_steps: NonNegativeInt = 100
+    session_rate: PositiveFloat = 0.25
+
+    @model_validator(mode="after")
+    def _the_simplex_fits(self) -> "NcFscil":
+        if self._corners > self.dimensions:
+            raise ValueError("classes must not exceed dimensions")
+        return self
+
+    def check_room(self, classes: int) -> None:
+        if classes > self._corners:
+            raise UserError(
+                f"NC-FSCIL has room for {self._corners} classes, not {classes}. That is fixed "
+                "before training, by nc_fscil.classes and nc_fscil.dimensions."
+            )
+
+    def initial(self, session: Session) -> Tree:
+        blank = np.zeros((1, session.feature_shape[1]), np.float32)
+        return {"projector": jax.jit(Projector(self.dimensions).init)(session.key, blank)["params"]}
+
+    def loss(self, params: Tree, batch: Batch) -> tuple[Float[Array, ""], Scalars]:
+        errors = self._errors(params["method"]["projector"], batch.features.pooled, batch.labels)
+        return errors.mean(), {}
+
+    @property
+    def headline(self) -> str:
+        return "simplex"
+
+    def enrol(self, params: Tree, session: Session) -> Tree:
+        shots, groups = session.pooled(params), session.examples.positions_by_class().values()
+        means = {"means": np.stack([shots[rows].mean(axis=0) for rows in groups])}
+        if session.index == 0:
+            return params["method"] | means
+        head = params["head"]
+        pooled = np.concatenate([head["means"], shots])
+        labels = np.concatenate([np.arange(session.old_classes), session.examples.labels])
+        counts = np.bincount(labels)
+        weights = 1 / (len(counts) * counts[labels])  # All classes weigh alike.
+        # Rows of no weight, so that one compiled program serves several sessions.
+        extra = 0, -len(labels) % 64
+        rows = np.pad(np.arange(len(labels)), extra)
+        projector = self._tuned(
+            head["projector"], pooled[rows], labels[rows], np.pad(weights, extra)
+        )
+        return tables.appended(head | {"projector": projector}, means)
+
+    def scores(self, head: Tree, features: Features) -> dict[str, Float[Array, "B C"]]:
+        return {
+            "simplex": self._cosines(head["projector"], features.pooled)[:, : len(head["means"])]
+        }
+
+    @partial(jax.jit, static_argnums=0)
+    def _tuned(
+        self, projector: Tree, pooled: Pooled, labels: Int[Array, " B"], weights: Float[Array, " B"]
+    ) -> Tree:
+        training = Training(
+            epochs=self.session_steps, learning_rate=self.session_rate, warmup_steps=5
+        )
+        optimiser = training.optimiser(steps_per_epoch=1)
+
+        def step(_: int, state: tuple[Tree, optax.OptState]) -> tuple[Tree, optax.OptState]:
+            gradients = jax.grad(lambda p: weights @ self._errors(p, pooled, labels))(state[0])
+            updates, momentum = optimiser.update(gradients, state[1], state[0])
+            return optax.tree.add(state[0], updates), momentum
+
+        start = projector, optimiser.init(projector)
+        return jax.lax.fori_loop(0, self.session_steps, step, start)[0]
+
+    def _errors(
+        self, projector: Tree, pooled: Pooled, labels: Int[Array, " B"]
+    ) -> Float[Array, " B"]:
+        own = jnp.take_along_axis(self._cosines(projector, pooled), labels[:, None], axis=1)
+        return 5 * jnp.square(own[:, 0] - 1)
+
+    def _cosines(self, projector: Tree, pooled: Pooled) -> Float[Array, "B corners"]:
+        return simplex_cosines(
+            Projector(self.dimensions).apply({"params": projector}, pooled), self._corners
+        )
+
+    @property
+    def _corners(self) -> int:
+        return self.classes or self.dimensions
+
+
+def simplex_cosines(
+    directions: Float[Array, "B dimensions"], corners: int
+) -> Float[Array, "B corners"]:
+    """Cosines with the columns of `sqrt(K / (K - 1)) U (I - 1 / K)`, for U the first K axes.
+
+    The authors draw U at random. The projector's last layers are random and linear, so that gains
+    nothing.
+    """
+    along = directions[:, :corners]
+    return (corners / (corners - 1)) ** 0.5 * (along - along.mean(axis=1, keepdims=True))

@@ -1,0 +1,72 @@
+"""Class means and their pooled spread in one pass, and the space in which that spread is round."""
+
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Float, Int
+from scipy import linalg
+
+Labelled = tuple[Float[np.ndarray, "B D"], Int[np.ndarray, " B"]]
+
+_ROWS_AT_ONCE = 1024  # With fewer, adding up the D x D products costs more than making them.
+
+
+class Classes(NamedTuple):
+    """`within` is the covariance of rows about their own class's mean, if it was asked for."""
+
+    means: Float[np.ndarray, "C D"]
+    counts: Int[np.ndarray, " C"]
+    within: Float[np.ndarray, "D D"]
+
+
+def summarise(batches: Iterable[Labelled], labels: range, *, spread: bool) -> Classes:
+    sums, counts, scatter = np.zeros(()), np.zeros(len(labels), int), np.zeros(())
+    for rows, found in _in_blocks(batches):
+        members = np.array(labels)[:, None] == found
+        sums = sums + members.astype(rows.dtype) @ rows
+        counts += members.sum(axis=1)
+        if spread:
+            scatter = scatter + rows.T @ rows
+    means = sums / counts[:, None]
+    if spread:
+        scatter = (scatter - means.T @ sums) / max(1, counts.sum() - len(labels))
+    return Classes(means.astype(np.float32), counts, scatter)
+
+
+def fit(base: Classes, shrinkage: float) -> dict[str, np.ndarray]:
+    """The space `whitening @ (row - centre)`, and two mean squared lengths in it.
+
+    `noise` is that of a row about its class's mean, and `signal` that of a class's true mean.
+    """
+    size = len(base.within)
+    variance = max(base.within.trace() / size, 1e-7)  # Classes of one image leave only rounding.
+    factor = linalg.cholesky(base.within / variance + shrinkage * np.eye(size), lower=True)
+    whitening, _ = linalg.lapack.dtrtri(factor, lower=True)
+    centre = base.means.mean(axis=0)
+    noise = max(0, variance * (size - shrinkage * np.square(whitening).sum()))
+    lengths = np.square((base.means - centre) @ whitening.T).sum(axis=1)
+    signal = max(0, np.mean(lengths - noise / base.counts))
+    fitted = {"whitening": whitening, "centre": centre, "noise": noise, "signal": signal}
+    return {name: np.array(value, np.float32, order="C") for name, value in fitted.items()}
+
+
+def noise_share(space: dict[str, np.ndarray], counts: Int[np.ndarray, " C"]) -> np.ndarray:
+    """How much of the squared length of a mean of so many rows is expected to be noise."""
+    noise = space["noise"] / counts
+    return noise / np.maximum(space["signal"] + noise, 1e-30)
+
+
+def _in_blocks(batches: Iterable[Labelled]) -> Iterator[Labelled]:
+    held: list[Labelled] = []
+    for batch in batches:
+        if sum(len(labels) for _, labels in held) >= _ROWS_AT_ONCE:
+            yield _joined(held)
+            held = []
+        held.append(batch)
+    yield _joined(held)
+
+
+def _joined(batches: list[Labelled]) -> Labelled:
+    rows, labels = zip(*batches, strict=True)
+    return np.concatenate(rows), np.concatenate(labels)

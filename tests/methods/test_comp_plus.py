@@ -1,0 +1,88 @@
+"""The head of `comp_plus`, against whole Gram matrices and a general linear solver."""
+
+import jax
+import numpy as np
+import pytest
+from pytest import approx
+
+from fscil_jax.backbones import Features
+from fscil_jax.explanation import of_class
+from fscil_jax.methods import whitening
+from fscil_jax.methods.comp_plus_head import CompPlusHead
+from tests.methods.arrays import classes, features_of, taught, unit
+
+BASE, NOVEL = classes(4, 30), [*classes(2, 5, seed=1), *classes(1, 1, seed=2)]
+QUERIES = classes(3, 1, seed=3)[:, 0]
+
+
+def slow_scores(head, token):
+    everything = np.concatenate(BASE).reshape(-1, 6).astype(float) ** head.power
+    axes = np.linalg.svd(everything, full_matrices=False)[2][: head.axes].T
+
+    def describe(patches):
+        x = patches.astype(float) ** head.power
+        second = head.second_weight * unit((axes.T @ x.T @ x @ axes).ravel())
+        return np.concatenate([unit(x.mean(axis=0)), second, *[unit(patches[0] ** 2)] * token])
+
+    groups = [np.array([describe(image) for image in group]) for group in (*BASE, *NOVEL)]
+    within = np.mean([np.cov(group.T) for group in groups[:4]], axis=0)
+    k = axes.shape[1]
+    size = len(within) - k * (k - 1) // 2  # A symmetric matrix repeats that many entries.
+    metric = np.linalg.inv(within + head.shrinkage * within.trace() / size * np.eye(len(within)))
+    centre = np.mean([group.mean(axis=0) for group in groups[:4]], axis=0)
+    means = [group.mean(axis=0) - centre for group in groups]
+    noise = np.trace(metric @ within)
+    signal = np.mean([m @ metric @ m for m in means[:4]]) - noise / 30
+
+    def score(image, mean, count):
+        v, share = describe(image) - centre, noise / (count * signal + noise)
+        lengths = (v @ metric @ v) * (mean @ metric @ mean) * (1 - head.calibration * share)
+        return v @ metric @ mean / np.sqrt(lengths)
+
+    return [[score(q, m, len(g)) for m, g in zip(means, groups, strict=True)] for q in QUERIES]
+
+
+@pytest.mark.parametrize(("axes", "token"), [(64, False), (3, True)])
+def test_scores_and_their_parts(axes, token, monkeypatch):
+    monkeypatch.setattr(whitening, "_ROWS_AT_ONCE", 50)
+    head, queries = CompPlusHead(axes=axes, shrinkage=0.5), features_of(QUERIES, token)
+    branch, expected = taught(head, BASE, NOVEL, token=token), slow_scores(head, token)
+    np.testing.assert_allclose(
+        jax.jit(head.scores)(branch, queries)["whitened"], expected, atol=2e-3
+    )
+    parts = jax.jit(head.contributions)(branch, queries)
+    assert parts.shape == (3, 7, 4, 1 + min(axes, 6))
+    np.testing.assert_allclose(parts.sum(axis=(2, 3)), expected, atol=2e-3)
+    alone = jax.jit(head.contributions)(of_class(branch, 5), queries)
+    np.testing.assert_allclose(alone[:, 0], parts[:, 5], atol=1e-5)
+
+
+def test_the_order_of_sessions_changes_nothing():
+    head = CompPlusHead()
+    together, backwards = taught(head, BASE, NOVEL), taught(head, BASE, NOVEL[2:], NOVEL[1::-1])
+    for name in ("weights", "signs", "usual"):
+        expected = together[name][[0, 1, 2, 3, 6, 5, 4]]
+        np.testing.assert_allclose(backwards[name], expected, rtol=1e-3, atol=1e-3)
+
+
+def test_signal_and_noise_are_those_that_made_the_data():
+    rng = np.random.default_rng(0)
+    rows = 3 * rng.normal(size=(400, 1, 20)) + 2 * rng.normal(size=(400, 3, 20))
+    batches = [(rows.reshape(-1, 20), np.repeat(np.arange(400), 3))]
+    space = whitening.fit(whitening.summarise(batches, range(400), spread=True), shrinkage=1)
+    shares = whitening.noise_share(space, np.array([1, 5]))
+    assert shares == approx([4 / (9 + 4), 0.8 / (9 + 0.8)], rel=0.05)
+
+
+@pytest.mark.parametrize("base", [BASE[:, :1], 0 * BASE])
+def test_base_classes_without_spread_give_finite_scores(base):
+    head = CompPlusHead()
+    branch = taught(head, base, NOVEL)
+    assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(branch))
+    assert np.isfinite(head.scores(branch, features_of(QUERIES))["whitened"]).all()
+
+
+def test_mirrored_features_are_turned_back_before_the_mean():
+    plain = Features(np.arange(4.0).reshape(1, 4, 1), np.array([[1.0]]))
+    both = plain.with_mirrored(Features(np.array([[[10.0], [20], [30], [40]]]), np.array([[3.0]])))
+    assert (both.patches.ravel().tolist(), both.pooled.item()) == ([10, 5.5, 21, 16.5], 2)

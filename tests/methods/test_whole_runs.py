@@ -1,0 +1,74 @@
+"""`comp_plus` and its rivals, as a user runs them."""
+
+import json
+
+import numpy as np
+import pytest
+
+import fscil_jax
+from benchmarks.bench import Bench
+from fscil_jax import analysis
+from fscil_jax.cli import main
+from tests.support import TINY, picture, run, save
+
+
+def assert_it_reloads_and_adds_classes(photos, folder, results):
+    learner, files = fscil_jax.load(folder), sorted((photos / "test").glob("*/*.png"))
+    right = [name == f.parent.name for name, f in zip(learner.predict(files), files, strict=True)]
+    assert 100 * np.mean(right) == pytest.approx(results["summary"]["last_accuracy"])
+    assert results["summary"]["first_accuracy"] > 75  # Chance is 25.
+    learner.add_classes({"heron": picture(20, 0)}).save(more := folder.with_name("more"))
+    assert fscil_jax.load(more).class_names == [*learner.class_names, "heron"]
+
+
+@pytest.mark.parametrize("method", ["comp_plus", "clom", "closer", "nc_fscil"])
+def test_a_method(photos, tmp_path, method):
+    fields = {"nc_fscil__dimensions": 16, "train__epochs": 8}
+    results = run(photos, tmp_path / "run", f"method={method}", **fields)
+    assert_it_reloads_and_adds_classes(photos, tmp_path / "run", results)
+
+
+@pytest.mark.parametrize("head", ["comp_plus", "teen", "fecam", "ranpac"])
+def test_a_head_on_anothers_base_session(photos, finished, tmp_path, head):
+    results = run(photos, tmp_path / "run", f"head={head}", init_from=finished, ranpac__width=100)
+    assert_it_reloads_and_adds_classes(photos, tmp_path / "run", results)
+
+
+def test_comp_plus_mirrors_only_where_training_flips(photos, finished, tmp_path):
+    image, source = picture(6, 500), finished
+    for augment, mirrors in (("shift_flip", True), ("shift", False)):
+        fields = {"init_from": source, "view__augment": augment, "protocol__sessions": 0}
+        run(photos, source := tmp_path / augment, "head=comp_plus", **fields)
+        learner = fscil_jax.load(source)
+        own, turned = learner.scores([image, image[:, ::-1]])
+        assert np.allclose(own, turned, atol=1e-4) == mirrors
+        # The base classes are enrolled from the features that it now scores.
+        files = sorted((photos / "train").glob("class [0-3]/*.png"))
+        means = (learner.patches(files) ** 0.8).mean(axis=1)
+        expected = (means / np.linalg.norm(means, axis=1, keepdims=True)).mean(axis=0)
+        np.testing.assert_allclose(
+            learner.params["head"]["space"]["centre"][:32], expected, atol=1e-4
+        )
+
+
+def test_comp_plus_explains_itself(photos, finished, tmp_path, capsys):
+    run(photos, folder := tmp_path / "run", "head=comp_plus", init_from=finished)
+    image = save(picture(6, 500), tmp_path / "a.png")
+    assert main(["explain", str(folder), str(image), "--class=class 6", "--json"]) == 0
+    why = json.loads(capsys.readouterr().out)
+    for parts in (why["heat_map"], why["primitives"], list(why["reused"].values())):
+        assert np.sum(parts) == pytest.approx(why["score"], abs=1e-3)
+    opened = analysis.Run(folder)
+    assert analysis.top_patches(opened)["most important"][-1] == pytest.approx(
+        opened.summary["last_accuracy"]
+    )
+
+
+@pytest.mark.parametrize("head", ["comp", "comp_plus"])
+def test_the_leaderboards_figures_are_those_of_runs(photos, finished, tmp_path, head):
+    outcome = Bench(TINY, {"data.path": photos}, finished, draws=2).test(head)
+    second_draw = run(
+        photos, tmp_path, f"head={head}", init_from=finished, protocol__seed=1_000_003
+    )
+    assert outcome.last[1] == second_draw["sessions"][-1]
+    assert outcome.first == second_draw["summary"]["first_accuracy"]
