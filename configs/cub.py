@@ -53,6 +53,8 @@ def get_config(keys: str = "") -> ConfigDict:
             "protocol": {"base_classes": 100, "sessions": 10, "way": 10, "shot": 5},
             "view": {"size": 224, "fit": "crop", "augment": "crop_flip"},
             "teen": {"session_shift": 0.5},
+            "fecam": {"session_shift": 0.1},
+            "nc_fscil": {"session_rate": 0.05},
             "clom": {
                 "width": 8192,
                 "second_weight": 0.01,

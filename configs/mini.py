@@ -49,6 +49,7 @@ def get_config(keys: str = "") -> ConfigDict:
             "protocol": {"base_classes": 60, "sessions": 8, "way": 5, "shot": 5},
             "view": {"size": 84, "fit": "stretch_crop", "augment": "crop_flip"},
             "teen": {"session_shift": 0.5},
+            "nc_fscil": {"session_rate": 0.025},
             "clom": {"width": 4096},
             "closer": {"closeness_weight": 0.5},
         },

@@ -45,7 +45,7 @@ def run_in(folder: RunFolder, settings: Settings, memo: Memo) -> dict[str, Any]:
     if results := _finished_without_data(folder, settings):
         return results
     plan = make_plan(settings.data, settings.protocol, settings.shot_seed, memo)
-    settings.chosen_head.check_room(sum(len(lesson.class_names) for lesson in plan.lessons))
+    settings.chosen_head.check_room(plan.classes)
     check_folder(folder, settings, plan)
     console.say(f"{plan.describe()}\nRunning on {devices.describe()}, in {folder}")
 

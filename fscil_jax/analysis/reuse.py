@@ -30,6 +30,10 @@ _SEARCHED_PER_CLASS = 30  # Test images.
 def reused_classes(run: Run, top: int = 3) -> Table:
     """For each novel class, the base classes that its important primitives are most like."""
     primitives, rows = _primitives(run), []
+    if run.model.head.explained != "composition":
+        raise UserError(
+            f"In {run.name}, a primitive's importance depends on the image. Use explain."
+        )
     for label in run.novel_classes:
         sources = base_sources(run.params["head"], label, run.class_names[: run.base_classes])
         weights = np.asarray(importance(primitives[label]))

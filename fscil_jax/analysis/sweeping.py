@@ -110,12 +110,15 @@ def _plan(
         with console.muted():  # Each run will give its own warnings.
             return make_plan(settings.data, settings.protocol, settings.shot_seed, memo)
 
-    lender = _lender(unswept)
+    lender = None
+    if unswept.init_from:
+        lender = Settings.of(RunFolder(unswept.init_from).read_manifest().config)
     given = lender and fingerprint(planned(unswept).lessons[:1])
     jobs, donors = [], defaultdict[str, list[_Job]](list)
     for cell in cells:
         folder, settings = RunFolder(root.path / cell.name), cell.settings
         plan = planned(settings)
+        settings.chosen_head.check_room(plan.classes)
         candidates = donors[base := fingerprint(plan.lessons[:1])]
         spared = [origins.stages_spared(settings, job.settings) for job in candidates]
         best = max(spared, default=0)
@@ -126,8 +129,10 @@ def _plan(
             if stages == origins.WHOLE_BASE and origins.same_head(settings, job.settings)
         ]
         source, family = None, cell.name
-        lent = bool(lender and base == given and origins.stages_spared(settings, lender))
-        if lender and lent and (not twins or origins.same_head(settings, lender)):
+        lent = 0
+        if lender and base == given:
+            lent = origins.stages_spared(settings, _as_lent(lender, unswept))
+        if lender and lent >= max(best, 1) and (not twins or origins.same_head(settings, lender)):
             source = unswept.init_from
         elif best:
             donor = twins[0] if twins else candidates[spared.index(best)]
@@ -135,7 +140,9 @@ def _plan(
         if folder.holds_run:  # The sweep may have been moved or widened since.
             before = folder.read_manifest().config["init_from"]
             source = before if not before or 0 in folder.saved_sessions() else source
-        job = _Job(cell, folder, settings.model_copy(update={"init_from": source}), family, lent)
+        job = _Job(
+            cell, folder, settings.model_copy(update={"init_from": source}), family, bool(lent)
+        )
         check_folder(folder, job.settings, plan)
         jobs.append(job)
         if not twins:
@@ -143,16 +150,10 @@ def _plan(
     return jobs
 
 
-def _lender(unswept: Settings) -> Settings | None:
-    """The run of `init_from`: taken to be as the config says, but for its method and head."""
-    if not unswept.init_from:
-        return None
-    theirs = Settings.of(RunFolder(unswept.init_from).read_manifest().config)
-    unlike = [
-        role for role in ("method", "head") if getattr(theirs, role) != getattr(unswept, role)
-    ]
-    fields = (name for role in unlike for name in (role, f"chosen_{role}"))
-    return unswept.model_copy(update={name: getattr(theirs, name) for name in fields})
+def _as_lent(theirs: Settings, unswept: Settings) -> Settings:
+    """The run of `init_from` is taken to be trained as the config says, but for its method."""
+    method = {"method": theirs.method, "chosen_method": theirs.chosen_method}
+    return unswept if theirs.method == unswept.method else unswept.model_copy(update=method)
 
 
 def _caveats(jobs: Sequence[_Job]) -> list[str]:

@@ -21,6 +21,10 @@ class Plan:
     lessons: list[Lesson]
     shots: Literal["official", "listed", "seeded", "all"]
 
+    @property
+    def classes(self) -> int:
+        return sum(len(lesson.class_names) for lesson in self.lessons)
+
     def describe(self) -> str:
         base, *later = self.lessons
         text = f"{len(base.class_names)} base classes ({len(base.train):,} images)"

@@ -8,6 +8,7 @@ import numpy as np
 from jaxtyping import Array, Float
 from pydantic import Field, NonNegativeFloat, PositiveFloat
 
+from fscil_jax.console import warn
 from fscil_jax.methods import tables
 from fscil_jax.methods.base_only import BaseOnly
 from fscil_jax.methods.interface import Batch, Scalars, Session, Stage, Tree, cross_entropy
@@ -27,6 +28,10 @@ class Closer(BaseOnly):
         return {"weights": tables.random_table(session.key, shape)}
 
     def stage(self, session: Session) -> Stage:
+        if session.loader.view.augment == "none" or not session.layers:
+            warn(
+                "CLOSER needs a backbone that trains on augmented views. Here all views are alike."
+            )
         return replace(super().stage(session), views=self.views)
 
     def loss(self, params: Tree, batch: Batch) -> tuple[Float[Array, ""], Scalars]:

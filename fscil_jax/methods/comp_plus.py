@@ -23,4 +23,4 @@ class CompPlus(CompTraining, CompPlusHead):
         return super().begin(params, session) if session.training.epochs else {}
 
     def finish(self, params: Tree, session: Session) -> Tree:
-        return params["method"]
+        return params["method"] if self._trains_primitives else {}  # Or `head=comp` would use them.

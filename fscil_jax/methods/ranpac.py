@@ -9,6 +9,7 @@ from pydantic import Field, PositiveFloat
 from scipy import linalg
 
 from fscil_jax.backbones import Features
+from fscil_jax.errors import UserError
 from fscil_jax.methods.interface import Head, Session, Tree
 
 Pooled = Float[np.ndarray, "k d"]
@@ -72,6 +73,11 @@ class Ranpac(Head):
         add(kept)
         ridge = self.ridge or _best_ridge(gram, sums, list(blocks(held)))
         add(held)
+        if self.ridge and ridge < _least_ridge(gram):
+            raise UserError(
+                f"ranpac.ridge = {ridge:g} is lost to rounding beside these features. Leave it at "
+                f"None, or choose at least {10 ** np.ceil(np.log10(_least_ridge(gram))):g}."
+            )
         upper, _ = linalg.lapack.dpotri(_factor(gram, ridge), overwrite_c=True)
         inverse = upper + np.triu(upper, 1).T
         fitted = {"inverse": inverse, "weights": inverse @ sums, "ridge": np.float32(ridge)}
@@ -91,13 +97,18 @@ def _blocks(
 def _best_ridge(gram: Square, sums: Weights, held: list[tuple[np.ndarray, np.ndarray]]) -> float:
     """Going down by powers of ten, the last that lowers the held-out squared error."""
     best, least = _RIDGES[0], np.inf
-    for ridge in _RIDGES[1e-7 * gram.trace() / len(gram) < _RIDGES]:  # Less is lost to rounding.
+    for ridge in _RIDGES[_least_ridge(gram) <= _RIDGES]:
         weights = linalg.cho_solve((_factor(gram, ridge), False), sums).astype(np.float32)
         error = sum(np.square(h @ weights - targets).sum(dtype=float) for h, targets in held)
         if error > least:
             break
         best, least = ridge, error
     return best
+
+
+def _least_ridge(gram: Square) -> float:
+    """Safely above the eigenvalues that float32 products leave in a singular `gram`."""
+    return 1e-6 * gram.trace() / len(gram) ** 0.5
 
 
 def _factor(gram: Square, ridge: float) -> Square:

@@ -22,15 +22,21 @@ class Classes(NamedTuple):
 
 def summarise(batches: Iterable[Labelled], labels: range, *, spread: bool) -> Classes:
     sums, counts, scatter = np.zeros(()), np.zeros(len(labels), int), np.zeros(())
+    # Rows are measured from their class's first, so that a small spread is not lost to rounding.
+    firsts: dict[int, np.ndarray] = {}
     for rows, found in _in_blocks(batches):
+        for label, position in zip(*np.unique(found, return_index=True), strict=True):
+            firsts.setdefault(label, rows[position].copy())
+        gaps = rows - np.stack([firsts[label] for label in found])
         members = np.array(labels)[:, None] == found
-        sums = sums + members.astype(rows.dtype) @ rows
+        sums = sums + members.astype(np.float64) @ gaps
         counts += members.sum(axis=1)
         if spread:
-            scatter = scatter + rows.T @ rows
-    means = sums / counts[:, None]
+            scatter = scatter + (gaps.T @ gaps).astype(np.float64)
+    mean_gaps = sums / counts[:, None]
     if spread:
-        scatter = (scatter - means.T @ sums) / max(1, counts.sum() - len(labels))
+        scatter = (scatter - mean_gaps.T @ sums) / max(1, counts.sum() - len(labels))
+    means = mean_gaps + np.stack([firsts[label] for label in labels])
     return Classes(means.astype(np.float32), counts, scatter)
 
 
@@ -40,7 +46,7 @@ def fit(base: Classes, shrinkage: float) -> dict[str, np.ndarray]:
     `noise` is that of a row about its class's mean, and `signal` that of a class's true mean.
     """
     size = len(base.within)
-    variance = max(base.within.trace() / size, 1e-7)  # Classes of one image leave only rounding.
+    variance = base.within.trace() / size or 1e-30  # Classes of one image have none.
     factor = linalg.cholesky(base.within / variance + shrinkage * np.eye(size), lower=True)
     whitening, _ = linalg.lapack.dtrtri(factor, lower=True)
     centre = base.means.mean(axis=0)

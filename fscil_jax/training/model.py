@@ -18,7 +18,7 @@ from fscil_jax.data.dataset import Examples
 from fscil_jax.data.pipeline import Loader
 from fscil_jax.data.rows import RowCache
 from fscil_jax.errors import UserError
-from fscil_jax.methods.interface import FeatureStream, Session, Stage, Tree
+from fscil_jax.methods.interface import Extract, FeatureStream, Session, Stage, Tree
 from fscil_jax.seeds import generator
 from fscil_jax.training import devices, partition
 from fscil_jax.training.features import Extractor
@@ -37,6 +37,7 @@ class Model:
         self.loader = Loader(settings.view, settings.data.workers)
         self.cache = RowCache(settings.data.cache_mb * 2**20)
         self.extractor = Extractor(self.backbone, self.loader, self.cache, mirror=settings.mirrors)
+        self._unmirrored = Extractor(self.backbone, self.loader, self.cache)
         self.scoring_batch = _SCORED_PER_DEVICE * devices.local_count()
         self._siblings: dict[str, Extractor] = defaultdict(self.extractor.sibling)
         self._score = devices.spread(
@@ -79,6 +80,27 @@ class Model:
     ) -> Session:
         index, frozen = len(class_counts) - 1, self.settings.backbone.frozen
 
+        def squared_gradients(params: Tree, stage: Stage, max_batches: int) -> Tree:
+            trainer = self.trainer(params, stage, index, 0, Observer())
+            return trainer.squared_gradients(params, max_batches)
+
+        return Session(
+            class_counts=tuple(class_counts),
+            examples=own,
+            earlier=tuple(earlier) if self.method.needs_old_data else (),
+            features=self._reader(self.extractor, own, index),
+            squared_gradients=squared_gradients,
+            backbone=self.backbone,
+            layers=() if frozen else tuple(self._shapes[1]["params"]),
+            loader=self.loader,
+            feature_shape=self.feature_shape,
+            training=self.settings.train,
+            key=self._key("session", index),
+        )
+
+    def _reader(self, extractor: Extractor, own: Examples, index: int) -> Extract:
+        frozen = self.settings.backbone.frozen
+
         def features(
             params: Tree, examples: Examples | None = None, *, augment: bool = False
         ) -> FeatureStream:
@@ -90,31 +112,23 @@ class Model:
                 or self.method is not self.head
                 or not self.head.stands_alone
             ):
-                batches = self.extractor.table(params, examples).batches(self.scoring_batch)
+                batches = extractor.table(params, examples).batches(self.scoring_batch)
             else:
                 seed = self._seed("shots", index) if augment and not frozen else None
-                batches = self.extractor.stream(params, examples, seed)
+                batches = extractor.stream(params, examples, seed)
             start = 0
             for batch in batches:
                 yield batch, examples.labels[start : start + len(batch.pooled)]
                 start += len(batch.pooled)
 
-        def squared_gradients(params: Tree, stage: Stage, max_batches: int) -> Tree:
-            trainer = self.trainer(params, stage, index, 0, Observer())
-            return trainer.squared_gradients(params, max_batches)
+        return features
 
-        return Session(
-            class_counts=tuple(class_counts),
-            examples=own,
-            earlier=tuple(earlier) if self.method.needs_old_data else (),
-            features=features,
-            squared_gradients=squared_gradients,
-            backbone=self.backbone,
-            layers=() if frozen else tuple(self._shapes[1]["params"]),
-            loader=self.loader,
-            feature_shape=self.feature_shape,
-            training=self.settings.train,
-            key=self._key("session", index),
+    def _for_method(self, session: Session) -> Session:
+        """Never with mirrored features, so that the head has no say in what is trained."""
+        if not self.settings.mirrors:
+            return session
+        return replace(
+            session, features=self._reader(self._unmirrored, session.examples, session.index)
         )
 
     def learn(
@@ -122,7 +136,9 @@ class Model:
     ) -> Tree:
         """The parameters after `session`: the method trains, then the head enrols."""
         with self.extractor.borrowed():
-            params = self._train(params, session, observer or Observer(), stages_done)
+            params = self._train(
+                params, self._for_method(session), observer or Observer(), stages_done
+            )
             return self.conclude(params, session)
 
     def _train(self, params: Tree, session: Session, observer: Observer, stages_done: int) -> Tree:
@@ -139,7 +155,8 @@ class Model:
         return params
 
     def conclude(self, params: Tree, session: Session) -> Tree:
-        return self.enrol(params | {"method": self.method.finish(params, session)}, session)
+        finished = self.method.finish(params, self._for_method(session))
+        return self.enrol(params | {"method": finished}, session)
 
     def enrol(self, params: Tree, session: Session) -> Tree:
         params = jax.tree.map(np.asarray, params | {"head": self.head.enrol(params, session)})

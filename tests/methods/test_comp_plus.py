@@ -6,7 +6,7 @@ import pytest
 from pytest import approx
 
 from fscil_jax.backbones import Features
-from fscil_jax.explanation import of_class
+from fscil_jax.explanation import base_sources, of_class
 from fscil_jax.methods import whitening
 from fscil_jax.methods.comp_plus_head import CompPlusHead
 from tests.methods.arrays import classes, features_of, taught, unit
@@ -65,6 +65,13 @@ def test_the_order_of_sessions_changes_nothing():
         np.testing.assert_allclose(backwards[name], expected, rtol=1e-3, atol=1e-3)
 
 
+def test_a_primitives_source_has_its_sign():
+    branch = taught(CompPlusHead(), BASE, NOVEL)
+    sources = base_sources(branch, 4, range(4))
+    assert [branch["signs"][source[:2]] for source in sources] == list(branch["signs"][4])
+    assert set(branch["signs"][4]) == {-1, 1}
+
+
 def test_signal_and_noise_are_those_that_made_the_data():
     rng = np.random.default_rng(0)
     rows = 3 * rng.normal(size=(400, 1, 20)) + 2 * rng.normal(size=(400, 3, 20))
@@ -74,7 +81,7 @@ def test_signal_and_noise_are_those_that_made_the_data():
     assert shares == approx([4 / (9 + 4), 0.8 / (9 + 0.8)], rel=0.05)
 
 
-@pytest.mark.parametrize("base", [BASE[:, :1], 0 * BASE])
+@pytest.mark.parametrize("base", [classes(20, 1), 0 * BASE])
 def test_base_classes_without_spread_give_finite_scores(base):
     head = CompPlusHead()
     branch = taught(head, base, NOVEL)

@@ -92,6 +92,11 @@ def test_ranpacs_ridge_is_the_best_on_the_held_out_images():
     assert 1e-3 < found == min(10.0 ** np.arange(-8, 9), key=error) < 1e3
 
 
+def test_a_ridge_below_the_rounding_is_refused():
+    with pytest.raises(UserError, match="choose at least"):
+        taught(ranpac.Ranpac(width=200, ridge=1e-6), BASE)
+
+
 def cloms_layer(layer, x, among):
     before, others = x @ layer["kernel"], among @ layer["kernel"]
     normed = (before - others.mean(axis=0)) / np.sqrt(others.var(axis=0) + 1e-5)

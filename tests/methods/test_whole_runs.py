@@ -9,7 +9,7 @@ import fscil_jax
 from benchmarks.bench import Bench
 from fscil_jax import analysis
 from fscil_jax.cli import main
-from tests.support import TINY, picture, run, save
+from tests.support import TINY, assert_identical, picture, run, save
 
 
 def assert_it_reloads_and_adds_classes(photos, folder, results):
@@ -49,6 +49,13 @@ def test_comp_plus_mirrors_only_where_training_flips(photos, finished, tmp_path)
         np.testing.assert_allclose(
             learner.params["head"]["space"]["centre"][:32], expected, atol=1e-4
         )
+
+
+def test_a_head_that_mirrors_changes_nothing_that_the_method_learns(photos, tmp_path):
+    fields = {"comp__start": "data", "train__epochs": 0, "protocol__sessions": 0}
+    for head in ("comp", "comp_plus"):
+        run(photos, tmp_path / head, f"head={head}", **fields)
+    assert_identical(*(fscil_jax.load(folder).params["method"] for folder in tmp_path.iterdir()))
 
 
 def test_comp_plus_explains_itself(photos, finished, tmp_path, capsys):
