@@ -67,7 +67,7 @@ class Bench:
             return params
 
         with console.muted():
-            start = (self._origin.params or {}) | {"head": {}}
+            start: Tree = (self._origin.params or {}) | {"head": {}}
             enrolling = {k: v for k, v in own.items() if not k.startswith("session_")}
             base = self._memo.get(
                 "base", (head, enrolling), lambda: enrol(start, self._lessons[0][:1])

@@ -20,11 +20,7 @@ DRAWS = {"tune": 5, "test": 10}
 
 TRIALS: dict[str, list[Fields]] = {
     "teen": [{"session_shift": shift} for shift in (0.05, 0.1, 0.25, 0.5)],
-    "fecam": [
-        {"shrinkage": shrinkage, "session_shift": shift}
-        for shrinkage in (1, 10)
-        for shift in (0.1, 0.25)
-    ],
+    "fecam": [{"shrinkage": shrinkage} for shrinkage in (1, 3, 10, 100)],
     "ranpac": [{"session_weight": weight} for weight in (1, 10, 100, 1000)],
 }
 ABLATION: list[Fields] = [
@@ -39,30 +35,32 @@ ABLATION: list[Fields] = [
 
 @dataclass(frozen=True)
 class Base:
-    """A backbone, and the heads to test on it with the fields that validation chose."""
+    """A backbone, and the heads to try on it. `won` says which of a head's `TRIALS` did."""
 
     config: str
-    heads: list[tuple[str, Fields]]
+    heads: tuple[str, ...] = ("comp_plus", "comp", "prototype", *TRIALS)
     fields: Fields = field(default_factory=dict)
-
-
-def _all_heads(teen: int, fecam: int, ranpac: int) -> list[tuple[str, Fields]]:
-    """The arguments say which of each rival's `TRIALS` won."""
-    won = {"teen": teen, "fecam": fecam, "ranpac": ranpac}
-    rivals = [(head, TRIALS[head][number]) for head, number in won.items()]
-    return [("comp_plus", {}), ("comp", {}), ("prototype", {}), *rivals]
+    won: dict[str, int] = field(default_factory=dict)
 
 
 _REDUCED = {"data.train_per_class": 60, "data.test_per_class": 30}
-BASES: dict[str, Base] = {
-    "comp": Base("cifar_cpu", _all_heads(0, 0, 0)),
-    "resnet18": Base(
-        "cifar:backbone=resnet18_imagenet", _all_heads(0, 0, 0), _REDUCED | {"view.size": 160}
-    ),
-    "dinov2": Base(
-        "cifar:backbone=dinov2_small", _all_heads(0, 0, 0), _REDUCED | {"view.size": 112}
-    ),
+BASES = {
+    "comp": Base("cifar_cpu", won={"teen": 1, "fecam": 1, "ranpac": 3}),
+    "resnet18": Base("cifar:backbone=resnet18_imagenet", fields=_REDUCED | {"view.size": 160}),
+    "dinov2": Base("cifar:backbone=dinov2_small", fields=_REDUCED | {"view.size": 112}),
 }
+
+
+def rows_of(base: Base, *, tuning: bool) -> list[tuple[str, Fields]]:
+    if tuning:
+        trials = TRIALS | {"comp_plus": ABLATION}
+    elif untuned := [head for head in TRIALS if head in base.heads and head not in base.won]:
+        raise SystemExit(f"Tune {untuned[0]} on this base first, and record the winner in BASES.")
+    else:
+        trials = {head: [TRIALS[head][number]] for head, number in base.won.items()}
+        # No rival sees the mirror image, so the head is also shown without it.
+        trials["comp_plus"] = [{}] + [{"mirror": False}] * ("backbone=" not in base.config)
+    return [(head, own) for head in base.heads for own in trials.get(head, [{}])]
 
 
 def print_outcome(head: str, fields: Fields, outcome: Outcome) -> None:
@@ -89,10 +87,7 @@ def main() -> None:
     bench = Bench(
         base.config, fields | {"protocol.validation": tuning}, folder, DRAWS[options.phase]
     )
-    rows = base.heads
-    if tuning:
-        trials = TRIALS | {"comp_plus": ABLATION}
-        rows = [(head, own) for head in dict(rows) for own in trials.get(head, [{}])]
+    rows = rows_of(base, tuning=tuning)
     print_header("Head", "Fields", "First", "Last", "Harmonic mean", "Novel only", "ms a session")
     for head, own in rows:
         print_outcome(head, own, bench.test(head, **own))

@@ -9,6 +9,8 @@ import pytest
 os.environ["JAX_PLATFORMS"] = "cpu"
 os.environ["JAX_NUM_CPU_DEVICES"] = "2"
 os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")  # Tiny runs are mostly compiling.
+if os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] == "1":
+    os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")
 if "FSCIL_TEST_SCRATCH" not in os.environ:
     _scratch = tempfile.TemporaryDirectory(prefix="fscil-tests-")
     os.environ["FSCIL_TEST_SCRATCH"] = _scratch.name

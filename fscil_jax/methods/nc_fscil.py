@@ -118,9 +118,8 @@ class NcFscil(BaseOnly, Head):
         return 5 * jnp.square(own[:, 0] - 1)
 
     def _cosines(self, projector: Tree, pooled: Pooled) -> Float[Array, "B corners"]:
-        return simplex_cosines(
-            Projector(self.dimensions).apply({"params": projector}, pooled), self._corners
-        )
+        directions = Projector(self.dimensions).bind({"params": projector})(pooled)
+        return simplex_cosines(directions, self._corners)
 
     @property
     def _corners(self) -> int:

@@ -1,12 +1,12 @@
 """Scores between one vector an image and one a class."""
 
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array, ArrayLike, Float
 
 from fscil_jax.scores.transforms import normalise
 
 
-def cosine(x: Float[Array, "B d"], w: Float[Array, "C d"]) -> Float[Array, "B C"]:
+def cosine(x: Float[ArrayLike, "B d"], w: Float[ArrayLike, "C d"]) -> Float[Array, "B C"]:
     return jnp.matmul(normalise(x), normalise(w).T, precision="highest")
 
 
