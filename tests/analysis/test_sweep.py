@@ -109,7 +109,8 @@ def test_a_run_of_another_method_lends_its_first_stage(finished, photos, tmp_pat
     axes = grids.parse_axes(["method=fsc,icarl,comp", "fsc.margin=0,1"])
     cells = grids.make_cells(TINY, axes, common, 1, 1)
     jobs = sweeping._plan(cells, grids.read_settings(TINY, common), root, Memo())
-    assert [job.settings.init_from == str(tmp_path) for job in jobs] == [True] * 4 + [False] * 2
+    sources = [tmp_path] * 3 + [jobs[2].folder, None, jobs[4].folder]
+    assert [str(job.settings.init_from) for job in jobs] == list(map(str, sources))
     assert sweeping._caveats(jobs)[1:] == [
         "fsc.margin has no effect under method=comp.",
         f"2 of these runs could not take the base session of {tmp_path}.",
