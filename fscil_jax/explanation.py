@@ -11,7 +11,7 @@ import jax
 import numpy as np
 from jaxtyping import Float, UInt8
 
-from fscil_jax.backbones import Features
+from fscil_jax.backbones import Backbone, Features
 from fscil_jax.errors import UserError
 from fscil_jax.methods.interface import Head, Tree
 from fscil_jax.scores.attribution import Terms, nearest_primitives
@@ -53,10 +53,7 @@ class Explanation:
     @property
     def reused(self) -> dict[str, float]:
         """By base class, largest first: the score carried by primitives most like its own."""
-        totals: Any = Counter()
-        for source, carried in zip(self.sources, self.primitives.tolist(), strict=False):
-            totals[source.class_name] += carried
-        return dict(totals.most_common())
+        return by_base_class(self.sources, self.primitives) if self.sources else {}
 
     def to_json(self) -> dict[str, Any]:
         return {
@@ -71,20 +68,27 @@ class Explanation:
         }
 
 
+def by_base_class(sources: Sequence[Source], parts: Float[np.ndarray, " N"]) -> dict[str, float]:
+    """The primitives' `parts`, totalled by their sources' classes, largest first."""
+    totals: Any = Counter()
+    for source, part in zip(sources, parts.tolist(), strict=True):
+        totals[source.class_name] += part
+    return dict(totals.most_common())
+
+
 def as_grid(by_patch: Float[np.ndarray, "... n"]) -> Float[np.ndarray, "... h w"]:
     side = math.isqrt(by_patch.shape[-1])
     return by_patch.reshape(*by_patch.shape[:-1], side, side)
 
 
-def explained_score(head: Head, features: Features) -> str:
-    """The name of the score that `head.contributions` takes apart, if it can for these features."""
+def explained_score(head: Head, backbone: Backbone) -> str:
+    """The name of the score that `head.contributions` takes apart, if it can on this backbone."""
     if head.explained is None:
         raise UserError(
             f"The scores of {type(head).__name__.lower()} do not come apart by patch. "
             "Those of comp, comp_plus, prototype, teen and the softmax baselines do."
         )
-    pools_patches = np.allclose(np.mean(features.patches, axis=1), features.pooled, atol=1e-3)
-    if not (head.has_primitives or pools_patches):
+    if backbone.has_class_token and not head.has_primitives:
         raise UserError(
             "This head scores the backbone's class token, which has no place in the image. "
             "Use head=comp or comp_plus to explain a ViT."

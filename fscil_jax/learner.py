@@ -108,8 +108,8 @@ class Learner:
         model, table, names = self._model, self._params["head"], self.class_names
         if len(examples := _unlabelled(image)) != 1:
             raise UserError(f"explain takes one image, not {len(examples)}.")
+        score_name = explained_score(model.head, model.backbone)
         (features,) = model.extractor.stream(self._params, examples)
-        score_name = explained_score(model.head, features)
         (scores,) = model.scores(self._params, lambda *_: [features])
         label = int(scores[model.head.headline].argmax())
         if class_name is not None:

@@ -72,7 +72,7 @@ def important_patches(run: Run, classes: Sequence[str] | None = None, count: int
 def top_patches(run: Run, per_class: int | None = None) -> Table:
     """Accuracy when each class is scored by only the k patches that add most to its score."""
     head, (n, _), positions = run.model.head, run.model.feature_shape, run.sample(per_class)
-    name = explained_score(head, run.features(positions[:1]))
+    name = explained_score(head, run.model.backbone)
     kept = np.unique(np.minimum(2 ** np.arange(n.bit_length() + 1), n))
     shuffled = generator(0, "patches").permutation(n)
     primitives = run.params["head"]["primitives"].shape[1] if head.has_primitives else 1
@@ -102,7 +102,7 @@ def top_patches(run: Run, per_class: int | None = None) -> Table:
 def own_terms(run: Run, positions: Positions) -> Float[np.ndarray, "k n N"]:
     """For test images of one class, each patch and primitive's part in that class's score."""
     features, head = run.features(positions), run.model.head
-    explained_score(head, features)
+    explained_score(head, run.model.backbone)
     table = of_class(run.params["head"], run.labels(positions)[0])
     # One by one: classes differ in their numbers of images, and each would be compiled anew.
     singles = (Features(x[None], pooled[None]) for x, pooled in zip(*features, strict=True))

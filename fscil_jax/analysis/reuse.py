@@ -1,9 +1,7 @@
 """What novel classes take from base ones: the Comp-FSCIL paper's Table 7 and Figure 7."""
 
-from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
 
 import numpy as np
 from jaxtyping import Array, Float
@@ -13,7 +11,7 @@ from fscil_jax.analysis.patches import crops, labels_of, own_terms, spread_label
 from fscil_jax.analysis.saved import Run
 from fscil_jax.backbones import Features
 from fscil_jax.errors import UserError
-from fscil_jax.explanation import base_sources
+from fscil_jax.explanation import base_sources, by_base_class
 from fscil_jax.scores import sets
 from fscil_jax.scores.attribution import importance, likeness, nearest_primitives
 from fscil_jax.scores.composition import composition_score
@@ -37,10 +35,8 @@ def reused_classes(run: Run, top: int = 3) -> Table:
     for label in run.novel_classes:
         sources = base_sources(run.params["head"], label, run.class_names[: run.base_classes])
         weights = np.asarray(importance(primitives[label]))
-        owners: Any = Counter()
-        for source, weight in zip(sources, weights, strict=True):
-            owners[source.class_name] += weight
-        listed = ", ".join(f"{name} ({100 * part:.0f} %)" for name, part in owners.most_common(top))
+        owners = list(by_base_class(sources, weights).items())
+        listed = ", ".join(f"{name} ({100 * part:.0f} %)" for name, part in owners[:top])
         rows.append(
             [run.class_names[label], listed, float(weights @ [s.likeness for s in sources])]
         )

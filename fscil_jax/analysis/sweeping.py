@@ -120,22 +120,14 @@ def _plan(
         plan = planned(settings)
         settings.chosen_head.check_room(plan.classes)
         candidates = donors[base := fingerprint(plan.lessons[:1])]
-        spared = [origins.stages_spared(settings, job.settings) for job in candidates]
-        best = max(spared, default=0)
-        # A twin also spares enrolling the base classes.
-        twins = [
-            job
-            for job, stages in zip(candidates, spared, strict=True)
-            if stages == origins.WHOLE_BASE and origins.same_head(settings, job.settings)
-        ]
+        donor, spared, twin = _best_donor(settings, candidates)
         source, family = None, cell.name
         lent = 0
         if lender and base == given:
             lent = origins.stages_spared(settings, _as_lent(lender, unswept))
-        if lender and lent >= max(best, 1) and (not twins or origins.same_head(settings, lender)):
+        if lender and lent >= max(spared, 1) and (not twin or origins.same_head(settings, lender)):
             source = unswept.init_from
-        elif best:
-            donor = twins[0] if twins else candidates[spared.index(best)]
+        elif donor:
             source, family = str(donor.folder), donor.family
         if folder.holds_run:  # The sweep may have been moved or widened since.
             before = folder.read_manifest().config["init_from"]
@@ -145,9 +137,23 @@ def _plan(
         )
         check_folder(folder, job.settings, plan)
         jobs.append(job)
-        if not twins:
+        if not twin:
             candidates.append(job)
     return jobs
+
+
+def _best_donor(settings: Settings, candidates: Sequence[_Job]) -> tuple[_Job | None, int, bool]:
+    """The first job that spares the most stages, how many, and whether it is a twin.
+
+    A twin has the same head too, and so also spares enrolling the base classes.
+    """
+    best: tuple[_Job | None, int, bool] = None, 0, False
+    for job in candidates:
+        stages = origins.stages_spared(settings, job.settings)
+        twin = stages == origins.WHOLE_BASE and origins.same_head(settings, job.settings)
+        if (stages, twin) > best[1:]:
+            best = job, stages, twin
+    return best
 
 
 def _as_lent(theirs: Settings, unswept: Settings) -> Settings:

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Protocol
 
 import numpy as np
-from jaxtyping import Int
+from jaxtyping import ArrayLike, Float, Int
 from PIL import Image
 
 from fscil_jax.data import images
@@ -106,6 +106,11 @@ class Examples:
         order = np.argsort(self.labels, kind="stable")
         labels, starts = np.unique(self.labels[order], return_index=True)
         return dict(zip(labels.tolist(), np.split(order, starts)[1:], strict=True))
+
+    def class_means(self, values: Float[ArrayLike, "k d"]) -> Float[np.ndarray, "classes d"]:
+        """Of `values` with one row an example, in the order of the labels."""
+        rows = np.asarray(values)
+        return np.stack([rows[group].mean(axis=0) for group in self.positions_by_class().values()])
 
 
 @dataclass(frozen=True)

@@ -61,6 +61,7 @@ class Clom(BaseOnly, Head):
         if session.index == 0:
             layer = params["method"]["layer"]
             head = {"layer": layer | statistics(layer, jnp.asarray(pooled))}
+        # Class by class, as the wide layer's output for all base images might not fit in memory.
         groups = (pooled[rows] for rows in session.examples.positions_by_class().values())
         means = (
             {"prototypes": x.mean(axis=0), "second": hidden(head["layer"], x).mean(axis=0)}

@@ -5,27 +5,20 @@ from dataclasses import replace
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 from pydantic import Field, NonNegativeFloat, PositiveFloat
 
 from fscil_jax.console import warn
-from fscil_jax.methods import tables
-from fscil_jax.methods.base_only import BaseOnly
-from fscil_jax.methods.interface import Batch, Scalars, Session, Stage, Tree, cross_entropy
+from fscil_jax.methods.interface import Batch, Scalars, Session, Stage, Tree
+from fscil_jax.methods.prototype import CosineTraining
 from fscil_jax.scores.pooled import cosine
 
 
-class Closer(BaseOnly):
-    default_head = "prototype"
-
+class Closer(CosineTraining):
     views: int = Field(3, ge=2, le=8)
     scale: PositiveFloat = 32.0
     contrast_weight: NonNegativeFloat = 0.1
     closeness_weight: NonNegativeFloat = 1.0
-
-    def initial(self, session: Session) -> Tree:
-        shape = session.new_classes, session.feature_shape[1]
-        return {"weights": tables.random_table(session.key, shape)}
 
     def stage(self, session: Session) -> Stage:
         if session.loader.view.augment == "none" or not session.layers:
@@ -36,16 +29,20 @@ class Closer(BaseOnly):
 
     def loss(self, params: Tree, batch: Batch) -> tuple[Float[Array, ""], Scalars]:
         pooled, labels = batch.gather(batch.features.pooled), batch.gather(batch.labels)
-        cosines, apart = cosine(pooled, pooled), labels[:, None] != labels[None]
+        cosines = cosine(pooled, pooled)
         terms = {
-            "classes": cross_entropy(
-                self.scale * cosine(pooled, params["method"]["weights"]), labels
-            ),
+            "classes": super().loss(params, batch)[0],
             "contrast": info_nce(self.scale * cosines, self.views),
-            "closeness": (cosines * apart).sum() / jnp.maximum(apart.sum(), 1),
+            "closeness": closeness(cosines, labels),
         }
         spread = self.contrast_weight * terms["contrast"]
         return terms["classes"] + spread - self.closeness_weight * terms["closeness"], terms
+
+
+def closeness(cosines: Float[Array, "B B"], labels: Int[Array, " B"]) -> Float[Array, ""]:
+    """The mean cosine between images of different classes, or 0 if all are of one."""
+    apart = labels[:, None] != labels[None]
+    return (cosines * apart).sum() / jnp.maximum(apart.sum(), 1)
 
 
 def info_nce(logits: Float[Array, "B B"], views: int) -> Float[Array, ""]:

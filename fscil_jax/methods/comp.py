@@ -9,20 +9,14 @@ from functools import partial
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 from jaxtyping import Array, Float, Int
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat
 
 from fscil_jax.backbones import Features
 from fscil_jax.methods import tables
 from fscil_jax.methods.comp_training import CompTraining, Logits
-from fscil_jax.methods.interface import (
-    Head,
-    Session,
-    Tree,
-    cross_entropy,
-)
-from fscil_jax.methods.optimisers import dampened_sgd
+from fscil_jax.methods.interface import Head, Session, Tree, cross_entropy
+from fscil_jax.methods.optimisers import dampened_sgd, descend
 from fscil_jax.scores.attribution import Terms, composition_terms
 from fscil_jax.scores.composition import composition_score
 from fscil_jax.scores.reuse import reuse_from
@@ -81,8 +75,6 @@ class Comp(CompTraining, Head):
     def _descend(
         self, trainable: Tree, frozen: Tree, shots: Features, labels: Int[Array, " B"]
     ) -> Tree:
-        optimiser = dampened_sgd(self.session_rate)
-
         def loss(trainable: Tree) -> Float[Array, ""]:
             table = trainable | frozen
             logits = self._session_logits(table, shots)
@@ -98,13 +90,7 @@ class Comp(CompTraining, Head):
             }
             return self._weighted(terms, self.session_reuse_weight)
 
-        def step(_: int, state: tuple[Tree, optax.OptState]) -> tuple[Tree, optax.OptState]:
-            updates, momentum = optimiser.update(jax.grad(loss)(state[0]), state[1])
-            return optax.tree.add(state[0], updates), momentum
-
-        return jax.lax.fori_loop(
-            0, self.session_steps, step, (trainable, optimiser.init(trainable))
-        )[0]
+        return descend(loss, trainable, dampened_sgd(self.session_rate), self.session_steps)
 
     def _session_logits(self, table: Tree, shots: Features) -> dict[str, Logits]:
         return {

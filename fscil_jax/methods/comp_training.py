@@ -1,5 +1,6 @@
 """Comp-FSCIL's base session: the backbone trains under a pooled head and a set of primitives."""
 
+from dataclasses import replace
 from typing import Literal
 
 import jax
@@ -8,10 +9,10 @@ from jaxtyping import Array, Float
 from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
 
 from fscil_jax.methods import primitives, tables
+from fscil_jax.methods.base_only import BaseOnly
 from fscil_jax.methods.interface import (
     Batch,
     FeatureStream,
-    Method,
     Scalars,
     Session,
     Stage,
@@ -26,7 +27,7 @@ from fscil_jax.scores.transforms import centre, power_transform
 Logits = Float[Array, "B C"]
 
 
-class CompTraining(Method):
+class CompTraining(BaseOnly):
     """Its tables are `weights [C, d]`, `primitives [C, N, d]` and the scalar `scale`."""
 
     primitives: PositiveInt | None = None  # None: as many as an image has patches.
@@ -46,10 +47,11 @@ class CompTraining(Method):
     power_in_reuse: bool = False
 
     def begin(self, params: Tree, session: Session) -> Tree:
-        if session.index:
-            return params["method"]
-        if self.start == "data":
+        if self.start == "data" and not session.index:
             return self._base_from_data(params, session)
+        return super().begin(params, session)
+
+    def initial(self, session: Session) -> Tree:
         patches, d = session.feature_shape
         keys = jax.random.split(session.key)
         return {
@@ -60,20 +62,9 @@ class CompTraining(Method):
             "scale": np.float32(self.scale),
         }
 
-    def stages(self, params: Tree, session: Session) -> tuple[Stage, ...]:
-        if session.index:
-            return ()
-        trainable = ("backbone", "method/weights", "method/primitives") + (
-            "method/scale",
-        ) * self.learn_scale
-        return (
-            Stage(
-                loss=self.loss,
-                trainable=trainable,
-                examples=session.examples,
-                training=session.training,
-            ),
-        )
+    def stage(self, session: Session) -> Stage:
+        learnt = ["method/weights", "method/primitives"] + ["method/scale"] * self.learn_scale
+        return replace(super().stage(session), trainable=("backbone", *learnt))
 
     def finish(self, params: Tree, session: Session) -> Tree:
         if session.index or self._trains_primitives:
@@ -113,8 +104,7 @@ class CompTraining(Method):
     def _from_data(self, stream: FeatureStream, count: int, session: Session) -> Tree:
         if count == session.feature_shape[0]:
             return primitives.from_mean_maps(stream)
-        rng = np.random.default_rng(np.asarray(jax.random.key_data(session.key)))
-        return primitives.from_second_moments(stream, count, self.power, rng)
+        return primitives.from_second_moments(stream, count, self.power, session.numpy_rng())
 
     def _weighted(self, terms: Scalars, reuse_weight: float) -> Float[Array, ""]:
         composition = self.composition_weight * terms.get("composition", 0)

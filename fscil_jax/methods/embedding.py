@@ -126,7 +126,7 @@ class Embedding(Softmax):
         if session.index and self.session_drift:
             before = embed_all(params["method"]["previous"], params, session)
             old = old + drift(old, before, now, self.session_sigma)
-        return {"centres": np.concatenate([old, class_centres(now, session)])}
+        return {"centres": np.concatenate([old, session.examples.class_means(now)])}
 
     def _triplets(self, params: Tree, batch: Batch) -> tuple[Float[Array, ""], Scalars]:
         embeddings = batch.gather(embed(params["method"], batch.features.pooled))
@@ -164,11 +164,6 @@ def embed_all(space: Tree, params: Tree, session: Session) -> Embeddings:
     """The session's images under the network `space`."""
     weights = params | {"backbone": space.get("backbone", params["backbone"])}
     return embed(space, jnp.asarray(session.pooled(weights)))
-
-
-def class_centres(embeddings: Embeddings, session: Session) -> Float[np.ndarray, "new e"]:
-    rows = np.asarray(embeddings)
-    return np.stack([rows[g].mean(axis=0) for g in session.examples.positions_by_class().values()])
 
 
 def weighted_movement(now: Tree, then: Tree, importance: Tree) -> Float[Array, ""]:

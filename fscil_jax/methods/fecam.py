@@ -28,16 +28,15 @@ class Fecam(Head):
 
     def enrol(self, params: Tree, session: Session) -> Tree:
         old, pooled = params["head"], session.pooled(params)
-        groups = [pooled[rows] for rows in session.examples.positions_by_class().values()]
-        means = np.stack([group.mean(axis=0) for group in groups])
-        covariances = np.stack([_covariance(group) for group in groups])
+        means, groups = session.examples.class_means(pooled), session.examples.positions_by_class()
+        covariances = np.stack([_covariance(pooled[rows]) for rows in groups.values()])
         if session.index == 0:
             old = {"covariances": covariances}
         else:
             base = old["means"][: session.class_counts[0]]
             weights = teen.kinship(means, base, self.session_sharpness)
             covariances += np.tensordot(weights, old["covariances"], 1)
-            means = teen.shifted(means, base, self.session_shift, self.session_sharpness)
+            means = teen.shifted(means, base, weights, self.session_shift)
         precisions = np.stack([self._precision(covariance) for covariance in covariances])
         return tables.appended(old, {"means": means, "precisions": precisions})
 

@@ -9,14 +9,7 @@ from jaxtyping import Array, Float
 
 from fscil_jax.backbones import Features
 from fscil_jax.methods import pca
-from fscil_jax.methods.embedding import (
-    Embedding,
-    Embeddings,
-    class_centres,
-    embed,
-    embed_all,
-    network,
-)
+from fscil_jax.methods.embedding import Embedding, Embeddings, embed, embed_all, network
 from fscil_jax.methods.interface import Session, Tree
 from fscil_jax.options import Proportion
 from fscil_jax.scores.pooled import squared_distance
@@ -46,7 +39,7 @@ class Fsc(Embedding):
                 "base_centres": tables["centres"],
                 "base_axes": tables["axes"],
             }
-        new = class_centres(embed_all(branch["base"], params, session), session)
+        new = session.examples.class_means(embed_all(branch["base"], params, session))
         return tables | {"base_centres": np.concatenate([branch["base_centres"], new])}
 
     @property

@@ -2,7 +2,6 @@
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
 from jaxtyping import Array, Float, Int
 from pydantic import PositiveFloat
@@ -34,9 +33,8 @@ class Icarl(Rehearsal):
 
     def enrol(self, params: Tree, session: Session) -> Tree:
         exemplars = recall(params["method"]["memory"], session)
-        features = np.asarray(normalise(session.pooled(params, exemplars)))
-        means = [features[group].mean(axis=0) for group in exemplars.positions_by_class().values()]
-        return super().enrol(params, session) | {"means": np.stack(means)}
+        means = exemplars.class_means(normalise(session.pooled(params, exemplars)))
+        return super().enrol(params, session) | {"means": means}
 
     def scores(self, head: Tree, features: Features) -> dict[str, Float[Array, "B C"]]:
         return super().scores(head, features) | {

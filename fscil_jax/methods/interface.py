@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple, Protocol
 
+import jax
 import numpy as np
 import optax
 from jaxtyping import Array, Float, Int, PRNGKeyArray
@@ -112,6 +113,10 @@ class Session:
     @property
     def new_classes(self) -> int:
         return self.class_counts[-1]
+
+    def numpy_rng(self) -> np.random.Generator:
+        """A new one, seeded by `key`."""
+        return np.random.default_rng(np.asarray(jax.random.key_data(self.key)))
 
     def pooled(self, params: Tree, examples: Examples | None = None) -> Float[np.ndarray, "k d"]:
         return np.concatenate([batch.pooled for batch, _ in self.features(params, examples)])

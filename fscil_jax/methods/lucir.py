@@ -28,10 +28,9 @@ class Lucir(Rehearsal):
         branch = super().begin(params, session)
         if session.index == 0:
             return branch | {"scale": np.float32(FIRST_SCALE)}
-        features = np.asarray(normalise(session.pooled(params)))
-        means = [features[g].mean(axis=0) for g in session.examples.positions_by_class().values()]
+        means = session.examples.class_means(normalise(session.pooled(params)))
         length = np.linalg.norm(branch["classifier"]["weights"], axis=1).mean()
-        return branch | {"new": branch["new"] | {"weights": length * normalise(np.stack(means))}}
+        return branch | {"new": branch["new"] | {"weights": length * normalise(means)}}
 
     def also_trained(self) -> tuple[str, ...]:
         return ("method/scale",)

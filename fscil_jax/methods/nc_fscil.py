@@ -6,7 +6,6 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 from jaxtyping import Array, Float, Int
 from pydantic import Field, NonNegativeInt, PositiveFloat, model_validator
 
@@ -15,7 +14,7 @@ from fscil_jax.errors import UserError
 from fscil_jax.methods import tables
 from fscil_jax.methods.base_only import BaseOnly
 from fscil_jax.methods.interface import Batch, Head, Scalars, Session, Tree
-from fscil_jax.methods.optimisers import Training
+from fscil_jax.methods.optimisers import Training, descend
 from fscil_jax.scores.transforms import normalise
 
 Pooled = Float[Array, "B d"]
@@ -72,8 +71,8 @@ class NcFscil(BaseOnly, Head):
         return "simplex"
 
     def enrol(self, params: Tree, session: Session) -> Tree:
-        shots, groups = session.pooled(params), session.examples.positions_by_class().values()
-        means = {"means": np.stack([shots[rows].mean(axis=0) for rows in groups])}
+        shots = session.pooled(params)
+        means = {"means": session.examples.class_means(shots)}
         if session.index == 0:
             return params["method"] | means
         head = params["head"]
@@ -101,15 +100,12 @@ class NcFscil(BaseOnly, Head):
         training = Training(
             epochs=self.session_steps, learning_rate=self.session_rate, warmup_steps=5
         )
-        optimiser = training.optimiser(steps_per_epoch=1)
-
-        def step(_: int, state: tuple[Tree, optax.OptState]) -> tuple[Tree, optax.OptState]:
-            gradients = jax.grad(lambda p: weights @ self._errors(p, pooled, labels))(state[0])
-            updates, momentum = optimiser.update(gradients, state[1], state[0])
-            return optax.tree.add(state[0], updates), momentum
-
-        start = projector, optimiser.init(projector)
-        return jax.lax.fori_loop(0, self.session_steps, step, start)[0]
+        return descend(
+            lambda projector: weights @ self._errors(projector, pooled, labels),
+            projector,
+            training.optimiser(steps_per_epoch=1),
+            self.session_steps,
+        )
 
     def _errors(
         self, projector: Tree, pooled: Pooled, labels: Int[Array, " B"]

@@ -1,5 +1,6 @@
 """Schedules and optimisers that match PyTorch's."""
 
+from collections.abc import Callable
 from typing import Annotated, Any, Literal
 
 import jax
@@ -57,6 +58,22 @@ class Training(Options):
     def steady(self, **fields: Any) -> "Training":
         """For a short later stage: a constant rate, and of these settings only the precision."""
         return Training(schedule="milestones", precision=self.precision, **fields)
+
+
+def descend(
+    loss: Callable[[Any], jax.Array],
+    start: Any,
+    optimiser: optax.GradientTransformation,
+    steps: int,
+) -> Any:
+    """So many full-batch steps, as one compiled loop."""
+
+    def step(_: int, state: tuple[Any, optax.OptState]) -> tuple[Any, optax.OptState]:
+        params, momentum = state
+        updates, momentum = optimiser.update(jax.grad(loss)(params), momentum, params)
+        return optax.tree.add(params, updates), momentum
+
+    return jax.lax.fori_loop(0, steps, step, (start, optimiser.init(start)))[0]
 
 
 def summing_squares() -> optax.GradientTransformation:

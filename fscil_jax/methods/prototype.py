@@ -6,21 +6,13 @@ from pydantic import PositiveFloat
 from fscil_jax.backbones import Features
 from fscil_jax.methods import tables
 from fscil_jax.methods.base_only import BaseOnly
-from fscil_jax.methods.interface import (
-    Batch,
-    Head,
-    Scalars,
-    Session,
-    Tree,
-    cross_entropy,
-)
+from fscil_jax.methods.interface import Batch, Head, Scalars, Session, Tree, cross_entropy
 from fscil_jax.scores.attribution import Terms, cosine_terms
 from fscil_jax.scores.pooled import cosine
 
 
-class Prototype(BaseOnly, Head):
+class CosineTraining(BaseOnly):
     default_head = "prototype"
-    explained = "prototype"
 
     scale: PositiveFloat = 16.0
 
@@ -33,6 +25,10 @@ class Prototype(BaseOnly, Head):
         return cross_entropy(logits, batch.labels), {
             "accuracy": (logits.argmax(axis=1) == batch.labels).mean()
         }
+
+
+class PrototypeHead(Head):
+    explained = "prototype"
 
     @property
     def headline(self) -> str:
@@ -47,3 +43,7 @@ class Prototype(BaseOnly, Head):
 
     def contributions(self, head: Tree, features: Features) -> Terms:
         return cosine_terms(features.patches, head["prototypes"])
+
+
+class Prototype(CosineTraining, PrototypeHead):
+    pass

@@ -57,7 +57,7 @@ class Ranpac(Head):
         return {"ridge": jax.nn.relu(features.pooled @ head["projection"]) @ head["weights"]}
 
     def _base(self, pooled: Pooled, labels: Labels, session: Session) -> Tree:
-        rng = np.random.default_rng(np.asarray(jax.random.key_data(session.key)))
+        rng = session.numpy_rng()
         projection = rng.standard_normal((pooled.shape[1], self.width), np.float32)
         gram, sums = np.zeros((self.width,) * 2), np.zeros((self.width, session.new_classes))
 

@@ -75,8 +75,7 @@ class Topic(Rehearsal):
     def remember(self, params: Tree, session: Session) -> Tree:
         points = session.pooled(params)
         if session.index == 0:
-            rng = np.random.default_rng(np.asarray(jax.random.key_data(session.key)))
-            centres = neural_gas.fit(points, self.memory, rng)
+            centres = neural_gas.fit(points, self.memory, session.numpy_rng())
             owners = neural_gas.nearest(points, centres)
         else:
             owners = session.examples.labels - session.old_classes

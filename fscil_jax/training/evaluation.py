@@ -7,6 +7,7 @@ import numpy as np
 
 from fscil_jax import metrics
 from fscil_jax.backbones import Features
+from fscil_jax.data.dataset import Examples
 from fscil_jax.data.protocol import Lesson
 from fscil_jax.methods.interface import Tree
 from fscil_jax.training import devices
@@ -20,8 +21,7 @@ class Examiner:
     def __init__(self, model: Model, lessons: Sequence[Lesson]) -> None:
         self._model = model
         self._counts = [len(lesson.class_names) for lesson in lessons]
-        shares = (lesson.test[devices.host_share(len(lesson.test))] for lesson in lessons)
-        self._tests = [model.loader.preload(share, model.cache) for share in shares]
+        self._tests = [model.loader.preload(_share(each.test), model.cache) for each in lessons]
 
     def __call__(self, params: Tree, session: int) -> metrics.Figures:
         """The entry of `results.json` for `session`."""
@@ -44,3 +44,9 @@ class Examiner:
         }
         sizes = {"session": session, "classes": sum(counts), "test_images": len(labels)}
         return sizes | figures[model.head.headline] | {"scores": figures}
+
+
+def _share(test: Examples) -> Examples:
+    """A lone host's is the same object, so that features already kept for it are found."""
+    share = devices.host_share(len(test))
+    return test if share == slice(0, len(test)) else test[share]
