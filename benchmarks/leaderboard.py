@@ -12,6 +12,7 @@ from pathlib import Path
 
 from benchmarks.bench import Bench, Fields, Outcome
 from benchmarks.measuring import print_header, print_row
+from fscil_jax.analysis import grids
 from fscil_jax.analysis.sweeping import mean_and_interval
 from fscil_jax.config import read_config
 from fscil_jax.training import devices
@@ -22,6 +23,7 @@ TRIALS: dict[str, list[Fields]] = {
     "teen": [{"session_shift": shift} for shift in (0.05, 0.1, 0.25, 0.5)],
     "fecam": [{"shrinkage": shrinkage} for shrinkage in (1, 3, 10, 100)],
     "ranpac": [{"session_weight": weight} for weight in (1, 10, 100, 1000)],
+    "nc_fscil": [{"session_rate": rate} for rate in (0.01, 0.05, 0.25, 1)],
 }
 ABLATION: list[Fields] = [
     {},
@@ -29,8 +31,8 @@ ABLATION: list[Fields] = [
     {"calibration": 0},
     {"second_weight": 1e-4},
     {"power": 1},
-    {"mirror": False},
 ]
+EVERY_HEAD = ("comp_plus", "comp", "prototype", "teen", "fecam", "ranpac")
 
 
 @dataclass(frozen=True)
@@ -38,7 +40,7 @@ class Base:
     """A backbone, and the heads to try on it. `won` says which of a head's `TRIALS` did."""
 
     config: str
-    heads: tuple[str, ...] = ("comp_plus", "comp", "prototype", *TRIALS)
+    heads: tuple[str, ...] = EVERY_HEAD
     fields: Fields = field(default_factory=dict)
     won: dict[str, int] = field(default_factory=dict)
 
@@ -46,8 +48,20 @@ class Base:
 _REDUCED = {"data.train_per_class": 60, "data.test_per_class": 30}
 BASES = {
     "comp": Base("cifar_cpu", won={"teen": 1, "fecam": 1, "ranpac": 3}),
-    "resnet18": Base("cifar:backbone=resnet18_imagenet", fields=_REDUCED | {"view.size": 160}),
-    "dinov2": Base("cifar:backbone=dinov2_small", fields=_REDUCED | {"view.size": 112}),
+    "comp_plus": Base("cifar_cpu:method=comp_plus", ("comp_plus",)),
+    "clom": Base("cifar_cpu:method=clom", ("clom",)),
+    "nc_fscil": Base("cifar_cpu:method=nc_fscil", ("nc_fscil",), {"nc_fscil.classes": 100}),
+    "closer": Base("cifar_cpu:method=closer", ("prototype",), {"train.epochs": 13}),
+    "resnet18": Base(
+        "cifar:backbone=resnet18_imagenet",
+        fields=_REDUCED | {"view.size": 160},
+        won={"teen": 2, "fecam": 3, "ranpac": 3},
+    ),
+    "dinov2": Base(
+        "cifar:backbone=dinov2_small",
+        fields=_REDUCED | {"view.size": 112},
+        won={"teen": 2, "fecam": 1, "ranpac": 3},
+    ),
 }
 
 
@@ -58,8 +72,10 @@ def rows_of(base: Base, *, tuning: bool) -> list[tuple[str, Fields]]:
         raise SystemExit(f"Tune {untuned[0]} on this base first, and record the winner in BASES.")
     else:
         trials = {head: [TRIALS[head][number]] for head, number in base.won.items()}
-        # No rival sees the mirror image, so the head is also shown without it.
-        trials["comp_plus"] = [{}] + [{"mirror": False}] * ("backbone=" not in base.config)
+        trials["comp_plus"] = [{}]
+    # No rival sees the mirror image, so the head is also shown without it.
+    if grids.read_settings(base.config, {"head": "comp_plus"}).mirrors:
+        trials["comp_plus"] = [*trials["comp_plus"], {"mirror": False}]
     return [(head, own) for head in base.heads for own in trials.get(head, [{}])]
 
 

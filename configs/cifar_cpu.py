@@ -11,11 +11,13 @@ from fscil_jax.config import Recipe
 
 
 def get_config(keys: str = "") -> ConfigDict:
-    return Recipe.parse(keys, backbone="resnet20").config(
+    recipe = Recipe.parse(keys, backbone="resnet20")
+    epochs = 38 if recipe.method == "comp_plus" else 20  # Cheaper steps: under 1.5 times as long.
+    return recipe.config(
         {
             "data": {"name": "cifar100"},
             "protocol": {"base_classes": 60, "sessions": 8, "way": 5, "shot": 5},
             "view": {"size": 32, "augment": "shift_flip", "normalisation": "cifar"},
-            "train": {"epochs": 20, "schedule": "cosine", "warmup_steps": 100},
+            "train": {"epochs": epochs, "schedule": "cosine", "warmup_steps": 100},
         }
     )

@@ -1,13 +1,16 @@
-"""Our own method: Comp-FSCIL's training without reuse, under a whitened, closed-form head.
+"""Our own method: a whitened, closed-form head, and a training with closeness in place of reuse.
 
 docs/comp-plus.md derives it, and says what else was tried.
 """
 
+from jaxtyping import Array, Float
 from pydantic import NonNegativeFloat
 
+from fscil_jax.methods.closer import closeness
 from fscil_jax.methods.comp_plus_head import CompPlusHead
 from fscil_jax.methods.comp_training import CompTraining
-from fscil_jax.methods.interface import Session, Tree
+from fscil_jax.methods.interface import Batch, Scalars, Session, Tree
+from fscil_jax.scores.pooled import cosine
 
 
 class CompPlus(CompTraining, CompPlusHead):
@@ -18,9 +21,16 @@ class CompPlus(CompTraining, CompPlusHead):
 
     composition_weight: NonNegativeFloat = 1.5
     reuse_weight: NonNegativeFloat = 0.0
+    closeness_weight: NonNegativeFloat = 1.0
 
     def begin(self, params: Tree, session: Session) -> Tree:
         return super().begin(params, session) if session.training.epochs else {}
+
+    def loss(self, params: Tree, batch: Batch) -> tuple[Float[Array, ""], Scalars]:
+        loss, terms = super().loss(params, batch)
+        pooled = batch.gather(batch.features.pooled)
+        close = closeness(cosine(pooled, pooled), batch.gather(batch.labels))
+        return loss - self.closeness_weight * close, terms | {"closeness": close}
 
     def finish(self, params: Tree, session: Session) -> Tree:
         return params["method"] if self._trains_primitives else {}  # Or `head=comp` would use them.

@@ -1,4 +1,7 @@
-"""The head of `comp_plus`, against whole Gram matrices and a general linear solver."""
+"""`comp_plus`, against whole Gram matrices and a general linear solver."""
+
+from itertools import combinations
+from types import SimpleNamespace
 
 import jax
 import numpy as np
@@ -7,7 +10,9 @@ from pytest import approx
 
 from fscil_jax.backbones import Features
 from fscil_jax.explanation import base_sources, of_class
-from fscil_jax.methods import whitening
+from fscil_jax.methods import Batch, whitening
+from fscil_jax.methods.comp import Comp
+from fscil_jax.methods.comp_plus import CompPlus
 from fscil_jax.methods.comp_plus_head import CompPlusHead
 from tests.methods.arrays import classes, features_of, taught, unit
 
@@ -55,6 +60,16 @@ def test_scores_and_their_parts(axes, token, monkeypatch):
     np.testing.assert_allclose(parts.sum(axis=(2, 3)), expected, atol=2e-3)
     alone = jax.jit(head.contributions)(of_class(branch, 5), queries)
     np.testing.assert_allclose(alone[:, 0], parts[:, 5], atol=1e-5)
+
+
+def test_the_loss_is_comps_less_the_mean_cosine_between_classes():
+    features, labels = features_of(classes(5, 1)[:, 0]), np.array([0, 1, 1, 2, 0])
+    session = SimpleNamespace(key=jax.random.key(0), new_classes=3, feature_shape=(4, 6))
+    comp, x = Comp(composition_weight=1.5, reuse_weight=0), unit(features.pooled)
+    given = {"method": comp.initial(session)}, Batch(features, labels)
+    apart = [x[i] @ x[j] for i, j in combinations(range(5), 2) if labels[i] != labels[j]]
+    difference = comp.loss(*given)[0] - CompPlus(closeness_weight=2).loss(*given)[0]
+    assert difference == approx(2 * np.mean(apart), rel=1e-4)
 
 
 def test_the_order_of_sessions_changes_nothing():

@@ -9,7 +9,7 @@ import fscil_jax
 from benchmarks.bench import Bench
 from fscil_jax import analysis
 from fscil_jax.cli import main
-from tests.support import TINY, assert_identical, picture, run, save
+from tests.support import FIXTURES, TINY, assert_identical, picture, run, save
 
 
 def assert_it_reloads_and_adds_classes(photos, folder, results):
@@ -32,6 +32,16 @@ def test_a_method(photos, tmp_path, method):
 def test_a_head_on_anothers_base_session(photos, finished, tmp_path, head):
     results = run(photos, tmp_path / "run", f"head={head}", init_from=finished, ranpac__width=100)
     assert_it_reloads_and_adds_classes(photos, tmp_path / "run", results)
+
+
+def test_comp_plus_on_a_frozen_transformer_uses_its_class_token_and_no_mirror(photos, tmp_path):
+    fields = {"backbone__weights": str(FIXTURES / "pretrained/dinov2"), "view__size": 32}
+    run(photos, tmp_path, "backbone=dinov2_small,head=comp_plus", comp_plus__axes=4, **fields)
+    learner, image = fscil_jax.load(tmp_path), picture(6, 500)
+    d = learner.patches([image]).shape[-1]
+    assert len(learner.params["head"]["space"]["centre"]) == d + 4 * 5 // 2 + d
+    own, turned = learner.scores([image, image[:, ::-1]])
+    assert not np.allclose(own, turned, atol=1e-4)
 
 
 def test_comp_plus_mirrors_only_where_training_flips(photos, finished, tmp_path):
