@@ -20,7 +20,7 @@ RECIPES = {  # With the batch size used on a CPU. Accelerators get the recipe's 
 Reading = dict[str, Any]
 
 
-def time_ours(recipe: str) -> Reading:
+def time_ours(recipe: str, cpu_batch: int) -> Reading:
     import jax
 
     from benchmarks import stand_ins
@@ -32,8 +32,8 @@ def time_ours(recipe: str) -> Reading:
     from fscil_jax.training.model import Model
     from fscil_jax.training.trainer import Observer
 
-    devices.use_cpu_cores(RECIPES[recipe])
-    batch = 128 if devices.accelerated() else RECIPES[recipe]
+    devices.use_cpu_cores(cpu_batch)
+    batch = 128 if devices.accelerated() else cpu_batch
     # A low rate, because the same few images are seen again and again.
     settings = Settings.of(
         read_config(recipe, {"train.batch_size": batch, "train.learning_rate": 1e-3})
@@ -130,7 +130,7 @@ def compare(recipes: list[str]) -> dict[str, float]:
     )
     speed_ups = {}
     for recipe in recipes:
-        ours = isolated(time_ours, recipe)
+        ours = isolated(time_ours, recipe, RECIPES[recipe])
         row = [f"`{recipe}`", ours["job"]["batch"], ours["ms"], ours["with_input"], ours["mb"]]
         if find_spec("torch"):
             release = isolated(time_torch, ours["job"], False, stock_allocator=True)
