@@ -23,7 +23,6 @@ TRIALS: dict[str, list[Fields]] = {
     "teen": [{"session_shift": shift} for shift in (0.05, 0.1, 0.25, 0.5)],
     "fecam": [{"shrinkage": shrinkage} for shrinkage in (1, 3, 10, 100)],
     "ranpac": [{"session_weight": weight} for weight in (1, 10, 100, 1000)],
-    "nc_fscil": [{"session_rate": rate} for rate in (0.01, 0.05, 0.25, 1)],
 }
 ABLATION: list[Fields] = [
     {},
