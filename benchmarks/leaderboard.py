@@ -50,7 +50,7 @@ BASES = {
     "comp_plus": Base("cifar_cpu:method=comp_plus", ("comp_plus",)),
     "clom": Base("cifar_cpu:method=clom", ("clom",)),
     "nc_fscil": Base("cifar_cpu:method=nc_fscil", ("nc_fscil",), {"nc_fscil.classes": 100}),
-    # Of three views each, these take about as long as `comp_plus`'s 38.
+    # Of three views each, these show the backbone about as many images as `comp_plus`'s 38.
     "closer": Base("cifar_cpu:method=closer", ("prototype",), {"train.epochs": 12}),
     "resnet18": Base(
         "cifar:backbone=resnet18_imagenet",
