@@ -2,8 +2,8 @@
 
 import os
 
-from fscil_jax import process
+from fscil_jax.cli import tuning
 
 # Our side gets what the command gets. A process that times PyTorch says which allocator it wants.
 if not os.environ.get("BENCHMARK_STOCK_ALLOCATOR"):
-    process.tune()
+    tuning.tune()

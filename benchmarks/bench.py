@@ -12,18 +12,19 @@ from statistics import median
 from typing import Any
 
 import fscil_jax
-from fscil_jax import console, origins
-from fscil_jax.analysis import grids
+from fscil_jax import console
+from fscil_jax.analysis.sweeps import grids
+from fscil_jax.caching import LastUsed
 from fscil_jax.config import read_config
 from fscil_jax.data.dataset import Examples
 from fscil_jax.data.plan import make_plan
-from fscil_jax.data.protocol import Lesson
-from fscil_jax.memo import Memo
-from fscil_jax.methods.interface import FeatureStream, Session, Tree
+from fscil_jax.data.protocol import Task
+from fscil_jax.experiment import origins
+from fscil_jax.experiment.evaluation import Evaluator
+from fscil_jax.interface.method import FeatureStream, Session, Tree
+from fscil_jax.learner.model import Model
 from fscil_jax.storage.run_folder import RunFolder
-from fscil_jax.training.evaluation import Examiner
 from fscil_jax.training.features import Extractor
-from fscil_jax.training.model import Model
 
 Fields = dict[str, Any]
 
@@ -44,7 +45,7 @@ class Bench:
         self._config, self._fields, self._folder, self._draws = config, fields, folder, draws
         self._extractors: dict[bool, Extractor] = {}
         self._streams: dict[Any, list[Any]] = {}
-        self._memo = Memo()
+        self._reused = LastUsed()
 
     def test(self, head: str | None = None, **own: Any) -> Outcome:
         """A head, by default the method's, with some of its `own` fields changed."""
@@ -52,10 +53,10 @@ class Bench:
         settings = grids.read_settings(self._config, self._fields | (chosen if head else {}))
         model = Model(settings, self._origin.architecture)
         model.extractor = self._extractors.setdefault(settings.mirrors, model.extractor)
-        examine, times = Examiner(model, self._lessons[0]), []
+        evaluate, times = Evaluator(model, self._tasks[0]), []
 
-        def enrol(params: Tree, lessons: Sequence[Lesson]) -> Tree:
-            session = model.session([len(s.class_names) for s in lessons], lessons[-1].train)
+        def enrol(params: Tree, tasks: Sequence[Task]) -> Tree:
+            session = model.session([len(s.class_names) for s in tasks], tasks[-1].train)
             session = replace(session, features=partial(self._features, model, session))
             if not session.index:
                 return model.enrol(params, session)
@@ -69,16 +70,16 @@ class Bench:
         with console.muted():
             start: Tree = (self._origin.params or {}) | {"head": {}}
             enrolling = {k: v for k, v in own.items() if not k.startswith("session_")}
-            base = self._memo.get(
-                "base", (head, enrolling), lambda: enrol(start, self._lessons[0][:1])
+            base = self._reused.get(
+                "base", (head, enrolling), lambda: enrol(start, self._tasks[0][:1])
             )
             last = []
-            for lessons in self._lessons:
+            for tasks in self._tasks:
                 params = base
-                for taught in range(2, len(lessons) + 1):
-                    params = enrol(params, lessons[:taught])
-                last.append(examine(params, len(lessons) - 1))
-            return Outcome(examine(base, 0)["accuracy"], last, median(times))
+                for taught in range(2, len(tasks) + 1):
+                    params = enrol(params, tasks[:taught])
+                last.append(evaluate(params, len(tasks) - 1))
+            return Outcome(evaluate(base, 0)["accuracy"], last, median(times))
 
     def _features(
         self,
@@ -107,20 +108,20 @@ class Bench:
         return origins.resumed(folder, folder.load_session(0))
 
     @cached_property
-    def _lessons(self) -> list[list[Lesson]]:
+    def _tasks(self) -> list[list[Task]]:
         """For each draw. They share the base session's images and all test images."""
-        cells, memo = grids.make_cells(self._config, {}, self._fields, 1, self._draws), Memo()
+        cells, reused = grids.make_cells(self._config, {}, self._fields, 1, self._draws), LastUsed()
         plans = [
-            make_plan(s.data, s.protocol, s.shot_seed, memo).lessons
+            make_plan(s.data, s.protocol, s.shot_seed, reused).tasks
             for s in (cell.settings for cell in cells)
         ]
         model = Model(cells[0].settings, self._origin.architecture)
         load = partial(model.loader.preload, cache=model.cache)
-        base, tests = load(plans[0][0].train), [load(lesson.test) for lesson in plans[0]]
+        base, tests = load(plans[0][0].train), [load(task.test) for task in plans[0]]
         return [
             [
-                Lesson(lesson.class_names, load(lesson.train) if index else base, tests[index])
-                for index, lesson in enumerate(lessons)
+                Task(task.class_names, load(task.train) if index else base, tests[index])
+                for index, task in enumerate(tasks)
             ]
-            for lessons in plans
+            for tasks in plans
         ]

@@ -12,8 +12,8 @@ from jaxtyping import Bool
 
 import fscil_jax
 from benchmarks.measuring import print_header, print_row
-from fscil_jax.data import digits
-from fscil_jax.explanation import Explanation
+from fscil_jax.data.sources import digits
+from fscil_jax.learner.explanation import Explanation
 from fscil_jax.scores.attribution import importance
 
 

@@ -15,7 +15,7 @@ from typing import Any
 import fscil_jax
 from benchmarks.measuring import print_header, print_row
 from fscil_jax.config import read_config
-from fscil_jax.methods.embedding import WEIGHTS
+from fscil_jax.methods.lifelong.embedding import WEIGHTS
 from fscil_jax.training import devices
 
 Fields = dict[str, Any]

@@ -7,12 +7,13 @@ import numpy as np
 
 from benchmarks import score, stand_ins
 from benchmarks.measuring import isolated, milliseconds, peak_megabytes, print_header, print_row
-from fscil_jax import composition_score, origins
+from fscil_jax import composition_score
 from fscil_jax.config import read_config
 from fscil_jax.config.settings import Settings
+from fscil_jax.experiment import origins
+from fscil_jax.learner.model import Model
 from fscil_jax.scores.reuse import reuse_among
 from fscil_jax.training import devices
-from fscil_jax.training.model import Model
 
 
 def scoring(classes: int) -> tuple[float, float]:

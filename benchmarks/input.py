@@ -4,9 +4,9 @@ import time
 
 from benchmarks import stand_ins
 from benchmarks.measuring import isolated, peak_megabytes, print_header, print_row
+from fscil_jax.data.cache import RowCache
 from fscil_jax.data.order import Order
 from fscil_jax.data.pipeline import Loader
-from fscil_jax.data.rows import RowCache
 from fscil_jax.data.views import View
 
 VIEWS = {

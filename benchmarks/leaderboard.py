@@ -12,8 +12,8 @@ from pathlib import Path
 
 from benchmarks.bench import Bench, Fields, Outcome
 from benchmarks.measuring import print_header, print_row
-from fscil_jax.analysis import grids
-from fscil_jax.analysis.sweeping import mean_and_interval
+from fscil_jax.analysis.sweeps import grids
+from fscil_jax.analysis.sweeps.sweeping import mean_and_interval
 from fscil_jax.config import read_config
 from fscil_jax.training import devices
 

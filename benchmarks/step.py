@@ -24,12 +24,12 @@ def time_ours(recipe: str, cpu_batch: int) -> Reading:
     import jax
 
     from benchmarks import stand_ins
-    from fscil_jax import origins
     from fscil_jax.config import read_config
     from fscil_jax.config.settings import Settings
+    from fscil_jax.experiment import origins
+    from fscil_jax.learner.model import Model
     from fscil_jax.scores.composition import cheaper_contraction
     from fscil_jax.training import devices, signals
-    from fscil_jax.training.model import Model
     from fscil_jax.training.trainer import Observer
 
     devices.use_cpu_cores(cpu_batch)

@@ -5,18 +5,18 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from fscil_jax.errors import UserError
-    from fscil_jax.experiment import run
-    from fscil_jax.learner import Learner, load
+    from fscil_jax.experiment.loop import run
+    from fscil_jax.learner.learner import Learner, load
     from fscil_jax.scores.composition import composition_score
 
 __all__ = ["Learner", "UserError", "composition_score", "load", "run"]
 
 _HOMES = {
-    "Learner": "learner",
+    "Learner": "learner.learner",
     "UserError": "errors",
     "composition_score": "scores.composition",
-    "load": "learner",
-    "run": "experiment",
+    "load": "learner.learner",
+    "run": "experiment.loop",
 }
 
 

@@ -13,7 +13,7 @@ from fscil_jax.cli import main
 from fscil_jax.config import read_config
 from fscil_jax.config.settings import Settings, field_names
 from fscil_jax.methods import REGISTRY
-from fscil_jax.methods.softmax import Softmax
+from fscil_jax.methods.lifelong.softmax import Softmax
 from tests.support import ROOT, TINY, contents, picture, run, save
 
 

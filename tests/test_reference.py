@@ -11,11 +11,11 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 
 from fscil_jax import backbones, composition_score
 from fscil_jax.backbones import Features
-from fscil_jax.data.pipeline import Pictures
+from fscil_jax.data.pipeline import RawImages
 from fscil_jax.data.views import View
+from fscil_jax.interface.optimisers import Training
 from fscil_jax.methods import Batch, Session, Stage
-from fscil_jax.methods.comp import Comp
-from fscil_jax.methods.optimisers import Training
+from fscil_jax.methods.comp.sessions import Comp
 from fscil_jax.scores import composition
 from fscil_jax.training import devices, partition, pixels
 from fscil_jax.training.step import Inputs, State, make_step
@@ -169,7 +169,7 @@ def check_backbone_and_steps(file, tolerances):
         "batch_stats": unflatten_dict(statistics),
         "method": table_of(case),
     }
-    pictures = Pictures(case["images"].astype(jnp.float32), np.zeros((16, 3), np.int32))
+    pictures = RawImages(case["images"].astype(jnp.float32), np.zeros((16, 3), np.int32))
 
     backbone = backbones.build(ARCHITECTURES[file], dtype=jnp.float32)
     apply = jax.jit(
@@ -192,7 +192,7 @@ def check_backbone_and_steps(file, tolerances):
     )
     trainable, statistics = partition.split(params, stage.trainable)
     state = devices.replicate(State(trainable, statistics, optimiser.init(trainable)))
-    inputs = devices.deal(
+    inputs = devices.shard(
         Inputs(pictures, case["labels"], case["labels"], np.zeros((2, 2), np.uint32), np.zeros(2))
     )
     for expected, tolerance in zip(case["losses"], tolerances, strict=False):

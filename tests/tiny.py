@@ -3,8 +3,8 @@
 import os
 
 from fscil_jax.config import Recipe
+from fscil_jax.learner.model import Model
 from fscil_jax.training import devices, trainer
-from fscil_jax.training.model import Model
 
 
 def get_config(keys=""):

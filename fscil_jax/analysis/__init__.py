@@ -1,21 +1,21 @@
 """Studies of saved runs. Each returns data, which `plot` draws. docs/analysis.md is the guide."""
 
-from fscil_jax.analysis.accuracy import (
+from fscil_jax.analysis.figures import plot
+from fscil_jax.analysis.reporting import report
+from fscil_jax.analysis.run import Run
+from fscil_jax.analysis.studies.accuracy import (
     accuracy_by_session,
     base_and_novel,
     confusion,
     forgetting,
     published,
 )
-from fscil_jax.analysis.figures import plot
-from fscil_jax.analysis.findings import Gallery, Table
-from fscil_jax.analysis.patches import activation_maps, important_patches, top_patches
-from fscil_jax.analysis.reporting import report
-from fscil_jax.analysis.reuse import primitive_grid, replaced_primitives, reused_classes
-from fscil_jax.analysis.saved import Run
-from fscil_jax.analysis.set_scores import compare_set_scores
-from fscil_jax.analysis.spaces import current_session, lifelong_share, space_view
-from fscil_jax.analysis.sweeping import sweep
+from fscil_jax.analysis.studies.patches import activation_maps, important_patches, top_patches
+from fscil_jax.analysis.studies.reuse import primitive_grid, replaced_primitives, reused_classes
+from fscil_jax.analysis.studies.set_scores import compare_set_scores
+from fscil_jax.analysis.studies.spaces import current_session, lifelong_share, space_view
+from fscil_jax.analysis.sweeps.sweeping import sweep
+from fscil_jax.analysis.tables import Gallery, Table
 
 __all__ = [
     "Gallery",

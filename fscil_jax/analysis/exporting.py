@@ -8,7 +8,7 @@ import matplotlib
 from etils import epath
 from matplotlib.figure import Figure
 
-from fscil_jax.analysis.findings import Gallery, Table
+from fscil_jax.analysis.tables import Gallery, Table
 from fscil_jax.storage import files
 
 

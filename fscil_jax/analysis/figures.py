@@ -11,10 +11,10 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 from PIL import Image
 
-from fscil_jax.analysis.accuracy import NOVEL, PUBLISHED
-from fscil_jax.analysis.findings import Gallery, Table
+from fscil_jax.analysis.studies.accuracy import NOVEL, PUBLISHED
+from fscil_jax.analysis.tables import Gallery, Table
 from fscil_jax.errors import UserError
-from fscil_jax.explanation import Explanation
+from fscil_jax.learner.explanation import Explanation
 from fscil_jax.text import for_matplotlib
 
 _WIDTH = 5.4  # Inches. Narrow, so that the text is still legible on a phone.

@@ -11,10 +11,11 @@ import jinja2
 from markupsafe import Markup
 
 from fscil_jax import paths, text
-from fscil_jax.analysis import accuracy, exporting, patches, reuse, set_scores, spaces
+from fscil_jax.analysis import exporting
 from fscil_jax.analysis.figures import plot
-from fscil_jax.analysis.findings import Gallery, Table
-from fscil_jax.analysis.saved import Run
+from fscil_jax.analysis.run import Run
+from fscil_jax.analysis.studies import accuracy, patches, reuse, set_scores, spaces
+from fscil_jax.analysis.tables import Gallery, Table
 from fscil_jax.console import progress, warn
 from fscil_jax.errors import UserError
 from fscil_jax.storage import files

@@ -9,11 +9,11 @@ from flax.traverse_util import flatten_dict
 from ml_collections import ConfigDict
 
 from fscil_jax.data.protocol import Protocol
-from fscil_jax.data.sources import Data
+from fscil_jax.data.sources.opening import Data
 from fscil_jax.data.views import View
 from fscil_jax.errors import UserError, look_up, unknown
+from fscil_jax.interface.optimisers import Training
 from fscil_jax.methods import REGISTRY, Head, Method
-from fscil_jax.methods.optimisers import Training
 from fscil_jax.options import Options, Seed
 
 T = TypeVar("T", bound=Options)

@@ -10,7 +10,7 @@ from jaxtyping import ArrayLike, Float, Int
 from PIL import Image
 
 from fscil_jax.data import images
-from fscil_jax.data.rows import Rows
+from fscil_jax.data.cache import Rows
 
 
 class Source(Protocol):

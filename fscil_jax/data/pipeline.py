@@ -12,11 +12,11 @@ import grain
 import numpy as np
 from jaxtyping import Int, UInt8
 
-from fscil_jax import process
+from fscil_jax import machine
 from fscil_jax.console import progress
+from fscil_jax.data.cache import RowCache
 from fscil_jax.data.dataset import Decoded, Examples, Joined
 from fscil_jax.data.order import Order
-from fscil_jax.data.rows import RowCache
 from fscil_jax.data.views import View
 from fscil_jax.seeds import generator
 
@@ -26,7 +26,7 @@ _MAX_DECODED_SIZE = 64  # Pixels. Up to here, decoding costs more than the train
 _WORTH_WORKERS = 5000  # Images. Workers take seconds to start.
 
 
-class Pictures(NamedTuple):
+class RawImages(NamedTuple):
     pixels: UInt8[np.ndarray, "B H W 3"]
     jitter: Int[np.ndarray, "B 3"]
 
@@ -40,10 +40,10 @@ class Loader:
 
     def training_batches(
         self, examples: Examples, order: Order, steps: range, share: slice
-    ) -> Iterator[tuple[Pictures, Int[np.ndarray, " b"]]]:
+    ) -> Iterator[tuple[RawImages, Int[np.ndarray, " b"]]]:
         """This host's `share` of each step's augmented batch, and its labels."""
 
-        def read(step: int) -> tuple[Pictures, np.ndarray]:
+        def read(step: int) -> tuple[RawImages, np.ndarray]:
             batch = examples[order[step]]
             return self._augmented(batch, order.seed, step, share), batch.labels[share]
 
@@ -51,19 +51,19 @@ class Loader:
 
     def single_pass(
         self, examples: Examples, batch_size: int, augment_seed: int | None = None
-    ) -> Iterator[Pictures]:
+    ) -> Iterator[RawImages]:
         """Every example once, in order: as in testing, unless given a seed to augment with."""
 
-        def read(start: int) -> Pictures:
+        def read(start: int) -> RawImages:
             batch = examples[start : start + batch_size]
             if augment_seed is None:
-                return Pictures(self._pixels(batch), np.zeros((len(batch), 3), np.int32))
+                return RawImages(self._pixels(batch), np.zeros((len(batch), 3), np.int32))
             # Seeded by position, since the batch size varies with the devices.
             singles = (
                 self._augmented(batch[i : i + 1], augment_seed, start + i)
                 for i in range(len(batch))
             )
-            return Pictures(*map(np.concatenate, zip(*singles, strict=True)))
+            return RawImages(*map(np.concatenate, zip(*singles, strict=True)))
 
         return self._prefetched(read, range(0, len(examples), batch_size), examples, len(examples))
 
@@ -112,22 +112,22 @@ class Loader:
 
     def _augmented(
         self, batch: Examples, seed: int, step: int, share: slice = slice(None)
-    ) -> Pictures:
+    ) -> RawImages:
         jitter = self.view.draw_jitter(len(batch), generator(seed, "jitter", step))[share]
         if self.view.augment != "crop_flip":
-            return Pictures(self._pixels(batch[share]), jitter)
+            return RawImages(self._pixels(batch[share]), jitter)
         crops = (
             self.view.for_training(
                 batch.source.open(batch.rows[i]), generator(seed, "crop", step, i)
             )
             for i in range(len(batch))[share]
         )
-        return Pictures(np.stack([np.asarray(crop) for crop in crops]), jitter)
+        return RawImages(np.stack([np.asarray(crop) for crop in crops]), jitter)
 
     def _prefetched(
         self, read: Callable[[int], T], numbers: range, examples: Examples, image_count: int
     ) -> Iterator[T]:
-        cores = process.cores()
+        cores = machine.cores()
         workers = max(0, min(cores - 2, 32)) if self.workers is None else self.workers
         cheap = self._is_decoded(examples)
         if cheap or (self.workers is None and image_count < _WORTH_WORKERS):
@@ -176,7 +176,7 @@ def _check_images(examples: Examples) -> None:
             for row in examples.rows[start : start + 32]
         ]
 
-    groups = prefetched(check, range(0, len(examples), 32), threads=min(process.cores(), 16))
+    groups = prefetched(check, range(0, len(examples), 32), threads=min(machine.cores(), 16))
     with progress("Checking images", len(examples), unit="image") as bar:
         for group in groups:
             bar.update(len(group))

@@ -4,44 +4,44 @@ import re
 from dataclasses import dataclass, replace
 from typing import Literal
 
+from fscil_jax.caching import LastUsed
 from fscil_jax.console import warn
 from fscil_jax.data import protocol, shot_lists
-from fscil_jax.data.benchmarks import BENCHMARKS
 from fscil_jax.data.dataset import Dataset
-from fscil_jax.data.protocol import Lesson, Protocol
-from fscil_jax.data.sources import Data, open_dataset
+from fscil_jax.data.protocol import Protocol, Task
+from fscil_jax.data.sources.benchmarks import BENCHMARKS
+from fscil_jax.data.sources.opening import Data, open_dataset
 from fscil_jax.errors import UserError
-from fscil_jax.memo import Memo
 
 
 @dataclass(frozen=True)
 class Plan:
     """`shots` are "listed" if they come from lists that are not the official ones."""
 
-    lessons: list[Lesson]
+    tasks: list[Task]
     shots: Literal["official", "listed", "seeded", "all"]
 
     @property
     def classes(self) -> int:
-        return sum(len(lesson.class_names) for lesson in self.lessons)
+        return sum(len(task.class_names) for task in self.tasks)
 
     def describe(self) -> str:
-        base, *later = self.lessons
+        base, *later = self.tasks
         text = f"{len(base.class_names)} base classes ({len(base.train):,} images)"
         if later and self.shots == "all":
-            ways = ", ".join(str(len(lesson.class_names)) for lesson in later)
-            images = sum(len(lesson.train) for lesson in later)
+            ways = ", ".join(str(len(task.class_names)) for task in later)
+            images = sum(len(task.train) for task in later)
             text += f", then sessions of {ways} classes with all their {images:,} images"
         elif later:
             way = len(later[0].class_names)
             shot = len(later[0].train) / way
             text += f", then {len(later)} x {way}-way {shot:g}-shot with {self.shots} shots"
-        tests = sum(len(lesson.test) for lesson in self.lessons)
+        tests = sum(len(task.test) for task in self.tasks)
         return f"Protocol: {text}; {tests:,} images to test on."
 
 
-def make_plan(data: Data, rules: Protocol, shot_seed: int, memo: Memo | None = None) -> Plan:
-    dataset = (memo or Memo()).get("data set", data, lambda: open_dataset(data))
+def make_plan(data: Data, rules: Protocol, shot_seed: int, reused: LastUsed | None = None) -> Plan:
+    dataset = (reused or LastUsed()).get("data set", data, lambda: open_dataset(data))
     if rules.class_seed is not None:
         dataset = protocol.shuffle_classes(dataset, rules.class_seed)
     names, seed = dataset.class_names, data.split_seed
@@ -57,29 +57,29 @@ def make_plan(data: Data, rules: Protocol, shot_seed: int, memo: Memo | None = N
         dataset, counts = protocol.for_validation(dataset, counts, data.test_fraction, seed)
     plan = _choose_shots(protocol.divide(dataset, counts), data, rules, shot_seed)
 
-    def limited(index: int, lesson: Lesson) -> Lesson:
+    def limited(index: int, task: Task) -> Task:
         most = data.train_per_class if index == 0 or plan.shots == "all" else None
         return replace(
-            lesson,
-            train=protocol.at_most(lesson.train, most, names, seed, "train"),
-            test=protocol.at_most(lesson.test, data.test_per_class, names, seed, "test"),
+            task,
+            train=protocol.at_most(task.train, most, names, seed, "train"),
+            test=protocol.at_most(task.test, data.test_per_class, names, seed, "test"),
         )
 
-    return replace(plan, lessons=[limited(*numbered) for numbered in enumerate(plan.lessons)])
+    return replace(plan, tasks=[limited(*numbered) for numbered in enumerate(plan.tasks)])
 
 
-def _choose_shots(lessons: list[Lesson], data: Data, rules: Protocol, seed: int) -> Plan:
+def _choose_shots(tasks: list[Task], data: Data, rules: Protocol, seed: int) -> Plan:
     if rules.shot == "all":
         if rules.shots == "official":
             raise UserError(
                 "protocol.shot=all takes every image, so protocol.shots cannot be official."
             )
-        return Plan(lessons, "all")
+        return Plan(tasks, "all")
     insisted = rules.shots == "official" or (rules.shots == "auto" and data.shot_lists is not None)
-    expected = rules.shots == "auto" and data.name in BENCHMARKS and len(lessons) > 1
+    expected = rules.shots == "auto" and data.name in BENCHMARKS and len(tasks) > 1
     if not rules.validation and (insisted or expected):
         try:
-            return _from_lists(lessons, data, rules)
+            return _from_lists(tasks, data, rules)
         except shot_lists.MismatchError as mismatch:
             if insisted:
                 raise UserError(
@@ -90,12 +90,12 @@ def _choose_shots(lessons: list[Lesson], data: Data, rules: Protocol, seed: int)
                 f"THE SHOTS ARE SEEDED, NOT THE OFFICIAL ONES: {mismatch}. "
                 "Published figures use other shots."
             )
-    return Plan(protocol.draw_shots(lessons, rules.shot, seed), "seeded")
+    return Plan(protocol.draw_shots(tasks, rules.shot, seed), "seeded")
 
 
-def _from_lists(lessons: list[Lesson], data: Data, rules: Protocol) -> Plan:
+def _from_lists(tasks: list[Task], data: Data, rules: Protocol) -> Plan:
     benchmark = BENCHMARKS.get(data.name)
-    counts = tuple(len(lesson.class_names) for lesson in lessons)
+    counts = tuple(len(task.class_names) for task in tasks)
     if benchmark is None:
         raise shot_lists.MismatchError(f"there are none for data.name = {data.name!r}")
     if rules.class_seed is not None:
@@ -106,14 +106,14 @@ def _from_lists(lessons: list[Lesson], data: Data, rules: Protocol) -> Plan:
         counts != benchmark.class_counts[: len(counts)] or rules.shot not in (None, benchmark.shot)
     ):
         raise shot_lists.MismatchError("the protocol is not the benchmark's")
-    if data.name == "cifar100" and not re.fullmatch(r"train_\d+", lessons[0].train.ids[0]):
+    if data.name == "cifar100" and not re.fullmatch(r"train_\d+", tasks[0].train.ids[0]):
         raise shot_lists.MismatchError(
             "the lists index the original files, whose order this copy has lost"
         )
-    lists = shot_lists.read(data.name, len(lessons), data.shot_lists)
-    lessons = shot_lists.select(lessons, lists)
-    for lesson, shots in zip(lessons[1:], lists[1:], strict=True):
-        if rules.shot and {len(p) for p in lesson.train.positions_by_class().values()} != {
+    lists = shot_lists.read(data.name, len(tasks), data.shot_lists)
+    tasks = shot_lists.select(tasks, lists)
+    for task, shots in zip(tasks[1:], lists[1:], strict=True):
+        if rules.shot and {len(p) for p in task.train.positions_by_class().values()} != {
             rules.shot
         }:
             raise shot_lists.MismatchError(
@@ -121,4 +121,4 @@ def _from_lists(lessons: list[Lesson], data: Data, rules: Protocol) -> Plan:
             )
     if changed := [shots.file for shots in lists if not shots.official]:
         warn(f"{changed[0]} differs from the official list. Published figures use other shots.")
-    return Plan(lessons, "listed" if changed else "official")
+    return Plan(tasks, "listed" if changed else "official")

@@ -33,7 +33,7 @@ class Protocol(Options):
 
 
 @dataclass(frozen=True)
-class Lesson:
+class Task:
     """One session's classes and their images, labelled in the order that classes arrive."""
 
     class_names: tuple[str, ...]
@@ -138,10 +138,10 @@ def for_validation(
     return Dataset(names, train, held_out), [base - way * sessions] + [way] * sessions
 
 
-def divide(dataset: Dataset, counts: Sequence[int]) -> list[Lesson]:
+def divide(dataset: Dataset, counts: Sequence[int]) -> list[Task]:
     """Each session's classes with all of their images."""
     assert dataset.test is not None
-    lessons, first = [], 0
+    tasks, first = [], 0
     for count in counts:
         train, test = (
             part[(part.labels >= first) & (part.labels < first + count)].in_order()
@@ -153,18 +153,18 @@ def divide(dataset: Dataset, counts: Sequence[int]) -> list[Lesson]:
                 raise UserError(
                     f"The class {name!r} has no {kind} images. Add some, or remove the class."
                 )
-        lessons.append(Lesson(dataset.class_names[first : first + count], train, test))
+        tasks.append(Task(dataset.class_names[first : first + count], train, test))
         first += count
-    return lessons
+    return tasks
 
 
-def draw_shots(lessons: list[Lesson], shot: int | None, seed: int) -> list[Lesson]:
+def draw_shots(tasks: list[Task], shot: int | None, seed: int) -> list[Task]:
     """Keep `shot` images of each novel class: by default five, or as many as every class has."""
-    names = [name for lesson in lessons for name in lesson.class_names]
+    names = [name for task in tasks for name in task.class_names]
     sizes = {
         names[label]: len(positions)
-        for lesson in lessons[1:]
-        for label, positions in lesson.train.positions_by_class().items()
+        for task in tasks[1:]
+        for label, positions in task.train.positions_by_class().items()
     }
     shot = shot or min([5, *sizes.values()])
     for name, size in sizes.items():
@@ -175,10 +175,9 @@ def draw_shots(lessons: list[Lesson], shot: int | None, seed: int) -> list[Lesso
                 "Add images or lower protocol.shot."
             )
     drawn = (
-        replace(lesson, train=at_most(lesson.train, shot, names, seed, "shots"))
-        for lesson in lessons[1:]
+        replace(task, train=at_most(task.train, shot, names, seed, "shots")) for task in tasks[1:]
     )
-    return [lessons[0], *drawn]
+    return [tasks[0], *drawn]
 
 
 def sample_colours(examples: Examples) -> tuple[float, ...]:
@@ -194,13 +193,13 @@ def same_pictures(examples: Examples, colours: Sequence[float]) -> bool:
     return np.allclose(sample_colours(examples), colours, rtol=0, atol=0.5)
 
 
-def fingerprint(lessons: Sequence[Lesson]) -> str:
+def fingerprint(tasks: Sequence[Task]) -> str:
     """A hash of which image has which label and role."""
     listing = [
         [
-            lesson.class_names,
-            *([part.ids.tolist(), part.labels.tolist()] for part in (lesson.train, lesson.test)),
+            task.class_names,
+            *([part.ids.tolist(), part.labels.tolist()] for part in (task.train, task.test)),
         ]
-        for lesson in lessons
+        for task in tasks
     ]
     return hashlib.sha256(json.dumps(listing).encode()).hexdigest()[:16]

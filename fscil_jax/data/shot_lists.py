@@ -6,9 +6,9 @@ from pathlib import Path, PurePosixPath
 
 import numpy as np
 
-from fscil_jax.data import downloads, spreadsheets
-from fscil_jax.data.benchmarks import cifar_id
-from fscil_jax.data.protocol import Lesson
+from fscil_jax.data.protocol import Task
+from fscil_jax.data.sources import downloads, spreadsheets
+from fscil_jax.data.sources.benchmarks import cifar_id
 from fscil_jax.errors import UserError
 
 
@@ -37,12 +37,12 @@ def read(benchmark: str, sessions: int, folder: str | None) -> list[ShotList]:
     return shot_lists
 
 
-def select(lessons: list[Lesson], shot_lists: list[ShotList]) -> list[Lesson]:
-    """Each lesson with exactly the training images that its list names."""
-    known = {_name(image) for lesson in lessons for image in lesson.train.ids}
+def select(tasks: list[Task], shot_lists: list[ShotList]) -> list[Task]:
+    """Each task with exactly the training images that its list names."""
+    known = {_name(image) for task in tasks for image in task.train.ids}
     selected = []
-    for lesson, shots in zip(lessons, shot_lists, strict=True):
-        names = [_name(image) for image in lesson.train.ids]
+    for task, shots in zip(tasks, shot_lists, strict=True):
+        names = [_name(image) for image in task.train.ids]
         if strays := shots.lines.keys() - set(names):
             image = min(strays, key=lambda name: (name not in known, shots.lines[name]))
             where = f"{shots.file} names {image} on line {shots.lines[image]}"
@@ -52,11 +52,11 @@ def select(lessons: list[Lesson], shot_lists: list[ShotList]) -> list[Lesson]:
                     "Check the list and the order of the classes."
                 )
             raise MismatchError(f"{where}, which is not among the training images of these classes")
-        train = lesson.train[np.array([name in shots.lines for name in names])]
-        if empty := set(lesson.train.labels.tolist()) - set(train.labels.tolist()):
-            name = lesson.class_names[min(empty) - lesson.train.labels.min()]
+        train = task.train[np.array([name in shots.lines for name in names])]
+        if empty := set(task.train.labels.tolist()) - set(train.labels.tolist()):
+            name = task.class_names[min(empty) - task.train.labels.min()]
             raise UserError(f"{shots.file} names no image of the class {name!r}.")
-        selected.append(replace(lesson, train=train))
+        selected.append(replace(task, train=train))
     return selected
 
 

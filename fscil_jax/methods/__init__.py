@@ -1,22 +1,22 @@
 """Methods and heads by name. Each name is also a section of the config, holding its fields."""
 
+from fscil_jax.heads.fecam import Fecam
+from fscil_jax.heads.ranpac import Ranpac
+from fscil_jax.heads.teen import Teen
+from fscil_jax.interface.method import Batch, Head, Method, Session, Stage
 from fscil_jax.methods.clom import Clom
 from fscil_jax.methods.closer import Closer
-from fscil_jax.methods.comp import Comp
-from fscil_jax.methods.comp_plus import CompPlus
-from fscil_jax.methods.eeil import Eeil
-from fscil_jax.methods.fecam import Fecam
-from fscil_jax.methods.finetune import Finetune, Joint
-from fscil_jax.methods.fsc import Fsc
-from fscil_jax.methods.icarl import Icarl
-from fscil_jax.methods.interface import Batch, Head, Method, Session, Stage
-from fscil_jax.methods.lucir import Lucir
+from fscil_jax.methods.comp.plus import CompPlus
+from fscil_jax.methods.comp.sessions import Comp
+from fscil_jax.methods.lifelong.eeil import Eeil
+from fscil_jax.methods.lifelong.finetune import Finetune, Joint
+from fscil_jax.methods.lifelong.fsc import Fsc
+from fscil_jax.methods.lifelong.icarl import Icarl
+from fscil_jax.methods.lifelong.lucir import Lucir
+from fscil_jax.methods.lifelong.sdc import Sdc
+from fscil_jax.methods.lifelong.topic import Topic
 from fscil_jax.methods.nc_fscil import NcFscil
 from fscil_jax.methods.prototype import Prototype
-from fscil_jax.methods.ranpac import Ranpac
-from fscil_jax.methods.sdc import Sdc
-from fscil_jax.methods.teen import Teen
-from fscil_jax.methods.topic import Topic
 
 __all__ = ["Batch", "Head", "Method", "Session", "Stage", "register"]
 

@@ -7,9 +7,9 @@ from jaxtyping import Array, Float, Int
 from pydantic import Field, NonNegativeFloat, PositiveFloat
 
 from fscil_jax.backbones import Features
-from fscil_jax.methods import tables
-from fscil_jax.methods.base_only import BaseOnly
-from fscil_jax.methods.interface import Batch, Head, Scalars, Session, Tree, cross_entropy
+from fscil_jax.interface import tables
+from fscil_jax.interface.base_only import BaseOnly
+from fscil_jax.interface.method import Batch, Head, Scalars, Session, Tree, cross_entropy
 from fscil_jax.scores.pooled import cosine
 
 Pooled = Float[Array, "B d"]

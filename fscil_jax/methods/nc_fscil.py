@@ -11,10 +11,10 @@ from pydantic import Field, NonNegativeInt, PositiveFloat, model_validator
 
 from fscil_jax.backbones import Features
 from fscil_jax.errors import UserError
-from fscil_jax.methods import tables
-from fscil_jax.methods.base_only import BaseOnly
-from fscil_jax.methods.interface import Batch, Head, Scalars, Session, Tree
-from fscil_jax.methods.optimisers import Training, descend
+from fscil_jax.interface import tables
+from fscil_jax.interface.base_only import BaseOnly
+from fscil_jax.interface.method import Batch, Head, Scalars, Session, Tree
+from fscil_jax.interface.optimisers import Training, descend
 from fscil_jax.scores.transforms import normalise
 
 Pooled = Float[Array, "B d"]

@@ -3,11 +3,10 @@
 from jaxtyping import Array, Float
 from pydantic import PositiveFloat
 
-from fscil_jax.backbones import Features
-from fscil_jax.methods import tables
-from fscil_jax.methods.base_only import BaseOnly
-from fscil_jax.methods.interface import Batch, Head, Scalars, Session, Tree, cross_entropy
-from fscil_jax.scores.attribution import Terms, cosine_terms
+from fscil_jax.heads.prototype import PrototypeHead
+from fscil_jax.interface import tables
+from fscil_jax.interface.base_only import BaseOnly
+from fscil_jax.interface.method import Batch, Scalars, Session, Tree, cross_entropy
 from fscil_jax.scores.pooled import cosine
 
 
@@ -25,24 +24,6 @@ class CosineTraining(BaseOnly):
         return cross_entropy(logits, batch.labels), {
             "accuracy": (logits.argmax(axis=1) == batch.labels).mean()
         }
-
-
-class PrototypeHead(Head):
-    explained = "prototype"
-
-    @property
-    def headline(self) -> str:
-        return "prototype"
-
-    def enrol(self, params: Tree, session: Session) -> Tree:
-        means = tables.pooled_means(session.features(params))
-        return tables.appended(params["head"], {"prototypes": means})
-
-    def scores(self, head: Tree, features: Features) -> dict[str, Float[Array, "B C"]]:
-        return {"prototype": cosine(features.pooled, head["prototypes"])}
-
-    def contributions(self, head: Tree, features: Features) -> Terms:
-        return cosine_terms(features.patches, head["prototypes"])
 
 
 class Prototype(CosineTraining, PrototypeHead):

@@ -20,7 +20,7 @@ FORMAT = 1
 Tree = dict[str, Any]
 
 
-class Taught(Options):
+class SessionRecord(Options):
     """One session's classes and, after the base session, the ids of the images that taught them."""
 
     class_names: tuple[str, ...]
@@ -45,7 +45,7 @@ class Manifest(Options):
     sample_colours: tuple[float, ...]
     base_config: Tree | None = None  # Of the run that trained the base session, if another did.
     extended: bool = False  # Saved from a `Learner`, so it has that learner's checkpoint only.
-    sessions: tuple[Taught, ...]
+    sessions: tuple[SessionRecord, ...]
 
 
 class RunFolder:

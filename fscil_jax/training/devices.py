@@ -13,7 +13,7 @@ from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array, Shaped
 
-from fscil_jax import process
+from fscil_jax import machine
 from fscil_jax.errors import UserError
 from fscil_jax.scores.chunking import RowFunction, join_rows, split_rows
 
@@ -29,7 +29,7 @@ def use_cpu_cores(batch_size: int) -> None:
     """Make each core a device: XLA's CPU convolutions parallelise better that way."""
     in_flags = "device_count" in os.environ.get("XLA_FLAGS", "")
     if jax.config.values["jax_num_cpu_devices"] < 1 and not in_flags:  # The user has not chosen.
-        usable = 2 ** int(math.log2(min(process.cores(), 8)))
+        usable = 2 ** int(math.log2(min(machine.cores(), 8)))
         jax.config.update("jax_num_cpu_devices", math.gcd(batch_size, usable))
 
 
@@ -76,7 +76,7 @@ def check_batch_sizes(by_field: dict[str, int]) -> None:
             )
 
 
-def host_share(count: int) -> slice:
+def host_slice(count: int) -> slice:
     """This host's part of `count` things."""
     host, hosts = jax.process_index(), jax.process_count()
     return slice(count * host // hosts, count * (host + 1) // hosts)
@@ -94,7 +94,7 @@ def replicate(tree: T) -> T:
     return jax_utils.replicate(tree, axis_name=AXIS)
 
 
-def deal(batch: T) -> T:
+def shard(batch: T) -> T:
     """Divide this host's batch among its devices."""
     return jax.tree.map(lambda x: x.reshape(local_count(), -1, *x.shape[1:]), batch)
 
@@ -113,7 +113,7 @@ def gather(rows: Array) -> Array:
     return jax.lax.all_gather(rows, AXIS, tiled=True)
 
 
-def share(function: RowFunction, rows: Array) -> Array:
+def map_sharded(function: RowFunction, rows: Array) -> Array:
     """Inside a step, `function(rows)` for rows that all devices hold, each computing a part."""
     mine = split_rows(rows, jax.lax.axis_size(AXIS))[jax.lax.axis_index(AXIS)]
     return join_rows(jax.lax.all_gather(function(mine), AXIS), len(rows))
@@ -128,11 +128,13 @@ def _local_mesh() -> Mesh:
 
 
 def place(tree: T) -> T:
-    """Copy to each of this host's devices once, for many calls of a `spread` function."""
+    """Copy to each of this host's devices once, for many calls of a `data_parallel` function."""
     return jax.device_put(tree, NamedSharding(_local_mesh(), PartitionSpec()))
 
 
-def spread(function: Callable[[Any, Any], Any], rows_per_device: int) -> Callable[[Any, Any], Any]:
+def data_parallel(
+    function: Callable[[Any, Any], Any], rows_per_device: int
+) -> Callable[[Any, Any], Any]:
     """Compile `function(shared, batch)` once, for batches of up to so many rows a device.
 
     The result comes back as NumPy arrays.

@@ -12,15 +12,15 @@ from jaxtyping import Int
 
 from fscil_jax.backbones import Backbone, Features
 from fscil_jax.console import progress
+from fscil_jax.data.cache import RowCache, Rows
 from fscil_jax.data.dataset import Examples
-from fscil_jax.data.pipeline import Loader, Pictures
-from fscil_jax.data.rows import RowCache, Rows
-from fscil_jax.methods.interface import Tree
+from fscil_jax.data.pipeline import Loader, RawImages
+from fscil_jax.interface.method import Tree
 from fscil_jax.training import devices, pixels
 from fscil_jax.training.partition import backbone_variables
 
 
-class FeatureTable:
+class CachedFeatures:
     """Stored features. Each image is one row: its patches, then its pooled feature."""
 
     def __init__(self, rows: Rows, count: int) -> None:
@@ -41,7 +41,7 @@ class Extractor:
     def __init__(
         self, backbone: Backbone, loader: Loader, cache: RowCache, *, mirror: bool = False
     ) -> None:
-        def embed(variables: Tree, pictures: Pictures) -> Features:
+        def embed(variables: Tree, pictures: RawImages) -> Features:
             see: Any = partial(backbone.apply, variables, train=False)
             images = pixels.prepare(pictures, loader.view)
             return see(images).with_mirrored(see(images[:, :, ::-1])) if mirror else see(images)
@@ -50,12 +50,12 @@ class Extractor:
         per_device = (
             128 if devices.accelerated() else max(1, min(32, 320**2 // loader.view.size**2))
         )
-        self._embed = devices.spread(embed, per_device)
+        self._embed = devices.data_parallel(embed, per_device)
         self._batch_size = per_device * devices.local_count()
         self._loader, self._cache = loader, cache
         self._source: list[np.ndarray] = []
         self._placed: Tree = {}
-        self._tables: dict[Examples, FeatureTable] = {}
+        self._tables: dict[Examples, CachedFeatures] = {}
 
     def sibling(self) -> "Extractor":
         """One for other weights: it shares the compiled backbone, and keeps its own features."""
@@ -72,20 +72,20 @@ class Extractor:
                 yield self._embed(placed, pictures)
                 bar.update(len(pictures.pixels))
 
-    def table(self, params: Tree, examples: Examples) -> FeatureTable:
+    def cached(self, params: Tree, examples: Examples) -> CachedFeatures:
         self._adopt(params)
         if examples not in self._tables:
             rows = (
                 np.concatenate([f.patches, f.pooled[:, None]], axis=1)
                 for f in self.stream(params, examples)
             )
-            self._tables[examples] = FeatureTable(
+            self._tables[examples] = CachedFeatures(
                 self._cache.store(rows, len(examples)), len(examples)
             )
         return self._tables[examples]
 
     @contextmanager
-    def borrowed(self) -> Iterator[None]:
+    def temporary(self) -> Iterator[None]:
         """Forget, on leaving, the features that were first extracted inside."""
         before = set(self._tables)
         try:

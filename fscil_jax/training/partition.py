@@ -5,7 +5,7 @@ from typing import Any
 
 from flax.traverse_util import flatten_dict, unflatten_dict
 
-from fscil_jax.methods.interface import Tree
+from fscil_jax.interface.method import Tree
 
 Leaves = dict[str, Any]  # By path, such as "backbone/stem/kernel".
 

@@ -4,11 +4,11 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from fscil_jax.data.pipeline import Pictures
+from fscil_jax.data.pipeline import RawImages
 from fscil_jax.data.views import NORMALISATIONS, SHIFT, View
 
 
-def prepare(pictures: Pictures, view: View) -> Float[Array, "B H W 3"]:
+def prepare(pictures: RawImages, view: View) -> Float[Array, "B H W 3"]:
     pixels, jitter = jnp.asarray(pictures.pixels), pictures.jitter
     if view.augment.startswith("shift"):
         padded = jnp.pad(pixels, ((0, 0), (SHIFT, SHIFT), (SHIFT, SHIFT), (0, 0)))

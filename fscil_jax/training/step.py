@@ -8,9 +8,9 @@ import optax
 from jaxtyping import Array, Float, Int, UInt32
 
 from fscil_jax.backbones import Backbone, Features
-from fscil_jax.data.pipeline import Pictures
+from fscil_jax.data.pipeline import RawImages
 from fscil_jax.data.views import View
-from fscil_jax.methods.interface import Batch, Scalars, Stage, Tree
+from fscil_jax.interface.method import Batch, Scalars, Stage, Tree
 from fscil_jax.training import devices, partition, pixels
 from fscil_jax.training.partition import Leaves
 
@@ -30,7 +30,7 @@ class Inputs(NamedTuple):
     hosts learn of it at the same step without a round trip of their own.
     """
 
-    seen: Pictures | Features
+    seen: RawImages | Features
     labels: Int[Array, " B"]
     positions: Int[Array, " B"]
     key: UInt32[Array, "1 2"]
@@ -54,7 +54,7 @@ def make_step(
     ) -> tuple[Array, tuple[Scalars, Leaves]]:
         params = partition.merge(frozen, statistics, trainable)
         features, images = inputs.seen, None
-        if isinstance(features, Pictures):
+        if isinstance(features, RawImages):
             images = pixels.prepare(features, view)
             features, updated = backbone.apply(
                 partition.backbone_variables(params),
@@ -78,7 +78,7 @@ def make_step(
             labels=inputs.labels,
             images=images,
             key=jax.random.wrap_key_data(inputs.key[0]),
-            share=devices.share,
+            share=devices.map_sharded,
             positions=inputs.positions,
             gather=devices.gather,
             features_under=features_under,

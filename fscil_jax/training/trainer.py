@@ -16,11 +16,11 @@ from fscil_jax.console import progress
 from fscil_jax.data.order import BalancedOrder, Order, RepeatedOrder
 from fscil_jax.data.pipeline import Loader, prefetched
 from fscil_jax.errors import UserError
-from fscil_jax.methods.interface import Stage, Tree
-from fscil_jax.methods.optimisers import summing_squares
+from fscil_jax.interface.method import Stage, Tree
+from fscil_jax.interface.optimisers import summing_squares
 from fscil_jax.seeds import generator
 from fscil_jax.training import devices, partition, signals
-from fscil_jax.training.features import FeatureTable
+from fscil_jax.training.features import CachedFeatures
 from fscil_jax.training.step import Inputs, State, make_step
 
 SAVE_SECONDS = 30  # A kill loses at most this much work, or one epoch if that is longer.
@@ -60,7 +60,7 @@ class Trainer:
     backbone: Backbone
     backbone_rate: float
     loader: Loader
-    cached: FeatureTable | None
+    cached: CachedFeatures | None
     seed: int
     observer: Observer
 
@@ -87,7 +87,7 @@ class Trainer:
 
     def inputs(self, steps: range, stop: signals.Request) -> Iterator[Inputs]:
         order, examples, cached = self.order, self.stage.examples, self.cached
-        share, count = devices.host_share(order.batch_size), devices.local_count()
+        share, count = devices.host_slice(order.batch_size), devices.local_count()
         batches: Any
         if cached is None:
             batches = self.loader.training_batches(examples, order, steps, share)
@@ -100,7 +100,7 @@ class Trainer:
                 key = generator(self.seed, "loss", step).integers(2**32, size=2, dtype=np.uint32)
                 stopping = np.full(count, stop.made, np.float32)
                 parts: Any = seen, labels, order[step][share], np.tile(key, (count, 1)), stopping
-                yield devices.deal(Inputs(*parts))
+                yield devices.shard(Inputs(*parts))
 
     def squared_gradients(self, params: Tree, max_batches: int) -> Tree:
         """Their mean over the first batches of an epoch, all at these same parameters."""

@@ -9,7 +9,7 @@ from sklearn.metrics import confusion_matrix
 
 import fscil_jax
 from fscil_jax import UserError, analysis
-from fscil_jax.analysis.reuse import _aligned, _alike, _partly_replaced
+from fscil_jax.analysis.studies.reuse import _aligned, _alike, _partly_replaced
 from fscil_jax.config import read_config
 from fscil_jax.config.settings import Settings
 from tests.support import ROOT, picture, run, save
@@ -125,9 +125,9 @@ def test_replacing_starts_from_the_recorded_novel_only_accuracy(opened):
 def test_set_scores_use_the_training_images_mean_maps(finished, photos):
     opened, learner = analysis.Run(finished), fscil_jax.load(finished)
     taught = [photos / "train" / name for name in opened.class_names[:4]]
-    for lesson in opened.lessons[1:]:
-        paths = np.array(lesson.train.source.items)[lesson.train.rows]
-        taught += [paths[at].tolist() for at in lesson.train.positions_by_class().values()]
+    for task in opened.tasks[1:]:
+        paths = np.array(task.train.source.items)[task.train.rows]
+        taught += [paths[at].tolist() for at in task.train.positions_by_class().values()]
     means = np.stack([learner.patches(images).mean(axis=0) for images in taught])
     np.testing.assert_allclose(opened.mean_maps, means, atol=1e-4)
 

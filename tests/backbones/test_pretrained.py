@@ -8,8 +8,8 @@ from PIL import Image
 
 import fscil_jax
 from fscil_jax import UserError, backbones
-from fscil_jax.storage import pretrained
 from fscil_jax.training import partition
+from fscil_jax.weights import loading
 from tests.support import FIXTURES, assert_identical, run
 
 MODELS = FIXTURES / "pretrained"
@@ -30,14 +30,14 @@ def assert_matches_transformers(name, loaded, size):
 
 @pytest.mark.parametrize("name", TINY)
 def test_tiny_models_match_transformers(name):
-    assert_matches_transformers(name, pretrained.load(str(MODELS / name), 32), 32)
+    assert_matches_transformers(name, loading.load(str(MODELS / name), 32), 32)
 
 
 @pytest.mark.hub
 @pytest.mark.parametrize("name", [name for name in np.load(MODELS / "expected.npz") if "/" in name])
 def test_real_models_match_transformers(name):
     try:
-        loaded = pretrained.load(name, 224)
+        loaded = loading.load(name, 224)
     except UserError as error:
         if "could not be fetched" not in str(error):
             raise
@@ -76,14 +76,14 @@ def test_a_frozen_backbone_is_unchanged_and_sees_each_image_once(
     )
     assert_identical(
         {key: params[key] for key in ("backbone", "batch_stats")},
-        pretrained.load(str(MODELS / "resnet"), 32)[1],
+        loading.load(str(MODELS / "resnet"), 32)[1],
     )
     assert len(seen) == len(set(seen)) == 4 * 8 + 4 * 3 + 8 * 3
 
 
 @pytest.mark.parametrize("name", ["swin", "dinov2"])
 def test_fine_tuning_moves_the_backbone_at_the_reduced_rate(photos, tmp_path, name):
-    start = pretrained.load(str(MODELS / name), 32)[1]["backbone"]["embed"]["kernel"]
+    start = loading.load(str(MODELS / name), 32)[1]["backbone"]["embed"]["kernel"]
     one_step = {
         "backbone__frozen": False,
         "train__epochs": 1,
@@ -114,14 +114,14 @@ def test_a_run_loads_without_its_pretrained_weights(photos, tmp_path):
 
 def test_weights_that_do_not_fit_are_refused(tmp_path):
     with pytest.raises(UserError, match="multiple of 8, not 30"):
-        pretrained.load(str(MODELS / "vit"), 30)
+        loading.load(str(MODELS / "vit"), 30)
     with pytest.raises(UserError, match=r"has no config\.json"):
-        pretrained.load(str(tmp_path), 32)
+        loading.load(str(tmp_path), 32)
     shutil.copytree(MODELS / "vit", tmp_path, dirs_exist_ok=True)
     config = json.loads((tmp_path / "config.json").read_text())
     (tmp_path / "config.json").write_text(json.dumps(config | {"num_hidden_layers": 3}))
     with pytest.raises(UserError, match="has no backbone/block3"):
-        pretrained.load(str(tmp_path), 32)
+        loading.load(str(tmp_path), 32)
     (tmp_path / "model.safetensors").write_bytes(b"not tensors")
     with pytest.raises(UserError, match="Cannot read"):
-        pretrained.load(str(tmp_path), 32)
+        loading.load(str(tmp_path), 32)

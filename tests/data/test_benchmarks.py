@@ -12,10 +12,10 @@ import pytest
 import fscil_jax
 from fscil_jax import UserError
 from fscil_jax.config import read_config
-from fscil_jax.data import downloads
 from fscil_jax.data.plan import make_plan
 from fscil_jax.data.protocol import Protocol, fingerprint
-from fscil_jax.data.sources import Data, open_dataset
+from fscil_jax.data.sources import downloads
+from fscil_jax.data.sources.opening import Data, open_dataset
 from tests.data.trees import official_lists, read_lists, write_cifar, write_cub, write_mini
 from tests.support import picture, write_classes
 
@@ -65,7 +65,7 @@ def cifar_plan(rules=CIFAR, **fields):
 
 def assert_selects(plan, lists):
     assert plan.shots == "official"
-    assert [sorted(lesson.train.rows) for lesson in plan.lessons] == [
+    assert [sorted(task.train.rows) for task in plan.tasks] == [
         sorted(map(int, rows)) for rows in lists
     ]
 
@@ -74,7 +74,7 @@ def test_first_use_downloads_and_later_use_does_not(server):
     assert_selects(cifar_plan(), LISTS)
     server()
     assert_selects(plan := cifar_plan(), LISTS)
-    np.testing.assert_array_equal(plan.lessons[1].test.source.open(63), picture(63, 0, 32))
+    np.testing.assert_array_equal(plan.tasks[1].test.source.open(63), picture(63, 0, 32))
 
 
 def test_a_corrupt_download_leaves_nothing(server, tmp_path):
@@ -115,7 +115,7 @@ def test_other_lists_are_recorded_as_such_and_wrong_ones_refused(server, tmp_pat
     file.write_text(original.replace("660\n", "360\n"))
     plan = cifar_plan(shot_lists=file.parent)
     assert plan.shots == "listed" and "differs from the official list" in capsys.readouterr().err
-    assert fingerprint(plan.lessons) != fingerprint(cifar_plan().lessons)
+    assert fingerprint(plan.tasks) != fingerprint(cifar_plan().tasks)
     for row, message in (
         ("699", "line 1, which belongs to another session"),
         ("9999", "not among the training images"),
@@ -216,11 +216,11 @@ def test_the_real_lists_select_exactly_the_official_images(tmp_path, config, siz
         make_plan(data, Protocol(**fields.protocol), 0),
         read_lists(official_lists() / name),
     )
-    assert plan.shots == "official" and [len(lesson.train) for lesson in plan.lessons] == sizes
+    assert plan.shots == "official" and [len(task.train) for task in plan.tasks] == sizes
     if name == "cifar100":
         return assert_selects(plan, lists)
-    for lesson, lines in zip(plan.lessons, lists, strict=True):
-        files = [lesson.train.source.items[row] for row in lesson.train.rows]
+    for task, lines in zip(plan.tasks, lists, strict=True):
+        files = [task.train.source.items[row] for row in task.train.rows]
         assert {file.split("/")[-1] for file in files} == {line.split("/")[-1] for line in lines}
 
 

@@ -4,7 +4,7 @@ from PIL import Image, ImageOps
 
 from fscil_jax import UserError
 from fscil_jax.data import images
-from fscil_jax.data.pipeline import Pictures
+from fscil_jax.data.pipeline import RawImages
 from fscil_jax.data.views import View, random_box
 from fscil_jax.training.pixels import prepare
 from tests.support import FIXTURES, save
@@ -103,7 +103,7 @@ def test_shifts_and_flips_on_the_device_match_pillow():
     jitter = view.draw_jitter(60, np.random.default_rng(0))
     assert (jitter.min(0).tolist(), jitter.max(0).tolist()) == ([-4, -4, 0], [4, 4, 1])
     for ours, (down, right, flip) in zip(
-        prepare(Pictures(np.stack([small] * 60), jitter), view), jitter, strict=True
+        prepare(RawImages(np.stack([small] * 60), jitter), view), jitter, strict=True
     ):
         shifted = ImageOps.expand(small, 4).crop((4 + right, 4 + down, 36 + right, 36 + down))
         pixels = np.asarray(ImageOps.mirror(shifted) if flip else shifted) / 255

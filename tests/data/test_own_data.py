@@ -2,13 +2,13 @@ import numpy as np
 import pytest
 
 from fscil_jax import UserError
-from fscil_jax.data import digits
+from fscil_jax.data.cache import RowCache
 from fscil_jax.data.order import Order
 from fscil_jax.data.pipeline import Loader
 from fscil_jax.data.plan import make_plan
 from fscil_jax.data.protocol import Protocol, class_counts, fingerprint
-from fscil_jax.data.rows import RowCache
-from fscil_jax.data.sources import Data, open_dataset
+from fscil_jax.data.sources import digits
+from fscil_jax.data.sources.opening import Data, open_dataset
 from fscil_jax.data.views import View
 from tests.support import write_classes
 
@@ -123,7 +123,7 @@ def test_the_protocol_suits_the_data(classes, counts):
 
 def test_a_new_draw_of_shots_never_moves_the_split(tmp_path):
     data = Data(path=str(write_classes(tmp_path, splits=[("", 10)])))
-    draws = [make_plan(data, Protocol(), seed).lessons for seed in (0, 0, 1)]
+    draws = [make_plan(data, Protocol(), seed).tasks for seed in (0, 0, 1)]
     assert fingerprint(draws[0]) == fingerprint(draws[1]) != fingerprint(draws[2])
     for first, second in zip(draws[0], draws[2], strict=True):
         assert first.test.ids.tolist() == second.test.ids.tolist()

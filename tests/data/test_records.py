@@ -8,11 +8,11 @@ from etils import epath
 
 from fscil_jax import UserError
 from fscil_jax.cli import main
-from fscil_jax.data import records
 from fscil_jax.data.pipeline import Loader
 from fscil_jax.data.plan import make_plan
 from fscil_jax.data.protocol import Protocol, fingerprint
-from fscil_jax.data.sources import Data, open_dataset
+from fscil_jax.data.sources import records
+from fscil_jax.data.sources.opening import Data, open_dataset
 from fscil_jax.data.views import View
 from tests.data.trees import write_cifar
 from tests.support import assert_same_checkpoints, picture, run, write_classes
@@ -36,7 +36,7 @@ def test_prepared_in_a_bucket(tmp_path, bucket, kind):
         source = write_classes(tmp_path / "data", splits=[("", 7)])
     records.write(open_dataset(Data(path=str(source))), bucket / kind)
     plans = [
-        make_plan(Data(path=str(path)), Protocol(), 0).lessons for path in (source, bucket / kind)
+        make_plan(Data(path=str(path)), Protocol(), 0).splits for path in (source, bucket / kind)
     ]
     assert fingerprint(plans[0]) == fingerprint(plans[1])
     workers = int(kind == "cifar")

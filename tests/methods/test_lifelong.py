@@ -15,9 +15,9 @@ from fscil_jax import UserError
 from fscil_jax.data.dataset import Examples, Listed
 from fscil_jax.data.pipeline import Loader
 from fscil_jax.data.views import View
+from fscil_jax.learner.model import Model
 from fscil_jax.storage.run_folder import RunFolder
 from fscil_jax.training import trainer
-from fscil_jax.training.model import Model
 from tests.support import (
     FIXTURES,
     assert_identical,

@@ -12,9 +12,11 @@ from sklearn.decomposition import PCA
 
 from fscil_jax.backbones import Features
 from fscil_jax.data.order import BalancedOrder
-from fscil_jax.methods import Batch, eeil, icarl, lucir, memory, neural_gas, pca, topic
-from fscil_jax.methods.fsc import Fsc
-from fscil_jax.methods.optimisers import Training
+from fscil_jax.estimators import neural_gas, pca
+from fscil_jax.interface.optimisers import Training
+from fscil_jax.methods import Batch
+from fscil_jax.methods.lifelong import eeil, icarl, lucir, memory, topic
+from fscil_jax.methods.lifelong.fsc import Fsc
 from fscil_jax.scores.embeddings import drift, triplet_loss
 
 

@@ -5,8 +5,8 @@ import fscil_jax
 from fscil_jax import composition_score, methods
 from fscil_jax.backbones import Features
 from fscil_jax.config import stepped
-from fscil_jax.methods import primitives
-from fscil_jax.methods.optimisers import Training
+from fscil_jax.interface.optimisers import Training
+from fscil_jax.methods.comp import primitives
 from tests.support import ROOT, run
 
 

@@ -13,12 +13,13 @@ from sklearn.linear_model import Ridge
 
 from fscil_jax import UserError
 from fscil_jax.data.order import Order, RepeatedOrder
-from fscil_jax.methods import Batch, nc_fscil, ranpac
+from fscil_jax.heads import ranpac
+from fscil_jax.heads.fecam import Fecam
+from fscil_jax.heads.teen import Teen
+from fscil_jax.methods import Batch, nc_fscil
 from fscil_jax.methods.clom import Clom
 from fscil_jax.methods.closer import Closer
-from fscil_jax.methods.fecam import Fecam
 from fscil_jax.methods.nc_fscil import NcFscil
-from fscil_jax.methods.teen import Teen
 from tests.methods.arrays import classes, features_of, taught, unit
 from tests.support import run
 

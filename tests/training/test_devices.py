@@ -7,12 +7,12 @@ import numpy as np
 import pytest
 
 import fscil_jax
-from fscil_jax import origins
 from fscil_jax.config import read_config
 from fscil_jax.config.settings import Settings
 from fscil_jax.data.dataset import Decoded, Examples
+from fscil_jax.experiment import origins
+from fscil_jax.learner.model import Model
 from fscil_jax.training import devices, signals
-from fscil_jax.training.model import Model
 from fscil_jax.training.trainer import Observer
 from tests.support import finish, has_snapshot, run, start, wait_for
 

@@ -1,0 +1,155 @@
+"""A run folder, opened for analysis together with its data."""
+
+import os
+from collections.abc import Callable, Iterator
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from jaxtyping import Float, Int, UInt8
+
+from fscil_jax import console
+from fscil_jax.backbones import Features
+from fscil_jax.data.dataset import Examples
+from fscil_jax.data.plan import make_plan
+from fscil_jax.data.protocol import Task, fingerprint, same_pictures
+from fscil_jax.errors import UserError
+from fscil_jax.interface import tables
+from fscil_jax.interface.method import Tree
+from fscil_jax.learner.learner import Learner, restore
+from fscil_jax.learner.model import Model
+from fscil_jax.storage.run_folder import Manifest, RunFolder
+from fscil_jax.training import devices
+from fscil_jax.training.features import Extractor
+
+Positions = Int[np.ndarray, " k"]
+
+
+class Run:
+    """A run as it was after `session`, by default the last that was tested.
+
+    The checkpoint and the data are opened when a study first needs them, and each test image
+    passes through the backbone once. `data` replaces the run's `data.path`.
+    """
+
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        session: int | None = None,
+        data: str | os.PathLike[str] | None = None,
+    ) -> None:
+        self.folder, self._data = RunFolder(path), data
+        self.name, self.manifest = self.folder.path.name, self.folder.read_manifest()
+        if self.manifest.extended:
+            raise UserError(f"{path} is a saved learner, which was never tested. Name its run.")
+        if not (results := self.folder.read_results()):
+            raise UserError(f"{path} has no results yet. Repeat its command to finish the run.")
+        last = len(results["sessions"]) - 1
+        self.session = last if session is None else session
+        if self.session not in range(last + 1):
+            raise UserError(f"{path} has no results of session {session}. Choose from 0 to {last}.")
+        self.summary, self.sessions = results["summary"], results["sessions"][: self.session + 1]
+        taught = self.manifest.sessions[: self.session + 1]
+        self.class_names = [name for session in taught for name in session.class_names]
+        self.base_classes = len(taught[0].class_names)
+
+    @property
+    def learner(self) -> Learner:
+        return Learner(*self._restored)
+
+    @property
+    def model(self) -> Model:
+        return self._restored[0]
+
+    @property
+    def params(self) -> Tree:
+        return self._restored[1]
+
+    @cached_property
+    def _restored(self) -> tuple[Model, Tree, Manifest]:
+        return restore(self.folder, self.session)
+
+    @property
+    def novel_classes(self) -> range:
+        if len(self.class_names) == self.base_classes:
+            raise UserError(f"{self.name} has no novel classes.")
+        return range(self.base_classes, len(self.class_names))
+
+    # The data.
+
+    @cached_property
+    def tasks(self) -> list[Task]:
+        settings = self.model.settings
+        data = settings.data
+        if self._data is not None:
+            data = data.model_copy(update={"path": os.fspath(self._data)})
+        if not (data.generated or data.location.exists()):  # Analysis downloads no data set.
+            raise UserError(f"The data is not at {data.location}. Name its place with --data.")
+        with console.muted():  # The run gave these warnings.
+            tasks = make_plan(data, settings.protocol, settings.shot_seed).tasks
+        if fingerprint(tasks) != self.manifest.split_hash or not same_pictures(
+            tasks[0].train, self.manifest.sample_colours
+        ):
+            raise UserError(f"{data.location} does not hold the images that {self.name} used.")
+        return tasks[: self.session + 1]
+
+    @cached_property
+    def test(self) -> Examples:
+        """The test images of every class so far. Positions below are among these."""
+        joined = Examples.joined(*(task.test for task in self.tasks))
+        return self.model.loader.preload(joined, self.model.cache)
+
+    def sample(self, per_class: int | None = None, classes: range | None = None) -> Positions:
+        """The first test images of each class."""
+        return _first_of_each(self.test, per_class, classes)
+
+    def labels(self, positions: Positions) -> Positions:
+        return self.test.labels[positions]
+
+    def pictures(self, positions: Positions) -> UInt8[np.ndarray, "k H W 3"]:
+        (batch,) = self.model.loader.single_pass(self.test[positions], len(positions))
+        return batch.pixels
+
+    def features(self, positions: Positions) -> Features:
+        return self.model.extractor.cached(self.params, self.test)[positions]
+
+    def apply(
+        self, function: Callable[[Any, Features], Any], shared: Any, positions: Positions
+    ) -> Iterator[tuple[Any, Positions]]:
+        """`function(shared, features)` on the devices, a batch at a time, with its labels."""
+        size, shared = self.model.scoring_batch, devices.place(shared)
+        compiled = devices.data_parallel(function, size // devices.local_count())
+        for start in range(0, len(positions), size):
+            batch = positions[start : start + size]
+            yield compiled(shared, self.features(batch)), self.labels(batch)
+
+    def scores(self) -> Iterator[tuple[dict[str, Float[np.ndarray, "B C"]], Positions]]:
+        """The head's scores of all test images, a batch at a time, with its labels."""
+        size = self.model.scoring_batch
+
+        def read(extractor: Extractor, weights: Tree) -> Iterator[Features]:
+            return extractor.cached(weights, self.test).batches(size)
+
+        for number, scores in enumerate(self.model.scores(self.params, read)):
+            yield scores, self.test.labels[number * size : (number + 1) * size]
+
+    @cached_property
+    def mean_maps(self) -> Float[np.ndarray, "C n d"]:
+        """Each class's mean feature map, over at most 100 of its training images."""
+        train = Examples.joined(*(task.train for task in self.tasks))
+        examples = train[_first_of_each(train, 100)]
+        counts = [len(task.class_names) for task in self.tasks]
+        with self.model.extractor.temporary():
+            stream = self.model.session(counts, examples).features(self.params)
+            means = tables.class_means(stream, lambda f: {"maps": f.patches.sum(axis=0)})
+            return tables.stacked(means)["maps"]
+
+
+def _first_of_each(
+    examples: Examples, per_class: int | None, classes: range | None = None
+) -> Positions:
+    if per_class is not None and per_class < 1:
+        raise UserError(f"The number of images a class must be at least 1, not {per_class}.")
+    groups = examples.positions_by_class()
+    return np.concatenate([groups[label][:per_class] for label in classes or groups])

@@ -1,0 +1,169 @@
+"""How accuracy moves from session to session, and where the mistakes go."""
+
+import csv
+from collections.abc import Sequence
+from itertools import zip_longest
+from typing import Any
+
+import numpy as np
+
+from fscil_jax.analysis.run import Run
+from fscil_jax.analysis.tables import Table
+from fscil_jax.data.sources.benchmarks import BENCHMARKS
+from fscil_jax.errors import UserError
+from fscil_jax.resources import THIRD_PARTY
+
+PUBLISHED, NOVEL = "published: ", ": novel"  # In columns' names, these choose a line's style.
+
+
+def overview(*runs: Run) -> Table:
+    rows = [
+        [
+            run.name,
+            *(run.manifest.config[part] for part in ("method", "head")),
+            run.manifest.config["backbone"]["name"],
+            f"{run.session} of {len(run.manifest.sessions) - 1}",
+            *(run.sessions[session]["accuracy"] for session in (0, -1)),
+            run.sessions[-1]["harmonic_mean"],
+            *(run.summary[key] for key in ("tested_on", "shots", "split_hash")),
+        ]
+        for run in runs
+    ]
+    columns = ["run", "method", "head", "backbone", "session", "first", "last", "harmonic mean"]
+    return Table(
+        title="Runs",
+        note=f"Accuracies are in percent.{_unlike_splits(runs)}",
+        columns=[*columns, "tested on", "shots", "split"],
+        rows=rows,
+    )
+
+
+def accuracy_by_session(*runs: Run, with_published: bool = True) -> Table:
+    """A column a run, and the published curves if all of the runs can be set beside them."""
+    curves = [(run.name, [s["accuracy"] for s in run.sessions]) for run in runs]
+    note = f"On the images of every class so far.{_unlike_splits(runs)}"
+    try:
+        papers = [published(run) for run in runs * with_published]
+    except UserError as reason:
+        papers, note = [], f"{note} {reason}"
+    if papers and any(other.rows != papers[0].rows for other in papers):
+        note += " No published curve: the runs differ in their benchmark or backbone."
+    elif papers:
+        curves += [(name, papers[0][name]) for name in papers[0].columns[1:]]
+        note += f" {papers[0].note}" + "".join(map(_budget, runs))
+    return by_session("Accuracy by session", note, curves)
+
+
+def published(run: Run) -> Table:
+    """The papers' curves for this run's data, protocol and backbone."""
+    config, sessions = run.manifest.config, run.manifest.sessions
+    data, backbone = config["data"], config["backbone"]
+    benchmark = BENCHMARKS.get(data["name"])
+    with (THIRD_PARTY / "published.csv").open() as file:
+        rows = [
+            row
+            for row in csv.DictReader(file)
+            if (row["data"], row["backbone"]) == (data["name"], backbone["name"])
+        ]
+    if benchmark is None:
+        unlike = "data is none of the three benchmarks"
+    elif not rows or backbone["frozen"] or bool(backbone["weights"]) != (data["name"] == "cub200"):
+        unlike = "backbone is not one that the papers trained on this data"
+    elif (
+        tuple(len(session.class_names) for session in sessions) != benchmark.class_counts
+        or any(len(s.shots) != benchmark.shot * len(s.class_names) for s in sessions[1:])
+        or config["protocol"].get("class_seed") is not None
+    ):
+        unlike = "protocol is not the benchmark's"
+    elif data["train_per_class"] or data["test_per_class"]:
+        unlike = "data is reduced"
+    else:
+        papers = " and ".join(sorted({row["table_of"] for row in rows}))
+        note = (
+            f"Published figures were not measured here. They are from the tables of {papers}, for "
+            "the official shots and full schedules; Comp-FSCIL's release picks its epoch on the "
+            "test set."
+        )
+        curves = [
+            (PUBLISHED + row["method"], list(map(float, row["accuracy_by_session"].split())))
+            for row in rows
+        ]
+        return by_session("Published accuracy", note, curves)
+    raise UserError(f"No published curve is comparable with {run.name}: its {unlike}.")
+
+
+def base_and_novel(*runs: Run) -> Table:
+    curves = [
+        (f"{run.name}: {kind}", [session[f"{kind}_accuracy"] for session in run.sessions])
+        for run in runs
+        for kind in ("base", "novel")
+    ]
+    note = "On the images of base classes, and of novel ones, choosing among all classes so far."
+    return by_session("Base against novel accuracy", note, curves)
+
+
+def forgetting(run: Run) -> Table:
+    matrix = [session["accuracy_by_session"] for session in run.sessions]
+    rows = [
+        [f"after session {t}", *row, *[None] * (len(matrix) - len(row))]
+        for t, row in enumerate(matrix)
+    ]
+    note = "A column follows one session's classes, choosing among all classes so far."
+    if len(matrix) > 1:
+        falls = [max(row[j] for row in matrix[j:-1]) - matrix[-1][j] for j in range(run.session)]
+        note += f" From their best to the end, they fall by {np.mean(falls):.2f} on average."
+    return Table(
+        title=f"Forgetting in {run.name}",
+        note=note,
+        columns=["classes of session", *map(str, range(len(matrix)))],
+        rows=rows,
+        chart="matrix",
+    )
+
+
+def confusion(run: Run) -> Table:
+    """How many images of each class (a row) were given each class (a column)."""
+    names = run.class_names
+    counts = np.zeros((len(names), len(names)), int)
+    for scores, labels in run.scores():
+        np.add.at(counts, (labels, scores[run.model.head.headline].argmax(axis=1)), 1)
+    return Table(
+        title=f"Confusion in {run.name}",
+        note=f"A row is a true class. The first {run.base_classes} are the base classes.",
+        columns=["predicted class", *names],
+        rows=[[name, *row] for name, row in zip(names, counts.tolist(), strict=True)],
+        chart="matrix",
+        unit="images",
+    )
+
+
+def commonest_mistakes(confusions: Table, count: int = 10) -> Table:
+    names, counts = confusions.columns[1:], np.array([row[1:] for row in confusions.rows])
+    np.fill_diagonal(counts, 0)
+    worst = np.unravel_index(np.argsort(-counts, axis=None, kind="stable")[:count], counts.shape)
+    return Table(
+        title="The commonest mistakes",
+        note="",
+        columns=["true class", "predicted class", "images"],
+        rows=[
+            [names[i], names[j], int(counts[i, j])]
+            for i, j in zip(*worst, strict=True)
+            if counts[i, j]
+        ],
+    )
+
+
+def by_session(title: str, note: str, curves: Sequence[tuple[str, Sequence[Any]]]) -> Table:
+    names, values = zip(*curves, strict=True)
+    rows = [[session, *row] for session, row in enumerate(zip_longest(*values))]
+    return Table(title=title, note=note, columns=["session", *names], rows=rows, chart="lines")
+
+
+def _budget(run: Run) -> str:
+    epochs = (run.manifest.base_config or run.manifest.config)["train"]["epochs"]
+    return f" {run.name} trained for {epochs} epochs, and its shots are {run.summary['shots']}."
+
+
+def _unlike_splits(runs: Sequence[Run]) -> str:
+    unlike = len({run.summary["split_hash"] for run in runs}) > 1
+    return " These runs did not learn from and test on the same images." * unlike

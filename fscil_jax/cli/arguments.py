@@ -1,0 +1,210 @@
+"""The `fscil` command's arguments, and its one place for turning a mistake into a message."""
+
+import argparse
+import io
+import sys
+from collections.abc import Sequence
+
+from fscil_jax.cli import tuning
+from fscil_jax.errors import UserError
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    arguments, overrides = _split_overrides(sys.argv[1:] if arguments is None else arguments)
+    parser = _parser()
+    options = vars(parser.parse_args(arguments))
+    command = options.pop("command")
+    trains = command in ("run", "sweep")
+    if trains:
+        options["overrides"] = overrides
+    elif overrides:
+        parser.error(f"--config.{next(iter(overrides))} is for `fscil run` and `fscil sweep`")
+    tuning.tune()
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A class's name may be in any script.
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        from fscil_jax.cli import commands  # Brings in JAX, which --help should not wait for.
+
+        with commands.stoppable():
+            getattr(commands, command)(**options)
+    except KeyboardInterrupt as stop:
+        print("\nStopped." + " Repeat the command to resume." * trains, file=sys.stderr)
+        return 128 + getattr(stop, "number", 2)
+    except BrokenPipeError:  # The reader, such as `head`, has seen enough.
+        return 0
+    except (UserError, OSError) as error:
+        print(f"fscil: error: {error}", file=sys.stderr)
+        return 1
+    return 0
+
+
+def _split_overrides(arguments: Sequence[str]) -> tuple[list[str], dict[str, str]]:
+    """Take out `--config.FIELD=VALUE` and `--config.FIELD VALUE`. A bare flag means true."""
+    pending, others, overrides = list(arguments), [], {}
+    while pending:
+        argument = pending.pop(0)
+        if not argument.startswith("--config."):
+            others.append(argument)
+            continue
+        field, equals, value = argument.removeprefix("--config.").partition("=")
+        if not equals:
+            value = pending.pop(0) if pending and not pending[0].startswith("--") else "true"
+        overrides[field] = value
+    return others, overrides
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a positive whole number")
+    return int(text)
+
+
+def _shard(text: str) -> tuple[int, int]:
+    index, _, count = text.partition("/")
+    if not (index.isdecimal() and count.isdecimal() and int(index) < int(count)):
+        raise argparse.ArgumentTypeError(f"{text!r} is not like 0/4, with parts counted from 0")
+    return int(index), int(count)
+
+
+def _add_config(command: argparse.ArgumentParser) -> None:
+    command.add_argument(
+        "--config",
+        required=True,
+        metavar="NAME[:key=value,...]",
+        help="demo, folder, mini, cifar, cifar_cpu, cub, cub_many, imagenet_subset or a file; "
+        "the keys are method, head, backbone and recipe",
+    )
+    command.add_argument(
+        "--workdir", metavar="DIR", help="its folder, local or gs:// (default: under runs/)"
+    )
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="fscil", description="Few-shot class-incremental learning in JAX."
+    )
+    commands = parser.add_subparsers(dest="command", required=True)
+
+    def command(name: str, summary: str, epilog: str | None = None) -> argparse.ArgumentParser:
+        return commands.add_parser(
+            name, help=summary, description=summary, epilog=epilog, allow_abbrev=False
+        )
+
+    run = command(
+        "run",
+        "Train and test every session, or resume doing so.",
+        "Set any field with --config.FIELD=VALUE, such as --config.train.epochs=5.",
+    )
+    _add_config(run)
+    hosts = run.add_argument_group("several hosts", "Run the same command on each.")
+    hosts.add_argument(
+        "--multihost",
+        action="store_true",
+        help="let JAX find the hosts of a Cloud TPU slice or a Slurm job",
+    )
+    hosts.add_argument(
+        "--coordinator",
+        metavar="HOST:PORT",
+        help="or name host 0's address, with the next two flags",
+    )
+    hosts.add_argument("--hosts", type=_positive, metavar="N", help="how many hosts there are")
+    hosts.add_argument("--host-id", type=int, metavar="I", help="which one this is, from 0")
+
+    predict = command("predict", "Classify images with a saved run.")
+    predict.add_argument("folder", metavar="RUN")
+    predict.add_argument(
+        "images", metavar="IMAGE", nargs="+", help="image files, or folders of them"
+    )
+    predict.add_argument(
+        "--top",
+        type=_positive,
+        default=5,
+        metavar="K",
+        help="classes to list for each image (default: 5)",
+    )
+    layout = predict.add_mutually_exclusive_group()
+    for name, text in (
+        ("csv", "rows of image, rank, class and score"),
+        ("json", "a list of {image, predictions: [{class, score}]}"),
+    ):
+        layout.add_argument(
+            f"--{name}",
+            dest="layout",
+            action="store_const",
+            const=name,
+            default="text",
+            help=f"print {text}",
+        )
+
+    add = command("add", "Teach a saved run new classes, and save the result as a new one.")
+    add.add_argument("folder", metavar="RUN")
+    add.add_argument(
+        "shots",
+        metavar="FOLDER",
+        help="class folders, one class's folder, or a CSV of paths and labels",
+    )
+    add.add_argument("--out", required=True, metavar="NEW", help="a new folder")
+
+    explain = command("explain", "Take an image's score apart by patch and by primitive.")
+    explain.add_argument("folder", metavar="RUN")
+    explain.add_argument("image", metavar="IMAGE")
+    explain.add_argument(
+        "--class", dest="class_name", metavar="NAME", help="default: the predicted class"
+    )
+    explain.add_argument(
+        "--top", type=_positive, default=5, metavar="K", help="primitives to list (default: 5)"
+    )
+    explain.add_argument("--out", metavar="FILE", help="draw the heat map in a new PNG or PDF file")
+    explain.add_argument("--json", dest="as_json", action="store_true", help="print it all as JSON")
+
+    report = command("report", "Write one self-contained HTML page about some runs.")
+    report.add_argument("folders", metavar="RUN", nargs="+")
+    report.add_argument("--out", metavar="FILE", help="default: report.html in the first run")
+    report.add_argument("--data", metavar="PATH", help="where the data is now, if it has moved")
+    report.add_argument(
+        "--export", metavar="DIR", help="also write figures as PDF and PNG, tables as CSV and LaTeX"
+    )
+    report.add_argument(
+        "--studies",
+        action="store_true",
+        help="add the slow studies: top patches, replaced primitives and other set scores",
+    )
+    for loads_a_run in (predict, add, explain, report):
+        loads_a_run.add_argument(
+            "--session", type=int, metavar="N", help="the session to load (default: the last)"
+        )
+
+    compare = command("compare", "List runs side by side, and say if their splits differ.")
+    compare.add_argument("folders", metavar="RUN", nargs="+")
+
+    sweep = command(
+        "sweep",
+        "Run a grid of configs, or resume doing so, and give means with intervals.",
+        "Set a field for every run with --config.FIELD=VALUE.",
+    )
+    _add_config(sweep)
+    sweep.add_argument(
+        "axes",
+        metavar="AXIS",
+        nargs="*",
+        help="FIELD=A,B,... or a ready sweep: ablation, primitives, power, loss_weights, shots "
+        "or draws",
+    )
+    sweep.add_argument(
+        "--seeds", type=_positive, default=1, metavar="N", help="trainings of each cell"
+    )
+    sweep.add_argument("--draws", type=_positive, metavar="N", help="draws of the shots for each")
+    sweep.add_argument(
+        "--shard", type=_shard, default=(0, 1), metavar="I/N", help="run part I of N, from 0"
+    )
+
+    prepare = command(
+        "prepare", "Copy a data set into TFDS ArrayRecord files, to use as data.path."
+    )
+    prepare.add_argument(
+        "source",
+        metavar="SOURCE",
+        help="what data.path takes, or cifar100, cub200, mini_imagenet or digits",
+    )
+    prepare.add_argument("--out", required=True, metavar="DIR", help="a new folder, local or gs://")
+    return parser

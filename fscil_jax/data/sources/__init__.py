@@ -1,0 +1,1 @@
+"""Reading labelled images as people keep them."""

@@ -1,0 +1,193 @@
+"""The loop over sessions: learn, save, test."""
+
+import os
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+from ml_collections import ConfigDict
+
+from fscil_jax import console
+from fscil_jax.caching import LastUsed
+from fscil_jax.config import read_config
+from fscil_jax.config.settings import Settings
+from fscil_jax.data.plan import Plan, make_plan
+from fscil_jax.data.protocol import Task, fingerprint, same_pictures, sample_colours
+from fscil_jax.errors import UserError
+from fscil_jax.experiment import origins
+from fscil_jax.experiment.evaluation import Evaluator
+from fscil_jax.experiment.writer import RunWriter, SessionObserver
+from fscil_jax.interface.method import Session, Tree
+from fscil_jax.learner.model import Model
+from fscil_jax.storage.run_folder import Manifest, RunFolder, SessionRecord, assemble_results
+from fscil_jax.training import devices, partition
+
+
+def run(
+    config: ConfigDict | Mapping[str, Any] | str, workdir: str | os.PathLike[str] | None = None
+) -> dict[str, Any]:
+    """Run every session of `config`, or whatever is left of them, and return `results.json`.
+
+    Args:
+        config: a config, the `config` of a run.json, or what `--config` takes, such as
+            `"demo:method=prototype"`.
+        workdir: the run folder, local or `gs://`. The default is a named folder under `runs/`.
+    """
+    settings = Settings.of(read_config(config) if isinstance(config, str) else config)
+    return run_in(RunFolder(workdir or f"runs/{settings.name or 'run'}"), settings, LastUsed())
+
+
+def run_in(folder: RunFolder, settings: Settings, reused: LastUsed) -> dict[str, Any]:
+    if not devices.is_primary():
+        console.mute()
+    check_folder(folder, settings)
+    if results := _finished_without_data(folder, settings):
+        return results
+    plan = make_plan(settings.data, settings.protocol, settings.shot_seed, reused)
+    settings.chosen_head.check_room(plan.classes)
+    check_folder(folder, settings, plan)
+    console.say(f"{plan.describe()}\nRunning on {devices.describe()}, in {folder}")
+
+    newest = folder.newest_session() if folder.holds_run else None
+    results = folder.read_results() if newest else None
+    if newest and results and newest[0] + 1 == len(results["sessions"]) == len(plan.tasks):
+        console.say("This run is finished.")
+        return results
+
+    # Everything that can fail on bad input does so before the folder is touched.
+    origin = origins.resumed(folder, newest[1]) if newest else origins.fresh(settings, plan)
+    # Runs that differ only in their seeds or shots share compiled programs and test features.
+    alike = (
+        origin.architecture,
+        settings.data,
+        settings.view,
+        settings.backbone,
+        settings.chosen_head,
+    )
+    model = reused.get("model", alike, lambda: Model(settings, origin.architecture)).under(settings)
+    needs_base_images = newest is None and not origin.trained
+    devices.check_batch_sizes(settings.batch_sizes(base_session=needs_base_images))
+    tasks = [
+        replace(task, train=model.loader.preload(task.train, model.cache))
+        if index or needs_base_images or model.method.needs_old_data
+        else task
+        for index, task in enumerate(plan.tasks)
+    ]
+    manifest = _manifest(settings, plan, origin)
+    tests = alike, [(task.class_names, task.test.ids.tolist()) for task in tasks]
+    evaluator = reused.get("evaluator", tests, lambda: Evaluator(model, tasks))
+    experiment = _Experiment(model, tasks, evaluator, RunWriter(folder), manifest)
+
+    def inspect() -> None:
+        check_folder(folder, settings, plan)
+        if not folder.holds_run:
+            folder.write_manifest(manifest)
+
+    saved, tested = newest[0] if newest else -1, results["sessions"] if results else []
+    # This also holds the first write back until every host has read the folder.
+    experiment.writer.check_same_everywhere(saved, len(tested))
+    with experiment.writer.claimed(inspect):
+        return experiment.finish(origin, saved, tested)
+
+
+@dataclass(frozen=True)
+class _Experiment:
+    model: Model
+    tasks: list[Task]
+    evaluate: Evaluator
+    writer: RunWriter
+    manifest: Manifest
+
+    def finish(self, origin: origins.Origin, saved: int, tested: list[Tree]) -> Tree:
+        """Carry on from the checkpoint of session `saved` and the results so far."""
+        folder, tested = self.writer.folder, tested[: max(saved, 0)]
+        params = origin.params or self.model.random_params()
+        for index in range(len(tested), len(self.tasks)):
+            began = time.monotonic()
+            if index <= saved:
+                params = partition.complete(folder.load_session(index))
+            else:
+                params = self._learn(params, index, origin)
+                self.writer.commit(partial(folder.save_session, index, params))
+            tested.append(figures := self.evaluate(params, index))
+            self.writer.log(
+                "test", index, {k: v for k, v in figures.items() if isinstance(v, float)}
+            )
+            results = assemble_results(self.manifest, self.model.head.headline, tested)
+            self.writer.commit(partial(folder.write_results, results))
+            console.say(
+                f"Session {index}: {figures['accuracy']:.2f} % on {figures['classes']} classes "
+                f"({time.monotonic() - began:.1f} s)"
+            )
+        self.writer.commit(folder.remove_snapshots)
+        return results
+
+    def _learn(self, params: Tree, index: int, origin: origins.Origin) -> Tree:
+        counts = [len(task.class_names) for task in self.tasks[: index + 1]]
+        *earlier, own = (task.train for task in self.tasks[: index + 1])
+        session = self.model.session(counts, own, earlier)
+        if origin.trained and index == 0:
+            with self.model.extractor.temporary():
+                params = params if params["head"] else self.model.enrol(params, session)
+        else:
+            observer = SessionObserver(self.writer, index, partial(self._accuracy, session))
+            params = self.model.learn(params, session, observer, 0 if index else origin.stages_done)
+        # Each host finished the session by itself. All must go on from what is saved.
+        return params | devices.from_primary({key: params[key] for key in ("method", "head")})
+
+    def _accuracy(self, session: Session, params: Tree) -> float:
+        return self.evaluate(self.model.conclude(params, session), session.index)["accuracy"]
+
+
+def _manifest(settings: Settings, plan: Plan, origin: origins.Origin) -> Manifest:
+    return Manifest(
+        config=settings.to_json(),
+        architecture=origin.architecture,
+        shots=plan.shots,
+        split_hash=fingerprint(plan.tasks),
+        base_hash=fingerprint(plan.tasks[:1]),
+        sample_colours=sample_colours(plan.tasks[0].train),
+        base_config=origin.base_config,
+        sessions=tuple(
+            SessionRecord(
+                class_names=task.class_names, shots=tuple(task.train.ids) if index else ()
+            )
+            for index, task in enumerate(plan.tasks)
+        ),
+    )
+
+
+def check_folder(folder: RunFolder, settings: Settings, plan: Plan | None = None) -> None:
+    """Accept an empty folder, or this very run."""
+    if not folder.holds_run:
+        return folder.check_vacant()
+    manifest = folder.read_manifest()
+    changed = Settings.of(manifest.config).differences(settings)
+    if manifest.extended:
+        reason = "it holds a saved learner"
+    elif changed:
+        reason = "; ".join(
+            f"{name} was {old!r} and is now {new!r}" for name, (old, new) in changed.items()
+        )
+    elif plan and fingerprint(plan.tasks) != manifest.split_hash:
+        reason = "its classes, images or shots differ from those in the data now"
+    elif plan and not same_pictures(plan.tasks[0].train, manifest.sample_colours):
+        reason = "its images had the same names as those in the data now, but other contents"
+    else:
+        return None
+    raise UserError(f"{folder} holds a different run: {reason}. Choose another --workdir.")
+
+
+def _finished_without_data(folder: RunFolder, settings: Settings) -> Tree | None:
+    """A finished run's results, if its data has gone and so cannot be compared."""
+    if not folder.holds_run or settings.data.generated or settings.data.location.exists():
+        return None
+    manifest, results = folder.read_manifest(), folder.read_results()
+    same_path = manifest.config["data"]["path"] == settings.data.path
+    return (
+        results
+        if same_path and results and len(results["sessions"]) == len(manifest.sessions)
+        else None
+    )

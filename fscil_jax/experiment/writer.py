@@ -1,0 +1,98 @@
+"""What a run writes as it goes. Every host calls it; one writes."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+
+from fscil_jax.console import say
+from fscil_jax.errors import UserError
+from fscil_jax.interface.method import Tree
+from fscil_jax.storage import lock
+from fscil_jax.storage.events import EventLog, event_log
+from fscil_jax.storage.run_folder import RunFolder
+from fscil_jax.training import devices
+from fscil_jax.training.trainer import Observer, Snapshot
+
+
+class RunWriter:
+    def __init__(self, folder: RunFolder) -> None:
+        self.folder = folder
+        self._events: EventLog | None = None
+        self._check_lock: Callable[[], None] = lambda: None
+
+    @contextmanager
+    def claimed(self, inspect: Callable[[], None]) -> Iterator[None]:
+        """Hold the folder, once `inspect` has accepted it under the lock."""
+        with ExitStack() as stack:
+
+            def claim() -> None:
+                self.folder.create()
+                self._check_lock = stack.enter_context(lock.held(self.folder.path))
+                inspect()
+                self._events = stack.enter_context(event_log(self.folder.path / "tensorboard"))
+
+            devices.on_primary(claim)
+            yield
+
+    def commit(self, write: Callable[[], None]) -> None:
+        def checked() -> None:
+            self._check_lock()
+            write()
+            if self._events:
+                self._events.upload()
+
+        devices.on_primary(checked)
+
+    def log(self, group: str, step: int, scalars: dict[str, float]) -> None:
+        if self._events:
+            self._events.write(group, step, scalars)
+
+    def check_same_everywhere(self, *position: int) -> None:
+        if (devices.from_all_hosts(np.array([position])) != position).any():
+            raise UserError(
+                f"The hosts see different contents in {self.folder}. To resume, they must share "
+                "the folder: use a gs:// path or a network disk."
+            )
+
+
+@dataclass(frozen=True)
+class SessionObserver(Observer):
+    """Keeps one session's training in the writer. `accuracy` serves `train.watch`."""
+
+    writer: RunWriter
+    session: int
+    accuracy: Callable[[Tree], float]
+
+    def resume(self) -> Snapshot | None:
+        (_, stage, step), tree = self.writer.folder.newest_snapshot(self.session) or (
+            (0, 0, 0),
+            {},
+        )
+        self.writer.check_same_everywhere(stage, step)
+        if not tree:
+            return None
+        say(f"Resuming session {self.session} at step {step}.")
+        optimiser = tree.get("optimiser", {})
+        return Snapshot(
+            stage, step, tree["params"], [optimiser[name] for name in sorted(optimiser)]
+        )
+
+    def save(self, snapshot: Snapshot) -> None:
+        optimiser = {f"leaf_{index:05d}": leaf for index, leaf in enumerate(snapshot.optimiser)}
+        tree = {"params": snapshot.params, "optimiser": optimiser}
+        position = self.session, snapshot.stage, snapshot.step
+        self.writer.commit(partial(self.writer.folder.save_snapshot, position, tree))
+
+    def log(self, step: int, scalars: dict[str, float]) -> None:
+        self.writer.log(f"train_session_{self.session}", step, scalars)
+
+    def watch(self, step: int, params: Tree) -> None:
+        accuracy = self.accuracy(params)
+        say(
+            f"Step {step}: {accuracy:.2f} % (for watching only; "
+            "the last epoch is always the one kept)"
+        )
+        self.writer.log(f"watch_session_{self.session}", step, {"accuracy": accuracy})

@@ -1,0 +1,1 @@
+"""The heads that go with any method."""

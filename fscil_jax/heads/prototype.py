@@ -1,0 +1,27 @@
+"""A class is the mean of its pooled features, and an image goes to the nearest by cosine."""
+
+from jaxtyping import Array, Float
+
+from fscil_jax.backbones import Features
+from fscil_jax.interface import tables
+from fscil_jax.interface.method import Head, Session, Tree
+from fscil_jax.scores.attribution import Terms, cosine_terms
+from fscil_jax.scores.pooled import cosine
+
+
+class PrototypeHead(Head):
+    explained = "prototype"
+
+    @property
+    def headline(self) -> str:
+        return "prototype"
+
+    def enrol(self, params: Tree, session: Session) -> Tree:
+        means = tables.pooled_means(session.features(params))
+        return tables.appended(params["head"], {"prototypes": means})
+
+    def scores(self, head: Tree, features: Features) -> dict[str, Float[Array, "B C"]]:
+        return {"prototype": cosine(features.pooled, head["prototypes"])}
+
+    def contributions(self, head: Tree, features: Features) -> Terms:
+        return cosine_terms(features.patches, head["prototypes"])

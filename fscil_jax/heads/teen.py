@@ -1,0 +1,39 @@
+"""TEEN (Wang et al., NeurIPS 2023): pull each novel prototype towards similar base ones."""
+
+import numpy as np
+from jaxtyping import Float
+from pydantic import PositiveFloat
+from scipy.special import softmax
+
+from fscil_jax.heads.prototype import PrototypeHead
+from fscil_jax.interface import tables
+from fscil_jax.interface.method import Session, Tree
+from fscil_jax.options import Proportion
+from fscil_jax.scores.pooled import cosine
+from fscil_jax.scores.transforms import normalise
+
+Means = Float[np.ndarray, "classes d"]
+Kinship = Float[np.ndarray, "novel base"]
+
+
+class Teen(PrototypeHead):
+    session_shift: Proportion = 0.1
+    session_sharpness: PositiveFloat = 16.0
+
+    def enrol(self, params: Tree, session: Session) -> Tree:
+        means = tables.pooled_means(session.features(params))
+        if session.index:
+            base = params["head"]["prototypes"][: session.class_counts[0]]
+            weights = kinship(means, base, self.session_sharpness)
+            means = shifted(means, base, weights, self.session_shift)
+        return tables.appended(params["head"], {"prototypes": means})
+
+
+def kinship(novel: Means, base: Means, sharpness: float) -> Kinship:
+    """Weights of the base classes, which sum to 1 for each novel one."""
+    return softmax(sharpness * np.asarray(cosine(novel, base)), axis=1)
+
+
+def shifted(novel: Means, base: Means, weights: Kinship, shift: float) -> Means:
+    towards = normalise(weights @ np.asarray(normalise(base)))
+    return np.asarray((1 - shift) * normalise(novel) + shift * towards)

@@ -1,0 +1,128 @@
+"""The head of `comp_plus`: a class is its images' mean moments, in a whitened space.
+
+docs/comp-plus.md derives it.
+"""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+from pydantic import Field, PositiveFloat
+
+from fscil_jax.backbones import Features
+from fscil_jax.estimators import whitening
+from fscil_jax.interface import tables
+from fscil_jax.interface.method import Head, Session, Tree
+from fscil_jax.scores import moments
+from fscil_jax.scores.attribution import Terms
+from fscil_jax.scores.transforms import inverse_norm, normalise, power_transform
+
+_IMAGES_FOR_AXES = 512
+
+
+class CompPlusHead(Head):
+    """The base session fixes its `space`. A class has a row of `weights` on an image's descriptor,
+    and the same again as `primitives` with their `signs` and `usual` responses.
+    """
+
+    explained = "whitened"
+    has_primitives = True
+
+    power: PositiveFloat = 0.8
+    axes: int = Field(64, ge=1, le=128)
+    second_weight: PositiveFloat = 0.5
+    shrinkage: float = Field(1.0, ge=0.01)
+    calibration: float = Field(0.6, ge=0, lt=1)
+    mirror: bool = True
+
+    @property
+    def headline(self) -> str:
+        return "whitened"
+
+    @property
+    def mirrors(self) -> bool:
+        return self.mirror
+
+    def enrol(self, params: Tree, session: Session) -> Tree:
+        head, base = params["head"], session.index == 0
+        axes = self._strongest_axes(params, session) if base else head["space"]["axes"]
+        token = session.backbone.has_class_token
+        described = (
+            (np.asarray(self._describe(features, axes, token)), labels)
+            for features, labels in session.features(params)
+        )
+        labels = range(session.old_classes, session.old_classes + session.new_classes)
+        classes = whitening.summarise(described, labels, spread=base)
+        if base:
+            head = {"space": whitening.fit(classes, self.shrinkage) | {"axes": axes}}
+        return tables.appended(head, self._rows(head["space"], classes))
+
+    def scores(self, head: Tree, features: Features) -> dict[str, Float[Array, "B C"]]:
+        offsets, shrink = self._placed(head["space"], features)
+        return {"whitened": shrink[:, None] * jnp.matmul(offsets, head["weights"].T)}
+
+    def contributions(self, head: Tree, features: Features) -> Terms:
+        space, patches = head["space"], power_transform(features.patches, self.power)
+        offsets, shrink = self._placed(space, features)
+        terms = moments.responses(
+            patches, moments.Primitives(head["primitives"], head["signs"]), space["axes"]
+        )
+        # These have no place in the image, so all patches share them.
+        token = _blocks(space["axes"])[1]
+        by_token = jnp.matmul(offsets[:, token:], head["weights"][:, token:].T, precision="highest")
+        placeless = by_token[..., None] * (np.arange(terms.shape[3]) == 0) - head["usual"][None]
+        return (terms + placeless[:, :, None] / patches.shape[1]) * shrink[:, None, None, None]
+
+    @partial(jax.jit, static_argnums=(0, 3))
+    def _describe(self, features: Features, axes: moments.Axes, token: bool) -> Float[Array, "B D"]:
+        first, second = moments.moments(power_transform(features.patches, self.power), axes)
+        blocks = [first, self.second_weight * second] + [normalise(features.pooled)] * token
+        return jnp.concatenate(blocks, axis=1)
+
+    def _placed(
+        self, space: Tree, features: Features
+    ) -> tuple[Float[Array, "B D"], Float[Array, " B"]]:
+        """Each image's offset from the centre, and the inverse of its whitened length."""
+        token = len(space["centre"]) > _blocks(space["axes"])[1]
+        offsets = self._describe(features, space["axes"], token) - space["centre"][None]
+        whitened = jnp.einsum("bd,ed->be", offsets, space["whitening"], precision="highest")
+        return offsets, inverse_norm(jnp.square(whitened).sum(axis=1))
+
+    def _rows(self, space: Tree, classes: whitening.Classes) -> Tree:
+        means = (classes.means - space["centre"]) @ space["whitening"].T
+        # Noise lengthens the mean of a few shots, and so lowers all of its cosines.
+        kept = 1 - self.calibration * whitening.noise_share(space, classes.counts)
+        lengths = np.sqrt(kept * np.square(means).sum(axis=1)).clip(1e-12)
+        weights = (means / lengths[:, None]).astype(np.float32) @ space["whitening"]
+
+        axes, blocks = space["axes"], _blocks(space["axes"])
+        first, second, _ = np.split(weights, blocks, axis=1)
+        primitives = moments.as_primitives(first, self.second_weight * second, axes)
+        first, second, _ = np.split(space["centre"], blocks)
+        return {
+            "weights": weights,
+            "primitives": primitives.vectors,
+            "signs": primitives.signs,
+            "usual": moments.total_responses(first, second / self.second_weight, primitives, axes),
+        }
+
+    def _strongest_axes(self, params: Tree, session: Session) -> Float[np.ndarray, "d k"]:
+        """Whitening takes the fourth power of their number in memory, so wide patches are cut."""
+        d, examples = session.feature_shape[1], session.examples
+        if d <= self.axes:
+            return np.eye(d, dtype=np.float32)
+        gram = np.zeros((d, d))
+        for features, _ in session.features(
+            params, examples[:: -(-len(examples) // _IMAGES_FOR_AXES)]
+        ):
+            patches = np.asarray(power_transform(features.patches, self.power)).reshape(-1, d)
+            gram += patches.T @ patches
+        return np.linalg.eigh(gram)[1][:, ::-1][:, : self.axes].astype(np.float32)
+
+
+def _blocks(axes: moments.Axes) -> tuple[int, int]:
+    """Where a descriptor's second moments start, and where its class token does, if it has one."""
+    d, k = np.shape(axes)
+    return d, d + k * (k + 1) // 2

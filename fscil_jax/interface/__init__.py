@@ -1,0 +1,1 @@
+"""What a method, a head and a stage of training are."""

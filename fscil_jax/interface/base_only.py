@@ -1,0 +1,30 @@
+"""Methods that are one loss, minimised in the base session. Their heads do the rest."""
+
+from abc import abstractmethod
+
+from jaxtyping import Array, Float
+
+from fscil_jax.interface.method import Batch, Method, Scalars, Session, Stage, Tree
+
+
+class BaseOnly(Method):
+    @abstractmethod
+    def initial(self, session: Session) -> Tree:
+        """The parameters that train beside the backbone."""
+
+    @abstractmethod
+    def loss(self, params: Tree, batch: Batch) -> tuple[Float[Array, ""], Scalars]: ...
+
+    def stage(self, session: Session) -> Stage:
+        return Stage(
+            loss=self.loss,
+            trainable=("backbone", "method"),
+            examples=session.examples,
+            training=session.training,
+        )
+
+    def begin(self, params: Tree, session: Session) -> Tree:
+        return params["method"] if session.index else self.initial(session)
+
+    def stages(self, params: Tree, session: Session) -> tuple[Stage, ...]:
+        return () if session.index else (self.stage(session),)

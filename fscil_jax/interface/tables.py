@@ -1,0 +1,47 @@
+"""Tables with one row a class."""
+
+from collections.abc import Callable, Iterator
+from itertools import groupby
+from operator import itemgetter
+
+import jax
+import numpy as np
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from fscil_jax.backbones import Features
+from fscil_jax.interface.method import FeatureStream, Tree
+
+
+def class_means(stream: FeatureStream, total: Callable[[Features], Tree]) -> Iterator[Tree]:
+    """Class by class, the mean over its images of whatever `total` sums over some of them."""
+    pieces = (
+        (label, Features(*(np.asarray(part)[labels == label] for part in features)))
+        for features, labels in stream
+        for label in np.unique(labels)
+    )
+    for _, group in groupby(pieces, key=itemgetter(0)):
+        sums: Tree = {}
+        images = 0
+        for _, features in group:
+            sums = {k: sums.get(k, 0) + v.astype(np.float64) for k, v in total(features).items()}
+            images += len(features.pooled)
+        yield {name: value / images for name, value in sums.items()}
+
+
+def pooled_means(stream: FeatureStream) -> Float[np.ndarray, "C d"]:
+    return stacked(class_means(stream, lambda f: {"mean": f.pooled.sum(axis=0)}))["mean"]
+
+
+def stacked(rows: Iterator[Tree]) -> Tree:
+    return jax.tree.map(lambda *values: np.stack(values).astype(np.float32), *rows)
+
+
+def appended(old: Tree, new: Tree) -> Tree:
+    """`old` with the tables in `new` extended or started."""
+    return old | {k: np.concatenate([old[k], v]) if k in old else v for k, v in new.items()}
+
+
+def random_table(key: PRNGKeyArray, shape: tuple[int, ...]) -> Float[Array, "C ..."]:
+    """Uniform in ±1/sqrt(a row's size), as PyTorch initialises a linear layer."""
+    bound = float(np.prod(shape[1:])) ** -0.5
+    return jax.random.uniform(key, shape, minval=-bound, maxval=bound)

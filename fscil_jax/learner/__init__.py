@@ -1,0 +1,1 @@
+"""A backbone, a method and a head, with their parameters."""

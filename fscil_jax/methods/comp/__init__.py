@@ -1,0 +1,1 @@
+"""Comp-FSCIL, and our variant of it."""

@@ -1,0 +1,118 @@
+"""Comp-FSCIL (Zou et al., ICML 2024): a class is a set of primitives, matched to patches by CKA.
+
+The defaults are the authors' release for CIFAR-100 with ResNet-20. docs/comp-fscil.md has the
+maths, and says where the release and the paper differ.
+"""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int
+from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat
+
+from fscil_jax.backbones import Features
+from fscil_jax.interface import tables
+from fscil_jax.interface.method import Head, Session, Tree, cross_entropy
+from fscil_jax.interface.optimisers import dampened_sgd, descend
+from fscil_jax.methods.comp.training import CompTraining, Logits
+from fscil_jax.scores.attribution import Terms, composition_terms
+from fscil_jax.scores.composition import composition_score
+from fscil_jax.scores.reuse import reuse_from
+from fscil_jax.scores.transforms import power_transform
+
+
+class Comp(CompTraining, Head):
+    """Its head starts from the base session's tables, and extends them."""
+
+    default_head = "comp"
+    explained = "composition"
+    has_primitives = True
+
+    session_steps: NonNegativeInt = 100
+    session_rate: PositiveFloat = 0.1
+    session_trains_weights: bool = True
+    session_reuse_weight: NonNegativeFloat = 0.0
+    session_sharpness: PositiveFloat = 16.0
+
+    def enrol(self, params: Tree, session: Session) -> Tree:
+        if session.index == 0:
+            trained = "primitives" in params["method"]
+            return params["method"] if trained else self._base_from_data(params, session)
+        old = params["head"]
+        shots = list(session.features(params, augment=True))
+        new = self._from_data(iter(shots), old["primitives"].shape[1], session)
+        if self.session_steps:
+            features, labels = jax.tree.map(lambda *parts: np.concatenate(parts), *shots)
+            new = self.fit_new_classes(
+                new, old, session.class_counts[0], features, labels - session.old_classes
+            )
+        return tables.appended(old, jax.device_get(new))
+
+    def fit_new_classes(
+        self, new: Tree, old: Tree, base_classes: int, shots: Features, labels: Int[Array, " B"]
+    ) -> Tree:
+        """Refine the `new` rows by full-batch steps. `labels` count from the first new class."""
+        # Old classes reach the loss only through each softmax's denominator. Summing them once
+        # makes a step's cost, and its compiled program, the same in every session.
+        frozen = {"rivals": self._rivals(old, shots), "scale": old["scale"]}
+        if self.session_reuse_weight:
+            frozen["sources"] = old["primitives"][:base_classes]
+        trainable = dict(new)
+        if not self.session_trains_weights:
+            frozen["weights"] = trainable.pop("weights")
+        return new | self._descend(trainable, frozen, shots, labels)
+
+    @partial(jax.jit, static_argnums=0)
+    def _rivals(self, old: Tree, shots: Features) -> dict[str, Float[Array, " B"]]:
+        return {
+            name: jax.nn.logsumexp(value, axis=1)
+            for name, value in self._session_logits(old, shots).items()
+        }
+
+    @partial(jax.jit, static_argnums=0)
+    def _descend(
+        self, trainable: Tree, frozen: Tree, shots: Features, labels: Int[Array, " B"]
+    ) -> Tree:
+        def loss(trainable: Tree) -> Float[Array, ""]:
+            table = trainable | frozen
+            logits = self._session_logits(table, shots)
+            rivals = frozen["rivals"] | {"reuse": frozen["rivals"]["composition"]}
+            if self.session_reuse_weight:
+                reused = reuse_from(table["primitives"], table["sources"], self.session_sharpness)
+                logits["reuse"] = table["scale"] * composition_score(
+                    shots.patches, reused, self.power
+                )
+            terms = {
+                name: cross_entropy(jnp.column_stack([value, rivals[name]]), labels)
+                for name, value in logits.items()
+            }
+            return self._weighted(terms, self.session_reuse_weight)
+
+        return descend(loss, trainable, dampened_sgd(self.session_rate), self.session_steps)
+
+    def _session_logits(self, table: Tree, shots: Features) -> dict[str, Logits]:
+        return {
+            "pooled": self._training_logits(shots.pooled, table["weights"]),
+            "composition": table["scale"]
+            * composition_score(shots.patches, table["primitives"], self.power),
+        }
+
+    @property
+    def headline(self) -> str:
+        return "composition" if self._trains_primitives else "pooled"
+
+    def scores(self, head: Tree, features: Features) -> dict[str, Logits]:
+        pooled = self._cosine_logits(
+            power_transform(features.pooled, self.pooled_power), head["weights"]
+        )
+        composition = composition_score(features.patches, head["primitives"], self.power)
+        return {
+            "pooled": pooled,
+            "composition": composition,
+            "combined": pooled + head["scale"] * composition,
+        }
+
+    def contributions(self, head: Tree, features: Features) -> Terms:
+        return composition_terms(features.patches, head["primitives"], self.power)

@@ -1,0 +1,123 @@
+"""Comp-FSCIL's base session: the backbone trains under a pooled head and a set of primitives."""
+
+from dataclasses import replace
+from typing import Literal
+
+import jax
+import numpy as np
+from jaxtyping import Array, Float
+from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
+
+from fscil_jax.interface import tables
+from fscil_jax.interface.base_only import BaseOnly
+from fscil_jax.interface.method import (
+    Batch,
+    FeatureStream,
+    Scalars,
+    Session,
+    Stage,
+    Tree,
+    cross_entropy,
+)
+from fscil_jax.methods.comp import primitives
+from fscil_jax.scores.composition import composition_score
+from fscil_jax.scores.pooled import cosine, squared_distance
+from fscil_jax.scores.reuse import reuse_among
+from fscil_jax.scores.transforms import centre, power_transform
+
+Logits = Float[Array, "B C"]
+
+
+class CompTraining(BaseOnly):
+    """Its tables are `weights [C, d]`, `primitives [C, N, d]` and the scalar `scale`."""
+
+    primitives: PositiveInt | None = None  # None: as many as an image has patches.
+    power: PositiveFloat = 0.8
+    scale: PositiveFloat = 1.0
+    learn_scale: bool = True
+    start: Literal["random", "data"] = "random"
+
+    pooled_head: Literal["distance", "cosine"] = "distance"
+    pooled_scale: PositiveFloat = 1.0
+    pooled_power: PositiveFloat = 1.2
+    centre_pooled: bool = True
+
+    composition_weight: NonNegativeFloat = 0.5
+    reuse_weight: NonNegativeFloat = 1.0
+    sharpness: PositiveFloat = 1024.0
+    power_in_reuse: bool = False
+
+    def begin(self, params: Tree, session: Session) -> Tree:
+        if self.start == "data" and not session.index:
+            return self._base_from_data(params, session)
+        return super().begin(params, session)
+
+    def initial(self, session: Session) -> Tree:
+        patches, d = session.feature_shape
+        keys = jax.random.split(session.key)
+        return {
+            "weights": tables.random_table(keys[0], (session.new_classes, d)),
+            "primitives": tables.random_table(
+                keys[1], (session.new_classes, self.primitives or patches, d)
+            ),
+            "scale": np.float32(self.scale),
+        }
+
+    def stage(self, session: Session) -> Stage:
+        learnt = ["method/weights", "method/primitives"] + ["method/scale"] * self.learn_scale
+        return replace(super().stage(session), trainable=("backbone", *learnt))
+
+    def finish(self, params: Tree, session: Session) -> Tree:
+        if session.index or self._trains_primitives:
+            return params["method"]
+        return self._base_from_data(params, session)  # No loss has touched the primitives.
+
+    def loss(self, params: Tree, batch: Batch) -> tuple[Float[Array, ""], Scalars]:
+        table, (patches, pooled) = params["method"], batch.features
+        logits = {
+            "pooled": self._training_logits(
+                power_transform(pooled, self.pooled_power), table["weights"]
+            )
+        }
+        if self.composition_weight:
+            logits["composition"] = table["scale"] * composition_score(
+                patches, table["primitives"], self.power
+            )
+        if self.reuse_weight:
+            reused = reuse_among(table["primitives"], self.sharpness, batch.share)
+            logits["reuse"] = table["scale"] * composition_score(
+                patches, reused, self.power if self.power_in_reuse else 1.0
+            )
+        terms = {name: cross_entropy(value, batch.labels) for name, value in logits.items()}
+        right = logits.get("composition", logits["pooled"]).argmax(axis=1) == batch.labels
+        return self._weighted(terms, self.reuse_weight), terms | {"accuracy": right.mean()}
+
+    @property
+    def _trains_primitives(self) -> bool:
+        return bool(self.composition_weight or self.reuse_weight)
+
+    def _base_from_data(self, params: Tree, session: Session) -> Tree:
+        count = self.primitives or session.feature_shape[0]
+        return self._from_data(session.features(params), count, session) | {
+            "scale": np.float32(self.scale)
+        }
+
+    def _from_data(self, stream: FeatureStream, count: int, session: Session) -> Tree:
+        if count == session.feature_shape[0]:
+            return primitives.from_mean_maps(stream)
+        return primitives.from_second_moments(stream, count, self.power, session.numpy_rng())
+
+    def _weighted(self, terms: Scalars, reuse_weight: float) -> Float[Array, ""]:
+        composition = self.composition_weight * terms.get("composition", 0)
+        return terms["pooled"] + composition + reuse_weight * terms.get("reuse", 0)
+
+    def _training_logits(self, pooled: Float[Array, "B d"], weights: Float[Array, "C d"]) -> Logits:
+        if self.pooled_head == "cosine":
+            return self._cosine_logits(pooled, weights)
+        return -squared_distance(self._centred(pooled), self._centred(weights))
+
+    def _cosine_logits(self, pooled: Float[Array, "B d"], weights: Float[Array, "C d"]) -> Logits:
+        return self.pooled_scale * cosine(self._centred(pooled), self._centred(weights))
+
+    def _centred(self, rows: Float[Array, "R d"]) -> Float[Array, "R d"]:
+        return centre(rows) if self.centre_pooled else rows

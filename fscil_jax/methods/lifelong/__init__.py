@@ -1,0 +1,1 @@
+"""The methods that keep training the backbone after the base session."""

@@ -1,0 +1,42 @@
+"""EEIL (Castro et al. 2018): cross-entropy with distillation, then a class-balanced fine-tune."""
+
+from dataclasses import replace
+
+import jax
+import optax
+from jaxtyping import Array, Float
+from pydantic import PositiveFloat
+
+from fscil_jax.interface.method import Batch, Scalars, Session, Stage, Tree, cross_entropy
+from fscil_jax.methods.lifelong.finetune import logits_of_all, previous_logits
+from fscil_jax.methods.lifelong.memory import Rehearsal
+
+TEMPERATURE = 2
+
+
+class Eeil(Rehearsal):
+    default_head = "eeil"
+
+    session_rate: PositiveFloat = 0.01
+
+    def stages(self, params: Tree, session: Session) -> tuple[Stage, ...]:
+        (stage,) = super().stages(params, session)
+        if session.index == 0:
+            return (stage,)
+        gentler = {"learning_rate": self.session_rate / 10, "epochs": -(-self.session_epochs // 2)}
+        training = stage.training.model_copy(update=gentler)
+        return stage, replace(stage, training=training, images_per_class=1)
+
+    def loss(self, params: Tree, batch: Batch) -> tuple[Float[Array, ""], Scalars]:
+        logits = logits_of_all(params, batch)
+        terms = {
+            "classification": cross_entropy(logits, batch.labels),
+            "distillation": distillation(logits, previous_logits(params, batch)),
+        }
+        return terms["classification"] + self.session_weight * terms["distillation"], terms
+
+
+def distillation(logits: Float[Array, "B C"], previous: Float[Array, "B old"]) -> Float[Array, ""]:
+    """The cross-entropy between the softened distributions over the old classes, then and now."""
+    now, then = logits[:, : previous.shape[1]] / TEMPERATURE, previous / TEMPERATURE
+    return optax.softmax_cross_entropy(now, jax.nn.softmax(then)).mean()

@@ -1,0 +1,73 @@
+"""Feature Space Composition (Zhao et al. 2020): a frozen base space beside the lifelong one.
+
+docs/fsc.md has the maths, and marks what is inferred.
+"""
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from fscil_jax.backbones import Features
+from fscil_jax.estimators import pca
+from fscil_jax.interface.method import Session, Tree
+from fscil_jax.methods.lifelong.embedding import Embedding, Embeddings, embed, embed_all, network
+from fscil_jax.options import Proportion
+from fscil_jax.scores.pooled import squared_distance
+
+
+class Fsc(Embedding):
+    """Its branch also has the `base` network, with `base_centres` and `base_axes` in its space."""
+
+    default_head = "fsc"
+
+    a: Proportion = 0.5
+    also_a: tuple[Proportion, ...] = ()  # More scores to report, named like "a=0.25".
+    predict_by_pca: bool = False
+    incremental_pca: bool = False
+
+    def enrolled(self, now: Embeddings, params: Tree, session: Session) -> Tree:
+        branch, tables = params["method"], super().enrolled(now, params, session)
+        moments = pca.accumulate(branch.get("moments", {}), np.asarray(now))
+        if session.index == 0 or self.incremental_pca:
+            tables["axes"] = pca.components(moments, self.dimensions // 2)
+        if self.incremental_pca:
+            tables["moments"] = moments
+        if session.index == 0:
+            base = network(params, session.layers)
+            return tables | {
+                "base": base,
+                "base_centres": tables["centres"],
+                "base_axes": tables["axes"],
+            }
+        new = session.examples.class_means(embed_all(branch["base"], params, session))
+        return tables | {"base_centres": np.concatenate([branch["base_centres"], new])}
+
+    @property
+    def headline(self) -> str:
+        return "pca" if self.predict_by_pca else "composite"
+
+    def enrol(self, params: Tree, session: Session) -> Tree:
+        branch, names = params["method"], ("centres", "axes")
+        return {
+            "lifelong": {name: branch[name] for name in ("projection", *names)},
+            "base": {name: branch[f"base_{name}"] for name in names}
+            | {"projection": branch["base"]["projection"]},
+        }
+
+    def other_backbones(self, params: Tree) -> dict[str, Tree]:
+        return {"base": params["method"]["base"].get("backbone", params["backbone"])}
+
+    def scores(  # type: ignore[override]
+        self, head: Tree, features: Features, *, base: Features
+    ) -> dict[str, Float[Array, "B C"]]:
+        scores, reduced = {}, []
+        for name, seen in (("base", base), ("lifelong", features)):
+            space = head[name]
+            pair = embed(space, seen.pooled), space["centres"]
+            scores[name] = -squared_distance(*pair)
+            reduced.append(-squared_distance(*(jnp.matmul(x, space["axes"]) for x in pair)))
+        mixes = {"composite": self.a} | {f"a={a:g}": a for a in self.also_a}
+        mixed = {
+            name: (1 - a) * scores["base"] + a * scores["lifelong"] for name, a in mixes.items()
+        }
+        return scores | mixed | {"pca": reduced[0] + reduced[1]}

@@ -1,0 +1,72 @@
+"""LUCIR (Hou et al. 2019): a cosine classifier, features held in direction, and a margin."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int
+from pydantic import PositiveFloat
+
+from fscil_jax.backbones import Features
+from fscil_jax.interface.method import Batch, Scalars, Session, Tree, cross_entropy
+from fscil_jax.methods.lifelong.finetune import previous_pooled
+from fscil_jax.methods.lifelong.memory import Rehearsal
+from fscil_jax.scores.attribution import Terms, cosine_terms
+from fscil_jax.scores.pooled import cosine
+from fscil_jax.scores.transforms import normalise
+
+FIRST_SCALE, LESS_FORGETTING, MARGIN, HARD_NEGATIVES = 16.0, 5.0, 0.5, 2
+
+
+class Lucir(Rehearsal):
+    """It starts from the directions of the base session's linear rows, without their biases."""
+
+    default_head = "lucir"
+
+    session_rate: PositiveFloat = 0.01
+
+    def begin(self, params: Tree, session: Session) -> Tree:
+        branch = super().begin(params, session)
+        if session.index == 0:
+            return branch | {"scale": np.float32(FIRST_SCALE)}
+        means = session.examples.class_means(normalise(session.pooled(params)))
+        length = np.linalg.norm(branch["classifier"]["weights"], axis=1).mean()
+        return branch | {"new": branch["new"] | {"weights": length * normalise(means)}}
+
+    def also_trained(self) -> tuple[str, ...]:
+        return ("method/scale",)
+
+    def loss(self, params: Tree, batch: Batch) -> tuple[Float[Array, ""], Scalars]:
+        branch, pooled = params["method"], batch.features.pooled
+        old, new = (cosine(pooled, branch[name]["weights"]) for name in ("classifier", "new"))
+        terms = {
+            "classification": cross_entropy(branch["scale"] * jnp.hstack([old, new]), batch.labels),
+            "less_forgetting": less_forgetting(
+                pooled, previous_pooled(params, batch), old.shape[1], new.shape[1]
+            ),
+            "ranking": margin_ranking(*map(batch.gather, (old, new, batch.labels))),
+        }
+        held = self.session_weight * terms["less_forgetting"]
+        return terms["classification"] + held + terms["ranking"], terms
+
+    def scores(self, head: Tree, features: Features) -> dict[str, Float[Array, "B C"]]:
+        return {"classifier": cosine(features.pooled, head["weights"])}
+
+    def contributions(self, head: Tree, features: Features) -> Terms:
+        return cosine_terms(features.patches, head["weights"])
+
+
+def less_forgetting(
+    now: Float[Array, "B d"], then: Float[Array, "B d"], old_classes: int, new_classes: int
+) -> Float[Array, ""]:
+    alike = (normalise(now) * normalise(then)).sum(axis=1)
+    return LESS_FORGETTING * (old_classes / new_classes) ** 0.5 * (1 - alike).mean()
+
+
+def margin_ranking(
+    old: Float[Array, "B old"], new: Float[Array, "B new"], labels: Int[Array, " B"]
+) -> Float[Array, ""]:
+    """The mean hinge between an exemplar's own cosine and each of its best two new classes'."""
+    is_label = jax.nn.one_hot(labels, old.shape[1])  # All zeros for an image of a new class.
+    rivals, _ = jax.lax.top_k(new, min(HARD_NEGATIVES, new.shape[1]))
+    hinges = jax.nn.relu(MARGIN - (is_label * old).sum(axis=1, keepdims=True) + rivals)
+    return (is_label.sum(axis=1) * hinges.mean(axis=1)).sum() / jnp.maximum(is_label.sum(), 1)

@@ -1,0 +1,137 @@
+"""TOPIC (Tao et al. 2020), from its description: its neural gas was never released.
+
+Row i of the memory is the image closest to node i. docs/fsc.md lists what we had to choose.
+"""
+
+from dataclasses import replace
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jaxtyping import Array, Bool, Float, Int
+from pydantic import NonNegativeFloat, PositiveFloat
+
+from fscil_jax.estimators import neural_gas
+from fscil_jax.estimators.neural_gas import Nodes, Points
+from fscil_jax.interface import tables
+from fscil_jax.interface.method import Batch, Scalars, Session, Stage, Tree
+from fscil_jax.methods.lifelong.finetune import logits_of_all
+from fscil_jax.methods.lifelong.memory import Rehearsal, stored
+from fscil_jax.scores.embeddings import distance
+
+
+class Topic(Rehearsal):
+    """`memory` is the number of base nodes, and `session_weight` is on the anchor loss."""
+
+    default_head = "topic"
+
+    session_rate: PositiveFloat = 0.001
+    session_weight: NonNegativeFloat = 10.0
+    session_min_max_weight: NonNegativeFloat = 0.005
+
+    def begin(self, params: Tree, session: Session) -> Tree:
+        branch = super().begin(params, session)
+        if session.index == 0:
+            return branch
+        shots, labels = session.pooled(params), session.examples.labels - session.old_classes
+        return branch | {"growth": grown(branch["nodes"]["centres"], shots, labels)}
+
+    def stages(self, params: Tree, session: Session) -> tuple[Stage, ...]:
+        (stage,) = super().stages(params, session)
+        if session.index == 0:
+            return (stage,)
+        share_of_shots = len(session.examples) / len(stage.examples)
+        return (replace(stage, loss=partial(self.node_loss, share_of_shots)),)
+
+    def node_loss(
+        self, share_of_shots: float, params: Tree, batch: Batch
+    ) -> tuple[Float[Array, ""], Scalars]:
+        """A batch mixes shots and nodes' images. Each term estimates a mean over one of the two."""
+        branch, pooled = params["method"], batch.features.pooled
+        is_shot = batch.positions >= len(branch["nodes"]["centres"])
+        of_shots, of_nodes = is_shot / share_of_shots, ~is_shot / (1 - share_of_shots)
+        own = jax.tree.map(
+            lambda rows: rows[jnp.where(is_shot, 0, batch.positions)], branch["nodes"]
+        )
+        new_class = jnp.maximum(batch.labels - len(branch["classifier"]["bias"]), 0)
+        losses = {
+            "classification": of_shots
+            * optax.softmax_cross_entropy_with_integer_labels(
+                logits_of_all(params, batch), batch.labels
+            ),
+            "anchor": of_nodes * anchor(pooled, own["centres"], own["variances"]),
+            "min_max": of_shots * min_max(pooled, new_class, **branch["growth"]),
+        }
+        terms = {name: values.mean() for name, values in losses.items()}
+        added = (
+            self.session_weight * terms["anchor"] + self.session_min_max_weight * terms["min_max"]
+        )
+        return terms["classification"] + added, terms
+
+    def finish(self, params: Tree, session: Session) -> Tree:
+        return {k: v for k, v in super().finish(params, session).items() if k != "growth"}
+
+    def remember(self, params: Tree, session: Session) -> Tree:
+        points = session.pooled(params)
+        if session.index == 0:
+            centres = neural_gas.fit(points, self.memory, session.numpy_rng())
+            owners = neural_gas.nearest(points, centres)
+        else:
+            owners = session.examples.labels - session.old_classes
+            centres = _means(points, owners)
+        nodes, images = described(centres, points, owners)
+        return {
+            "nodes": tables.appended(params["method"].get("nodes", {}), nodes),
+            "memory": stored(params["method"].get("memory", {}), session, images),
+        }
+
+
+def described(
+    centres: Nodes, points: Points, owners: Int[np.ndarray, " k"]
+) -> tuple[Tree, Int[np.ndarray, " m"]]:
+    """The nodes that own points, with their variances; and each one's closest point."""
+    squares, groups = (
+        np.square(points - centres[owners]),
+        {n: np.flatnonzero(owners == n) for n in np.unique(owners)},
+    )
+    # One more point, as spread out as the whole set, keeps a lone point's variance above zero.
+    prior = max(float(points.var(axis=0).mean()), 1e-2 * float(np.square(points).mean()), 1e-6)
+    variances = [(squares[g].sum(axis=0) + prior) / (len(g) + 1) for g in groups.values()]
+    closest = [g[squares[g].sum(axis=1).argmin()] for g in groups.values()]
+    return {"centres": centres[list(groups)], "variances": np.stack(variances)}, np.array(closest)
+
+
+def grown(old: Nodes, shots: Points, labels: Int[np.ndarray, " k"]) -> Tree:
+    """One more node a class, joined to the other node that is closest to each of its shots."""
+    centres = np.concatenate([old, _means(shots, labels)])
+    gaps = neural_gas.squared_distances(shots, centres)
+    gaps[np.arange(len(shots)), len(old) + labels] = np.inf
+    neighbours = np.zeros((len(centres) - len(old), len(centres)), bool)
+    neighbours[labels, gaps.argmin(axis=1)] = True
+    reach = np.sqrt(neural_gas.squared_distances(centres, centres).max())
+    return {"centres": centres, "neighbours": neighbours, "reach": reach}
+
+
+def anchor(
+    pooled: Float[Array, "B d"], centres: Float[Array, "B d"], variances: Float[Array, "B d"]
+) -> Float[Array, " B"]:
+    return (jnp.square(pooled - centres) / variances).mean(axis=1)
+
+
+def min_max(
+    pooled: Float[Array, "B d"],
+    new_class: Int[Array, " B"],
+    centres: Float[Array, "m d"],
+    neighbours: Bool[Array, "new m"],
+    reach: Float[Array, ""],
+) -> Float[Array, " B"]:
+    """The distance to a shot's own node, plus how far within `reach` that node's neighbours are."""
+    distances, own = distance(pooled, centres), len(centres) - len(neighbours) + new_class
+    too_close = (neighbours[new_class] * jax.nn.relu(reach - distances)).sum(axis=1)
+    return distances[jnp.arange(len(pooled)), own] + too_close
+
+
+def _means(points: Points, owners: Int[np.ndarray, " k"]) -> Nodes:
+    return np.stack([points[owners == node].mean(axis=0) for node in np.unique(owners)])
