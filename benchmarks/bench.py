@@ -51,6 +51,7 @@ class Bench:
         """A head, by default the method's, with some of its `own` fields changed."""
         chosen = {"head": head} | {f"{head}.{name}": value for name, value in own.items()}
         settings = grids.read_settings(self._config, self._fields | (chosen if head else {}))
+        settings = settings.following(self._origin.settings.to_json())
         model = Model(settings, self._origin.architecture)
         model.extractor = self._extractors.setdefault(settings.mirrors, model.extractor)
         evaluate, times = Evaluator(model, self._tasks[0]), []
@@ -78,8 +79,8 @@ class Bench:
                 params = base
                 for taught in range(2, len(tasks) + 1):
                     params = enrol(params, tasks[:taught])
-                last.append(evaluate(params, len(tasks) - 1))
-            return Outcome(evaluate(base, 0)["accuracy"], last, median(times))
+                last.append(evaluate(params, len(tasks) - 1).figures)
+            return Outcome(evaluate(base, 0).figures["accuracy"], last, median(times))
 
     def _features(
         self,
@@ -105,7 +106,10 @@ class Bench:
             return origins.untrained(settings)
         fscil_jax.run(read_config(self._config, self._fields), self._folder)
         folder = RunFolder(self._folder)
-        return origins.resumed(folder, folder.load_session(0))
+        manifest = folder.read_manifest()
+        return origins.resumed(
+            settings.following(manifest.config), manifest, folder.load_session(0)
+        )
 
     @cached_property
     def _tasks(self) -> list[list[Task]]:
@@ -115,7 +119,7 @@ class Bench:
             make_plan(s.data, s.protocol, s.shot_seed, reused).tasks
             for s in (cell.settings for cell in cells)
         ]
-        model = Model(cells[0].settings, self._origin.architecture)
+        model = Model(self._origin.settings, self._origin.architecture)
         load = partial(model.loader.preload, cache=model.cache)
         base, tests = load(plans[0][0].train), [load(task.test) for task in plans[0]]
         return [

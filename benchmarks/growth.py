@@ -38,7 +38,8 @@ def base_session(count: int) -> tuple[float, float]:
     # The larger set does not fit this cache.
     fields = {"view.size": 16, "data.cache_mb": 64, "train.epochs": 1, "train.batch_size": 128}
     settings = Settings.of(read_config("demo:method=prototype", fields))
-    model, began = Model(settings, origins.untrained(settings).architecture), time.perf_counter()
+    origin = origins.untrained(settings)
+    model, began = Model(origin.settings, origin.architecture), time.perf_counter()
     examples = model.loader.preload(stand_ins.examples(count, 60, 32), model.cache)
     model.learn(model.random_params(), model.session([60], examples))
     return time.perf_counter() - began, peak_megabytes()

@@ -44,7 +44,12 @@ class Base:
     won: dict[str, int] = field(default_factory=dict)
 
 
-_REDUCED = {"data.train_per_class": 60, "data.test_per_class": 30}
+_REDUCED = {
+    "data.train_per_class": 60,
+    "data.test_per_class": 30,
+    "view.fit": "stretch",
+    "view.interpolation": "bilinear",
+}
 BASES = {
     "comp": Base("cifar_cpu", won={"teen": 1, "fecam": 1, "ranpac": 3}),
     "comp_plus": Base("cifar_cpu:method=comp_plus", ("comp_plus",)),

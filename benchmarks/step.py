@@ -39,7 +39,7 @@ def time_ours(recipe: str, cpu_batch: int) -> Reading:
         read_config(recipe, {"train.batch_size": batch, "train.learning_rate": 1e-3})
     )
     origin, classes = origins.untrained(settings), settings.protocol.base_classes or 0
-    model = Model(settings, origin.architecture)
+    model = Model(origin.settings, origin.architecture)
     steps = 300 if devices.accelerated() else 10
     examples = model.loader.preload(
         stand_ins.examples(steps * batch, classes, settings.view.size), model.cache

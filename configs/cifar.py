@@ -42,7 +42,7 @@ def get_config(keys: str = "") -> ConfigDict:
         {
             "data": {"name": "cifar100"},
             "protocol": {"base_classes": 60, "sessions": 8, "way": 5, "shot": 5},
-            "view": {"size": 32, "augment": "shift_flip", "normalisation": "cifar"},
+            "view": {"size": 32, "augment": "shift_flip"},
         },
         row=ROWS.get(recipe.backbone),
     )

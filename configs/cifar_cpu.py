@@ -17,7 +17,7 @@ def get_config(keys: str = "") -> ConfigDict:
         {
             "data": {"name": "cifar100"},
             "protocol": {"base_classes": 60, "sessions": 8, "way": 5, "shot": 5},
-            "view": {"size": 32, "augment": "shift_flip", "normalisation": "cifar"},
+            "view": {"size": 32, "augment": "shift_flip"},
             "train": {"epochs": epochs, "schedule": "cosine", "warmup_steps": 100},
         }
     )

@@ -51,7 +51,12 @@ def get_config(keys: str = "") -> ConfigDict:
         {
             "data": {"name": "cub200"},
             "protocol": {"base_classes": 100, "sessions": 10, "way": 10, "shot": 5},
-            "view": {"size": 224, "fit": "crop", "augment": "crop_flip"},
+            "view": {
+                "size": 224,
+                "fit": "crop",
+                "interpolation": "bilinear",
+                "augment": "crop_flip",
+            },
             "teen": {"session_shift": 0.5},
             "fecam": {"session_shift": 0.1},
             "nc_fscil": {"session_rate": 0.05},

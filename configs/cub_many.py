@@ -22,7 +22,12 @@ def get_config(keys: str = "") -> ConfigDict:
         {
             "data": {"name": "cub200"},
             "protocol": {"base_classes": 34, "ways": (34, 33, 33, 33, 33)},
-            "view": {"size": 224, "fit": "crop", "augment": "crop_flip"},
+            "view": {
+                "size": 224,
+                "fit": "crop",
+                "interpolation": "bilinear",
+                "augment": "crop_flip",
+            },
             # As in SDC, the embeddings start from the ImageNet weights themselves.
             "train": {"epochs": 0}
             if recipe.method in PRETRAINED_EMBEDDINGS

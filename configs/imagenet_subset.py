@@ -19,7 +19,12 @@ def get_config(keys: str = "") -> ConfigDict:
         {
             "data": {"name": "imagenet_subset"},
             "protocol": {"base_classes": 50, "sessions": 10, "way": 5, "class_seed": 0},
-            "view": {"size": 224, "fit": "crop", "augment": "crop_flip"},
+            "view": {
+                "size": 224,
+                "fit": "crop",
+                "interpolation": "bilinear",
+                "augment": "crop_flip",
+            },
             "train": stepped(90, 30, 60),
         },
         PRETRAINED_EMBEDDINGS,

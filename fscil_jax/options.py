@@ -1,13 +1,54 @@
 """Frozen, validated groups of settings. Each is declared beside the code that uses it."""
 
-from typing import Annotated
+from enum import Enum
+from typing import Annotated, Any, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, PositiveInt
+
+T = TypeVar("T")
 
 Seed = Annotated[int, Field(ge=0, lt=2**32)]
 Fraction = Annotated[float, Field(gt=0, lt=1)]
 Proportion = Annotated[float, Field(ge=0, le=1)]
 
 
+class Affects(Enum):
+    """The first thing that must be done again when a field changes."""
+
+    BASE = "the base session's training"
+    HEAD = "enrolling the base classes"
+    SESSIONS = "the incremental sessions"
+    NOTHING = "no result"
+
+
+_DIVIDED = "divided among the devices"
+
+BaseField = Annotated[T, Affects.BASE]
+HeadField = Annotated[T, Affects.HEAD]
+SessionField = Annotated[T, Affects.SESSIONS]
+Incidental = Annotated[T, Affects.NOTHING]
+BatchSize = Annotated[PositiveInt, _DIVIDED]
+
+
 class Options(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+
+def affects(kind: type[Options], field: str) -> Affects:
+    """As annotated. The rest keeps the conventions of plug-ins that predate the annotations."""
+    if marked := [mark for mark in marks(kind, field) if isinstance(mark, Affects)]:
+        return marked[0]
+    if field.startswith("session_"):
+        return Affects.SESSIONS
+    return Affects.HEAD if field in getattr(kind, "head_fields", ()) else Affects.BASE
+
+
+def is_batch_size(kind: type[Options], field: str) -> bool:
+    return _DIVIDED in marks(kind, field) or field.endswith("batch_size")
+
+
+def marks(kind: type[Options], field: str) -> list[Any]:
+    """A field's annotations. A subclass that only changes the default keeps its parents'."""
+    parents = (parent for parent in kind.__mro__ if issubclass(parent, Options))
+    found = (parent.model_fields[field] for parent in parents if field in parent.model_fields)
+    return [mark for info in found for mark in info.metadata]

@@ -1,4 +1,4 @@
-"""Folders that sit at the top of a checkout and inside the package in a wheel."""
+"""Shipped files. Those at the top of a checkout are inside the package in a wheel."""
 
 from pathlib import Path
 
@@ -7,3 +7,4 @@ _ROOT = _PACKAGE if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent
 
 CONFIGS = _ROOT / "configs"
 THIRD_PARTY = _ROOT / "third_party"
+ZOO = _PACKAGE / "zoo"

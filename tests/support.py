@@ -110,3 +110,17 @@ def contents(folder):
     return {
         file.relative_to(folder): file.read_bytes() for file in folder.rglob("*") if file.is_file()
     }
+
+
+def assert_same_to_rounding(actual, expected, backbone):
+    """As two float32 passes through a network are, in whatever order each processor adds.
+
+    Each product that is added to an activation may round it by half an ulp, and such errors add
+    up as a random walk. Four deviations of that, at the largest value, is the tolerance.
+    """
+    kernels = [leaf for leaf in jax.tree.leaves(backbone) if leaf.ndim in (2, 4)]
+    additions = sum(kernel.size // kernel.shape[-1] for kernel in kernels)
+    deviation = np.finfo(np.float32).eps / 2 * np.sqrt(additions)
+    np.testing.assert_allclose(
+        actual, expected, rtol=0, atol=4 * deviation * np.abs(expected).max()
+    )

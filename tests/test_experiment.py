@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 
 import numpy as np
@@ -16,7 +17,7 @@ def results_in(folder):
 
 def test_results(finished):
     results = results_in(finished)
-    assert results["format"] == 1
+    assert results["format"] == 2
     assert [(s["session"], s["classes"], s["test_images"]) for s in results["sessions"]] == [
         (0, 4, 12),
         (1, 6, 18),
@@ -166,3 +167,10 @@ def test_a_run_never_overwrites_anything_else(photos, finished, tmp_path):
         run(photos, tmp_path / "data")
     assert run(photos, finished) == results_in(finished)
     assert contents(finished) == before
+
+
+def test_a_run_that_gives_every_image_one_class_says_why(photos, tmp_path, capsys):
+    """After one step at a high rate, the running statistics describe no network."""
+    fields = {"train__epochs": 1, "train__batch_size": 32, "train__learning_rate": 5.0}
+    run(photos, tmp_path, protocol__sessions=0, **fields)
+    assert re.search(r"get one class.*After 1 steps, batch norm", capsys.readouterr().err)

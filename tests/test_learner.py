@@ -76,7 +76,7 @@ def test_bad_folders(learner, finished, tmp_path):
     with pytest.raises(UserError, match="not a run folder"):
         fscil_jax.load(tmp_path)
     manifest = shutil.copytree(finished, tmp_path / "future") / "run.json"
-    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format": 2}))
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format": 99}))
     with pytest.raises(UserError, match="Upgrade"):
         fscil_jax.load(tmp_path / "future")
 

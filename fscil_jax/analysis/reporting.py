@@ -53,7 +53,8 @@ def report(
     if not runs:
         raise UserError("A report needs at least one run.")
     opened = _named_apart([run if isinstance(run, Run) else Run(run) for run in runs])
-    page = paths.locate(out) if out else opened[0].folder.path
+    first = opened[0].folder
+    page = paths.locate(out or ("." if first.shipped else first.path))
     if page.suffix.lower() in (".pdf", ".png", ".svg", ".csv", ".tex") and not page.is_dir():
         raise UserError(f"The report is HTML, not {page.suffix}. For other formats, use --export.")
     if page.suffix.lower() not in (".html", ".htm") or page.is_dir():

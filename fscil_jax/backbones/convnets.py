@@ -5,6 +5,7 @@ from functools import partial
 
 import flax.linen as nn
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array
 
@@ -68,7 +69,7 @@ class ResNet(Backbone):
     """
 
     widths: tuple[int, ...] = (64, 128, 256, 512)
-    blocks: int = 2
+    blocks: int | tuple[int, ...] = 2  # In each stage.
     small_images: bool = False
 
     @nn.compact
@@ -80,15 +81,16 @@ class ResNet(Backbone):
         else:
             x = nn.relu(layer(self.widths[0], size=7, stride=2, name="stem")(x))
             x = nn.max_pool(x, (3, 3), (2, 2), padding=((1, 1), (1, 1)))
-        for stage, width in enumerate(self.widths, start=1):
-            for block in range(1, self.blocks + 1):
+        depths = np.broadcast_to(self.blocks, len(self.widths))
+        for stage, (width, depth) in enumerate(zip(self.widths, depths, strict=True), start=1):
+            for block in range(1, depth + 1):
                 stride = 2 if stage > 1 and block == 1 else 1
                 x = BasicBlock(layer, width, stride, name=f"stage{stage}_block{block}")(x)
         return Features.of_map(x)
 
     @property
     def last_block(self) -> tuple[str, ...]:
-        return (f"stage{len(self.widths)}_block{self.blocks}",)
+        return (f"stage{len(self.widths)}_block{np.ravel(self.blocks)[-1]}",)
 
 
 class WideBlock(nn.Module):

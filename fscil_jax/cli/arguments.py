@@ -71,8 +71,8 @@ def _add_config(command: argparse.ArgumentParser) -> None:
         "--config",
         required=True,
         metavar="NAME[:key=value,...]",
-        help="demo, folder, mini, cifar, cifar_cpu, cub, cub_many, imagenet_subset or a file; "
-        "the keys are method, head, backbone and recipe",
+        help="demo, folder, mini, mini_cpu, cifar, cifar_cpu, cub, cub_many, imagenet_subset "
+        "or a file; the keys are method, head, backbone and recipe",
     )
     command.add_argument(
         "--workdir", metavar="DIR", help="its folder, local or gs:// (default: under runs/)"

@@ -31,10 +31,13 @@ MANY_SHOTS: dict[str, Any] = {
 } | {"protocol": {"shot": "all"}, "fsc": {"incremental_pca": True}}
 
 
-def _pretrained(weights: str, *, normalisation: str = "imagenet", power: float) -> dict[str, Any]:
+_OPEN = {"view": dict.fromkeys(("fit", "interpolation", "normalisation"), "auto")}
+
+
+def _pretrained(weights: str, *, power: float) -> dict[str, Any]:
     return {
         "backbone": {"weights": weights, "frozen": True, "rate_factor": 0.1},
-        "view": {"size": 224, "augment": "none", "normalisation": normalisation},
+        "view": {"size": 224, "augment": "none", "normalisation": "auto"},
         "train": {"epochs": 0},
         # On the validation protocol, gradient steps and other numbers of primitives gained nothing.
         "comp": {
@@ -58,7 +61,7 @@ BACKBONES: dict[str, dict[str, Any]] = {
     "resnet18_imagenet": _pretrained("microsoft/resnet-18", power=0.5),
     "swin_tiny": _pretrained("microsoft/swin-tiny-patch4-window7-224", power=1.0),
     "dinov2_small": _pretrained("facebook/dinov2-small", power=1.0),
-    "vit_base": _pretrained("google/vit-base-patch16-224", normalisation="half", power=1.0),
+    "vit_base": _pretrained("google/vit-base-patch16-224", power=1.0),
 }
 
 # Where the paper's text differs from the release.
@@ -133,7 +136,7 @@ class Recipe:
         """
         config = defaults()
         keys = {"method": self.method, "head": self.head, "backbone": {"name": self.backbone}}
-        for layer in (*layers, BACKBONES[self.backbone] if row is None else row, keys):
+        for layer in (_OPEN, *layers, BACKBONES[self.backbone] if row is None else row, keys):
             config.update(layer)
         if self.method in (*_BASELINES, "clom", "nc_fscil") and not config.train.epochs:
             config.train.update(epochs=20, learning_rate=0.01)  # Their own layers need training.

@@ -14,26 +14,17 @@ from fscil_jax.data.views import View
 from fscil_jax.errors import UserError, look_up, unknown
 from fscil_jax.interface.optimisers import Training
 from fscil_jax.methods import REGISTRY, Head, Method
-from fscil_jax.options import Options, Seed
+from fscil_jax.options import Affects, Incidental, Options, Seed, affects, is_batch_size
 
 T = TypeVar("T", bound=Options)
 
-# These say where and how fast, and change no result.
-_INCIDENTAL = {
-    "name",
-    "data.path",
-    "data.shot_lists",
-    "data.workers",
-    "data.cache_mb",
-    "train.watch",
-}
-
 
 class BackboneSettings(Options):
-    """`weights` is a hub name or a folder, and brings its own architecture."""
+    """`weights` is a hub name, a folder or a file, and brings its own architecture."""
 
     name: str = "resnet20"
     weights: str | None = None
+    revision: str | None = None
     frozen: bool = False
     rate_factor: pydantic.PositiveFloat = 1.0
 
@@ -41,7 +32,7 @@ class BackboneSettings(Options):
 class Common(Options):
     """The fields that every config has. Each method and head adds a section."""
 
-    name: str | None = None
+    name: Incidental[str | None] = None
     method: str = "comp"
     head: str | None = None
     seed: Seed = 0
@@ -82,6 +73,27 @@ class Settings(Common):
         chosen = {"chosen_method": method, "chosen_head": heads[head]}
         return cls.model_validate(dict(common) | {"head": head} | chosen)
 
+    def following(self, recorded: Mapping[str, Any]) -> "Settings":
+        """With whatever it leaves open filled in from a run's `recorded` config."""
+        view, data = View.model_validate(recorded["view"]), Data.model_validate(recorded["data"])
+        backbone = BackboneSettings.model_validate(recorded["backbone"])
+        filled: dict[str, Any] = {"view": self.view.following(dict(view))}
+        if self.data.official_split == "auto":
+            filled["data"] = self.data.model_copy(update={"official_split": data.official_split})
+        if self.backbone.revision is None and self.backbone.weights == backbone.weights:
+            filled["backbone"] = self.backbone.model_copy(update={"revision": backbone.revision})
+        return self.model_copy(update=filled)
+
+    def settled(
+        self, view: Mapping[str, Any] | None = None, revision: str | None = None
+    ) -> "Settings":
+        """With nothing left open: as the weights' makers have it, or else as is usual."""
+        normalisation = "cifar" if self.data.name == "cifar100" else "imagenet"
+        usual = dict(View()) | {"size": self.view.size, "normalisation": normalisation}
+        backbone = self.backbone.model_copy(update={"revision": revision})
+        filled = self.view.following(usual | dict(view or {}))
+        return self.model_copy(update={"view": filled, "backbone": backbone})
+
     @property
     def shot_seed(self) -> int:
         return self.seed if self.protocol.seed is None else self.protocol.seed
@@ -89,12 +101,13 @@ class Settings(Common):
     @property
     def mirrors(self) -> bool:
         """Flips in training are the only sign that a mirror image is of the same class."""
-        flips = self.view.augment.endswith("flip") and not self.backbone.frozen
+        flips = self.view.flips and not self.backbone.frozen
         return flips and self.chosen_head.mirrors
 
     def batch_sizes(self, *, base_session: bool = True) -> dict[str, int]:
         """By field, those that the devices must divide."""
-        own = {f"{self.method}.{k}": v for k, v in self.chosen_method if k.endswith("batch_size")}
+        kind = type(self.chosen_method)
+        own = {f"{self.method}.{k}": v for k, v in self.chosen_method if is_batch_size(kind, k)}
         trains = base_session and self.train.epochs
         return ({"train.batch_size": self.train.batch_size} if trains else {}) | own
 
@@ -116,8 +129,19 @@ class Settings(Common):
     def differences(self, other: "Settings") -> dict[str, tuple[Any, Any]]:
         """The fields that would change a result, with this value and the other's."""
         ours, theirs = (flatten_dict(s.to_json(), sep=".") for s in (self, other))
-        shared = sorted(ours.keys() & theirs.keys() - _INCIDENTAL)
-        return {name: (ours[name], theirs[name]) for name in shared if ours[name] != theirs[name]}
+        return {
+            name: (ours[name], theirs[name])
+            for name in sorted(ours.keys() & theirs.keys())
+            if ours[name] != theirs[name] and self.affects(name) is not Affects.NOTHING
+        }
+
+    def affects(self, name: str) -> Affects:
+        """Of a field such as `train.epochs`."""
+        section, _, field = name.partition(".")
+        if not field:
+            return affects(Common, name)
+        kind = REGISTRY.get(section) or type(getattr(self, section))
+        return affects(kind, field.partition(".")[0])
 
 
 def field_names() -> list[str]:

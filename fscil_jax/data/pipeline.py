@@ -71,7 +71,7 @@ class Loader:
         """Meet any bad file now, not hours in; and keep small images decoded."""
         if self._is_decoded(examples):
             return examples
-        if self.view.size <= _MAX_DECODED_SIZE and self.view.augment != "crop_flip":
+        if self.view.size <= _MAX_DECODED_SIZE and not self.view.crops:
             batches = (batch.pixels for batch in self.single_pass(examples, 256))
             pixels = cache.store(_counted(batches, "Reading images", len(examples)), len(examples))
             source = Decoded(pixels, self.view.size, viewed=True)
@@ -82,7 +82,7 @@ class Loader:
 
     def keep(self, examples: Examples) -> UInt8[np.ndarray, "k side side 3"]:
         """Pixels to store, no more of them than this view needs. `revive` undoes it."""
-        if self.view.augment != "crop_flip" or self.view.fit == "stretch":
+        if not self.view.crops or self.view.fit == "stretch":
             return self._pixels(examples)
         views = (self.view.with_margin(examples.source.open(row)) for row in examples.rows)
         return np.stack([np.asarray(view) for view in views])
@@ -97,7 +97,7 @@ class Loader:
             return all(map(self._is_decoded, source.parts))
         if not isinstance(source, Decoded) or source.size != self.view.size:
             return False
-        return self.view.augment != "crop_flip" and (source.viewed or self.view.fit == "stretch")
+        return not self.view.crops and (source.viewed or self.view.fit == "stretch")
 
     def _pixels(self, batch: Examples) -> UInt8[np.ndarray, "B H W 3"]:
         if isinstance(batch.source, Decoded) and self._is_decoded(batch):
@@ -114,7 +114,7 @@ class Loader:
         self, batch: Examples, seed: int, step: int, share: slice = slice(None)
     ) -> RawImages:
         jitter = self.view.draw_jitter(len(batch), generator(seed, "jitter", step))[share]
-        if self.view.augment != "crop_flip":
+        if not self.view.crops:
             return RawImages(self._pixels(batch[share]), jitter)
         crops = (
             self.view.for_training(

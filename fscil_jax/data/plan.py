@@ -1,12 +1,11 @@
 """From the `data` and `protocol` settings to each session's images."""
 
-import re
 from dataclasses import dataclass, replace
 from typing import Literal
 
 from fscil_jax.caching import LastUsed
 from fscil_jax.console import warn
-from fscil_jax.data import protocol, shot_lists
+from fscil_jax.data import class_order, official, protocol, shot_lists
 from fscil_jax.data.dataset import Dataset
 from fscil_jax.data.protocol import Protocol, Task
 from fscil_jax.data.sources.benchmarks import BENCHMARKS
@@ -41,9 +40,10 @@ class Plan:
 
 
 def make_plan(data: Data, rules: Protocol, shot_seed: int, reused: LastUsed | None = None) -> Plan:
+    wishes = {"insist": _insists(data, rules), "need_lists": rules.shots != "seeded"}
     dataset = (reused or LastUsed()).get("data set", data, lambda: open_dataset(data))
-    if rules.class_seed is not None:
-        dataset = protocol.shuffle_classes(dataset, rules.class_seed)
+    dataset = official.arrange(dataset, data, **wishes)
+    usual_order, dataset = dataset.class_names, _ordered(dataset, rules)
     names, seed = dataset.class_names, data.split_seed
     counts = protocol.class_counts(rules, len(names))
     if sum(counts) < len(names) and rules.sessions is None:
@@ -55,7 +55,8 @@ def make_plan(data: Data, rules: Protocol, shot_seed: int, reused: LastUsed | No
         dataset = Dataset(names, *protocol.hold_out(used, names, data.test_fraction, seed))
     if rules.validation:
         dataset, counts = protocol.for_validation(dataset, counts, data.test_fraction, seed)
-    plan = _choose_shots(protocol.divide(dataset, counts), data, rules, shot_seed)
+    tasks = protocol.divide(dataset, counts)
+    plan = _choose_shots(tasks, data, rules, shot_seed, reordered=names != usual_order)
 
     def limited(index: int, task: Task) -> Task:
         most = data.train_per_class if index == 0 or plan.shots == "all" else None
@@ -68,17 +69,40 @@ def make_plan(data: Data, rules: Protocol, shot_seed: int, reused: LastUsed | No
     return replace(plan, tasks=[limited(*numbered) for numbered in enumerate(plan.tasks)])
 
 
-def _choose_shots(tasks: list[Task], data: Data, rules: Protocol, seed: int) -> Plan:
+def _ordered(dataset: Dataset, rules: Protocol) -> Dataset:
+    if rules.class_order is not None and rules.class_seed is not None:
+        raise UserError("protocol.class_order and protocol.class_seed are both set. Keep one.")
+    if rules.class_order is not None:
+        return class_order.arrange(dataset, rules.class_order)
+    if rules.class_seed is not None:
+        return class_order.shuffle(dataset, rules.class_seed)
+    if class_order.numbered(dataset.class_names):
+        warn(
+            f"The classes are in the order of text: {', '.join(dataset.class_names[:4])} ... "
+            "For that of numbers, set protocol.class_order=numeric."
+        )
+    return dataset
+
+
+def _insists(data: Data, rules: Protocol) -> bool:
+    return rules.shots == "official" or (rules.shots == "auto" and data.shot_lists is not None)
+
+
+def _choose_shots(
+    tasks: list[Task], data: Data, rules: Protocol, seed: int, *, reordered: bool
+) -> Plan:
     if rules.shot == "all":
         if rules.shots == "official":
             raise UserError(
                 "protocol.shot=all takes every image, so protocol.shots cannot be official."
             )
         return Plan(tasks, "all")
-    insisted = rules.shots == "official" or (rules.shots == "auto" and data.shot_lists is not None)
+    insisted = _insists(data, rules)
     expected = rules.shots == "auto" and data.name in BENCHMARKS and len(tasks) > 1
     if not rules.validation and (insisted or expected):
         try:
+            if reordered:
+                raise shot_lists.MismatchError("the classes are not in the benchmark's order")
             return _from_lists(tasks, data, rules)
         except shot_lists.MismatchError as mismatch:
             if insisted:
@@ -98,18 +122,12 @@ def _from_lists(tasks: list[Task], data: Data, rules: Protocol) -> Plan:
     counts = tuple(len(task.class_names) for task in tasks)
     if benchmark is None:
         raise shot_lists.MismatchError(f"there are none for data.name = {data.name!r}")
-    if rules.class_seed is not None:
-        raise shot_lists.MismatchError("protocol.class_seed reorders the classes")
     if rules.seed is not None:
         raise shot_lists.MismatchError("protocol.seed asks for a draw")
     if data.shot_lists is None and (
         counts != benchmark.class_counts[: len(counts)] or rules.shot not in (None, benchmark.shot)
     ):
         raise shot_lists.MismatchError("the protocol is not the benchmark's")
-    if data.name == "cifar100" and not re.fullmatch(r"train_\d+", tasks[0].train.ids[0]):
-        raise shot_lists.MismatchError(
-            "the lists index the original files, whose order this copy has lost"
-        )
     lists = shot_lists.read(data.name, len(tasks), data.shot_lists)
     tasks = shot_lists.select(tasks, lists)
     for task, shots in zip(tasks[1:], lists[1:], strict=True):

@@ -1,15 +1,13 @@
 """Who is in which session."""
 
-import hashlib
-import json
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Annotated, Literal
 
 import numpy as np
-from PIL import ImageStat
 from pydantic import Field, NonNegativeInt, PositiveInt
 
+from fscil_jax.data.class_order import ClassOrder
 from fscil_jax.data.dataset import Dataset, Examples
 from fscil_jax.errors import UserError
 from fscil_jax.options import Options, Seed
@@ -26,7 +24,8 @@ class Protocol(Options):
     ways: tuple[
         PositiveInt, ...
     ] = ()  # Sessions of unequal sizes, instead of `way` and `sessions`.
-    class_seed: Seed | None = None  # Shuffles the classes. None keeps the data's order.
+    class_order: ClassOrder | None = None  # None keeps the data's order.
+    class_seed: Seed | None = None  # Shuffles the classes.
     seed: Seed | None = None
     shots: Literal["auto", "official", "seeded"] = "auto"
     validation: bool = False
@@ -84,16 +83,6 @@ def _unequal_counts(protocol: Protocol, available: int) -> list[int]:
     return counts
 
 
-def shuffle_classes(dataset: Dataset, seed: int) -> Dataset:
-    order = generator(seed, "classes").permutation(len(dataset.class_names))
-
-    def relabelled(examples: Examples) -> Examples:
-        return replace(examples, labels=np.argsort(order).astype(np.int32)[examples.labels])
-
-    test = None if dataset.test is None else relabelled(dataset.test)
-    return Dataset(tuple(dataset.class_names[c] for c in order), relabelled(dataset.train), test)
-
-
 def hold_out(
     examples: Examples, names: Sequence[str], fraction: float, seed: int
 ) -> tuple[Examples, Examples]:
@@ -115,9 +104,9 @@ def at_most(
     examples: Examples, per_class: int | None, names: Sequence[str], seed: int, purpose: str
 ) -> Examples:
     """A seeded sample of each class. A larger sample contains a smaller one."""
-    examples = examples.in_order()
     if per_class is None:
         return examples
+    examples = examples.in_order()
     keep = np.zeros(len(examples), bool)
     for label, positions in examples.positions_by_class().items():
         keep[generator(seed, purpose, names[label]).permutation(positions)[:per_class]] = True
@@ -178,28 +167,3 @@ def draw_shots(tasks: list[Task], shot: int | None, seed: int) -> list[Task]:
         replace(task, train=at_most(task.train, shot, names, seed, "shots")) for task in tasks[1:]
     )
     return [tasks[0], *drawn]
-
-
-def sample_colours(examples: Examples) -> tuple[float, ...]:
-    """The mean colours of a few images, by which other pictures under the same names are told."""
-    rows = examples.rows[:: -(-len(examples) // 12)]
-    return tuple(
-        round(mean, 2) for row in rows for mean in ImageStat.Stat(examples.source.open(row)).mean
-    )
-
-
-def same_pictures(examples: Examples, colours: Sequence[float]) -> bool:
-    # Not a hash, since JPEG decoders round differently from one version to the next.
-    return np.allclose(sample_colours(examples), colours, rtol=0, atol=0.5)
-
-
-def fingerprint(tasks: Sequence[Task]) -> str:
-    """A hash of which image has which label and role."""
-    listing = [
-        [
-            task.class_names,
-            *([part.ids.tolist(), part.labels.tolist()] for part in (task.train, task.test)),
-        ]
-        for task in tasks
-    ]
-    return hashlib.sha256(json.dumps(listing).encode()).hexdigest()[:16]

@@ -1,8 +1,11 @@
-"""The official shots (Tao et al. 2020): one file a session, naming its training images."""
+"""The official shots (Tao et al. 2020): one list a session, naming its training images."""
 
+import csv
 import hashlib
+import re
 from dataclasses import dataclass, replace
-from pathlib import Path, PurePosixPath
+from functools import cache
+from pathlib import Path
 
 import numpy as np
 
@@ -10,6 +13,9 @@ from fscil_jax.data.protocol import Task
 from fscil_jax.data.sources import downloads, spreadsheets
 from fscil_jax.data.sources.benchmarks import cifar_id
 from fscil_jax.errors import UserError
+from fscil_jax.resources import THIRD_PARTY
+
+CIFAR_SHOTS = THIRD_PARTY / "cifar100_shots.csv"
 
 
 class MismatchError(UserError):
@@ -18,41 +24,63 @@ class MismatchError(UserError):
 
 @dataclass(frozen=True)
 class ShotList:
+    """`lines` says where each image is named, by its `file_key`. None stands for every image."""
+
     file: Path
-    lines: dict[str, int]  # Where each image is named.
+    lines: dict[str, int] | None
     official: bool
 
 
 def read(benchmark: str, sessions: int, folder: str | None) -> list[ShotList]:
     """The first `sessions` lists, from the user's `folder` or else from their source."""
+    shipped = _cifar_lists(CIFAR_SHOTS) if benchmark == "cifar100" else {}
     shot_lists = []
-    for number in range(1, sessions + 1):
-        name = f"{benchmark}/session_{number}.txt"
-        file = (
-            downloads.shot_list(name)
-            if folder is None
-            else _within(Path(folder).expanduser(), name)
-        )
-        shot_lists.append(_parse(file, downloads.manifest()["shot_lists"]["checksums"].get(name)))
+    for session in range(sessions):
+        name, known = f"{benchmark}/session_{session + 1}.txt", shipped.get(session)
+        file = None if known and folder is None else downloads.official_list(name, folder)
+        if file:
+            given = _parse(file, downloads.manifest()["shot_lists"]["checksums"].get(name))
+            same = known and (given.lines or {}).keys() == (known.lines or {}).keys()
+            # CIFAR's first list is of every base image, by indices that a folder copy has lost.
+            whole = known and given.official and session == 0
+            shot_lists.append(
+                replace(given, lines=None)
+                if whole
+                else replace(given, official=bool(same or given.official))
+            )
+        elif known and (folder is None or session == 0):
+            shot_lists.append(known)
+        else:
+            raise downloads.missing_list(name, folder)
     return shot_lists
 
 
 def select(tasks: list[Task], shot_lists: list[ShotList]) -> list[Task]:
     """Each task with exactly the training images that its list names."""
-    known = {_name(image) for task in tasks for image in task.train.ids}
+    keys = [np.array([file_key(image) for image in task.train.ids]) for task in tasks]
+    known = {key for of_task in keys for key in of_task}
     selected = []
-    for task, shots in zip(tasks, shot_lists, strict=True):
-        names = [_name(image) for image in task.train.ids]
-        if strays := shots.lines.keys() - set(names):
-            image = min(strays, key=lambda name: (name not in known, shots.lines[name]))
-            where = f"{shots.file} names {image} on line {shots.lines[image]}"
+    for task, own, shots in zip(tasks, keys, shot_lists, strict=True):
+        if (lines := shots.lines) is None:
+            selected.append(task)
+            continue
+        if strays := lines.keys() - set(own):
+            image = min(strays, key=lambda name: (name not in known, lines[name]))
+            where = f"{shots.file} names {image} on line {lines[image]}"
             if image in known:
                 raise UserError(
                     f"{where}, which belongs to another session's class. "
                     "Check the list and the order of the classes."
                 )
-            raise MismatchError(f"{where}, which is not among the training images of these classes")
-        train = task.train[np.array([name in shots.lines for name in names])]
+            raise MismatchError(
+                f"{where}, which is not among the training images of these classes. This copy's "
+                f"are named like {task.train.ids[0]}"
+            )
+        chosen = np.flatnonzero([key in lines for key in own])
+        if all(re.fullmatch(r"train_\d+", key) for key in own[chosen]):
+            # A shot's place decides its augmentation, which must be the same in every copy.
+            chosen = chosen[np.lexsort((own[chosen], task.train.labels[chosen]))]
+        train = task.train[chosen]
         if empty := set(task.train.labels.tolist()) - set(train.labels.tolist()):
             name = task.class_names[min(empty) - task.train.labels.min()]
             raise UserError(f"{shots.file} names no image of the class {name!r}.")
@@ -60,12 +88,28 @@ def select(tasks: list[Task], shot_lists: list[ShotList]) -> list[Task]:
     return selected
 
 
-def _within(folder: Path, name: str) -> Path:
-    for file in (folder / name, folder / PurePosixPath(name).name):
-        if file.exists():
-            return file
-    source = downloads.manifest()["shot_lists"]["url"] + name
-    raise UserError(f"data.shot_lists has no {file.name}. Save {source} as {file}.")
+def file_key(path: str) -> str:
+    """What copies of an image have in common. For a shot of CIFAR's, that is its index."""
+    stem = _stem(path)
+    return _cifar_indices(CIFAR_SHOTS).get(stem, stem)
+
+
+def _stem(path: str) -> str:
+    name = path.rpartition("/")[2].lower()
+    return name.rpartition(".")[0] or name
+
+
+@cache
+def _cifar_indices(file: Path) -> dict[str, str]:
+    rows = csv.DictReader(file.read_text().splitlines())
+    return {_stem(row["file"]): cifar_id(int(row["index"])) for row in rows}
+
+
+def _cifar_lists(file: Path) -> dict[int, ShotList]:
+    lines: dict[int, dict[str, int]] = {}
+    for line, row in enumerate(csv.DictReader(file.read_text().splitlines()), start=2):
+        lines.setdefault(int(row["session"]), {})[cifar_id(int(row["index"]))] = line
+    return {s: ShotList(file, lines.get(s), official=True) for s in (0, *lines)}
 
 
 def _parse(file: Path, checksum: str | None) -> ShotList:
@@ -80,11 +124,7 @@ def _parse(file: Path, checksum: str | None) -> ShotList:
     # Of the entries and not of the file, so that saving it on Windows leaves it official.
     digest = hashlib.sha256("".join(f"{entry}\n" for entry in entries).encode()).hexdigest()
     lines = {
-        cifar_id(int(entry)) if entry.isdecimal() else _name(entry): line
+        cifar_id(int(entry)) if entry.isdecimal() else file_key(entry): line
         for entry, line in entries.items()
     }
     return ShotList(file, lines, official=checksum == f"sha256:{digest}")
-
-
-def _name(path: str) -> str:
-    return path.rpartition("/")[2]

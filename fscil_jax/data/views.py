@@ -5,12 +5,13 @@ on the devices, and applied on the device by `training.pixels`.
 """
 
 import math
-from typing import Annotated, Literal
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal
 
 import numpy as np
-from jaxtyping import Int
+from jaxtyping import Float, Int
 from PIL import Image
-from pydantic import Field
+from pydantic import BeforeValidator, Field, PositiveFloat, model_validator
 
 from fscil_jax.options import Options
 
@@ -20,23 +21,65 @@ NORMALISATIONS = {  # Mean and deviation by channel, for pixels in [0, 1].
     "cifar": ((0.507, 0.487, 0.441), (0.267, 0.256, 0.276)),
     "imagenet": ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225)),
     "half": ((0.5, 0.5, 0.5), (0.5, 0.5, 0.5)),
+    "unit": ((0.0, 0.0, 0.0), (1.0, 1.0, 1.0)),
 }
+
+Normalisation = Annotated[
+    Literal["auto", "cifar", "imagenet", "half", "unit"]
+    | tuple[float, float, float, PositiveFloat, PositiveFloat, PositiveFloat],
+    BeforeValidator(lambda v: v.strip("()[]").split(",") if isinstance(v, str) and "," in v else v),
+]
 
 
 class View(Options):
+    """Fields left at "auto" are filled in before a run starts, and recorded with it."""
+
     size: Annotated[int, Field(ge=16, le=1024)] = 32
-    fit: Literal["stretch", "stretch_crop", "crop"] = "stretch"
+    fit: Literal["auto", "stretch", "stretch_crop", "crop"] = "stretch"
+    resize: Annotated[int, Field(le=2048)] | None = None
+    interpolation: Literal["auto", "bilinear", "bicubic"] = "bilinear"
     augment: Literal["none", "shift", "shift_flip", "crop_flip"] = "shift_flip"
-    normalisation: Literal["cifar", "imagenet", "half"] = "imagenet"
+    normalisation: Normalisation = "imagenet"
+
+    @model_validator(mode="after")
+    def _the_crop_fits(self) -> "View":
+        if self.enlarged < self.size:
+            raise ValueError("resize must be at least size")
+        return self
+
+    def following(self, fields: Mapping[str, Any]) -> "View":
+        """With these values wherever it is "auto". `resize` goes with `fit`."""
+        filled = {name: fields[name] for name, own in self if own == "auto" and name in fields}
+        if "fit" in filled and self.resize is None and fields.get("size", self.size) == self.size:
+            filled["resize"] = fields.get("resize")
+        return self.model_copy(update=filled)
 
     @property
     def enlarged(self) -> int:
-        """The size before a centre crop: 96 for 84, and 256 for 224."""
-        return round(self.size * 8 / 7)
+        """The size before a centre crop: by default 96 for 84, and 256 for 224."""
+        return self.resize or round(self.size * 8 / 7)
+
+    @property
+    def shifts(self) -> bool:
+        return self.augment in ("shift", "shift_flip")
+
+    @property
+    def flips(self) -> bool:
+        return self.augment in ("shift_flip", "crop_flip")
+
+    @property
+    def crops(self) -> bool:
+        return self.augment == "crop_flip"
+
+    @property
+    def mean_and_deviation(self) -> Float[np.ndarray, "2 3"]:
+        named = isinstance(self.normalisation, str)
+        values = NORMALISATIONS[str(self.normalisation)] if named else self.normalisation
+        return np.reshape(values, (2, 3)).astype(np.float32)
 
     def for_testing(self, image: Image.Image) -> Image.Image:
         if self.fit == "stretch":
-            return _resize(image, self.size, self.size)
+            return self._resize(image, self.size, self.size)
         return _centre(self._enlarge(image), self.size)
 
     def with_margin(self, image: Image.Image) -> Image.Image:
@@ -45,22 +88,33 @@ class View(Options):
 
     def _enlarge(self, image: Image.Image) -> Image.Image:
         if self.fit == "stretch_crop":
-            return _resize(image, self.enlarged, self.enlarged)
-        return _resize_short_side(image, self.enlarged)
+            return self._resize(image, self.enlarged, self.enlarged)
+        return self._resize_short_side(image, self.enlarged)
 
     def for_training(self, image: Image.Image, rng: np.random.Generator) -> Image.Image:
-        if self.augment != "crop_flip":
+        if not self.crops:
             return self.for_testing(image)
         if self.fit == "crop":
-            image = _resize_short_side(image, self.enlarged)
-        return _resize(image.crop(random_box(*image.size, rng)), self.size, self.size)
+            image = self._resize_short_side(image, self.enlarged)
+        return self._resize(image.crop(random_box(*image.size, rng)), self.size, self.size)
 
     def draw_jitter(self, count: int, rng: np.random.Generator) -> Int[np.ndarray, "count 3"]:
         """For each image: rows to shift by, columns to shift by, and whether to flip."""
-        shift = SHIFT if self.augment.startswith("shift") else 0
-        flip = int(self.augment.endswith("flip"))
+        shift = SHIFT * self.shifts
+        flip = int(self.flips)
         low, high = (-shift, -shift, 0), (shift, shift, flip)
         return rng.integers(low, high, size=(count, 3), endpoint=True, dtype=np.int32)
+
+    def _resize(self, image: Image.Image, width: int, height: int) -> Image.Image:
+        return image.resize((width, height), Image.Resampling[self.interpolation.upper()])
+
+    def _resize_short_side(self, image: Image.Image, target: int) -> Image.Image:
+        short = min(image.size)
+        if max(image.size) > 16 * short:  # Enlarging a sliver whole could take gigabytes.
+            width, height = (min(side, 16 * short) for side in image.size)
+            left, top = (image.width - width) // 2, (image.height - height) // 2
+            image = image.crop((left, top, left + width, top + height))
+        return self._resize(image, image.width * target // short, image.height * target // short)
 
 
 def random_box(width: int, height: int, rng: np.random.Generator) -> tuple[int, int, int, int]:
@@ -80,16 +134,3 @@ def random_box(width: int, height: int, rng: np.random.Generator) -> tuple[int, 
 def _centre(image: Image.Image, size: int) -> Image.Image:
     left, top = (round((side - size) / 2) for side in image.size)
     return image.crop((left, top, left + size, top + size))
-
-
-def _resize(image: Image.Image, width: int, height: int) -> Image.Image:
-    return image.resize((width, height), Image.Resampling.BILINEAR)
-
-
-def _resize_short_side(image: Image.Image, target: int) -> Image.Image:
-    short = min(image.size)
-    if max(image.size) > 16 * short:  # Enlarging a sliver whole could take gigabytes.
-        width, height = (min(side, 16 * short) for side in image.size)
-        left, top = (image.width - width) // 2, (image.height - height) // 2
-        image = image.crop((left, top, left + width, top + height))
-    return _resize(image, image.width * target // short, image.height * target // short)

@@ -13,16 +13,20 @@ from fscil_jax import console
 from fscil_jax.caching import LastUsed
 from fscil_jax.config import read_config
 from fscil_jax.config.settings import Settings
-from fscil_jax.data.plan import Plan, make_plan
-from fscil_jax.data.protocol import Task, fingerprint, same_pictures, sample_colours
-from fscil_jax.errors import UserError
+from fscil_jax.data.identity import fingerprint, sample_colours
+from fscil_jax.data.plan import Plan
+from fscil_jax.data.protocol import Task
 from fscil_jax.experiment import origins
 from fscil_jax.experiment.evaluation import Evaluator
+from fscil_jax.experiment.identity import as_recorded, check_folder, plan_of
+from fscil_jax.experiment.origins import Work
 from fscil_jax.experiment.writer import RunWriter, SessionObserver
 from fscil_jax.interface.method import Session, Tree
 from fscil_jax.learner.model import Model
 from fscil_jax.storage.run_folder import Manifest, RunFolder, SessionRecord, assemble_results
 from fscil_jax.training import devices, partition
+
+_STEPS_TO_SETTLE = 100  # A running mean then keeps 0.9^100 of where it started.
 
 
 def run(
@@ -42,10 +46,12 @@ def run(
 def run_in(folder: RunFolder, settings: Settings, reused: LastUsed) -> dict[str, Any]:
     if not devices.is_primary():
         console.mute()
+    settings = as_recorded(settings, folder)
     check_folder(folder, settings)
     if results := _finished_without_data(folder, settings):
         return results
-    plan = make_plan(settings.data, settings.protocol, settings.shot_seed, reused)
+    recorded = folder.read_manifest() if folder.holds_run else None
+    plan = plan_of(settings, recorded, reused)
     settings.chosen_head.check_room(plan.classes)
     check_folder(folder, settings, plan)
     console.say(f"{plan.describe()}\nRunning on {devices.describe()}, in {folder}")
@@ -57,7 +63,11 @@ def run_in(folder: RunFolder, settings: Settings, reused: LastUsed) -> dict[str,
         return results
 
     # Everything that can fail on bad input does so before the folder is touched.
-    origin = origins.resumed(folder, newest[1]) if newest else origins.fresh(settings, plan)
+    if recorded and newest:
+        origin = origins.resumed(settings, recorded, newest[1])
+    else:
+        origin = origins.fresh(settings, plan, reused)
+    settings = origin.settings
     # Runs that differ only in their seeds or shots share compiled programs and test features.
     alike = (
         origin.architecture,
@@ -67,7 +77,7 @@ def run_in(folder: RunFolder, settings: Settings, reused: LastUsed) -> dict[str,
         settings.chosen_head,
     )
     model = reused.get("model", alike, lambda: Model(settings, origin.architecture)).under(settings)
-    needs_base_images = newest is None and not origin.trained
+    needs_base_images = origin.work is Work.TRAIN
     devices.check_batch_sizes(settings.batch_sizes(base_session=needs_base_images))
     tasks = [
         replace(task, train=model.loader.preload(task.train, model.cache))
@@ -75,7 +85,7 @@ def run_in(folder: RunFolder, settings: Settings, reused: LastUsed) -> dict[str,
         else task
         for index, task in enumerate(plan.tasks)
     ]
-    manifest = _manifest(settings, plan, origin)
+    manifest = recorded or _manifest(plan, origin, reused)
     tests = alike, [(task.class_names, task.test.ids.tolist()) for task in tasks]
     evaluator = reused.get("evaluator", tests, lambda: Evaluator(model, tasks))
     experiment = _Experiment(model, tasks, evaluator, RunWriter(folder), manifest)
@@ -111,7 +121,10 @@ class _Experiment:
             else:
                 params = self._learn(params, index, origin)
                 self.writer.commit(partial(folder.save_session, index, params))
-            tested.append(figures := self.evaluate(params, index))
+            figures, collapsed = self.evaluate(params, index)
+            tested.append(figures)
+            if collapsed and index in (0, len(self.tasks) - 1):
+                console.warn(collapsed + self._stale_statistics(params))
             self.writer.log(
                 "test", index, {k: v for k, v in figures.items() if isinstance(v, float)}
             )
@@ -128,26 +141,39 @@ class _Experiment:
         counts = [len(task.class_names) for task in self.tasks[: index + 1]]
         *earlier, own = (task.train for task in self.tasks[: index + 1])
         session = self.model.session(counts, own, earlier)
-        if origin.trained and index == 0:
+        if index == 0 and origin.work is Work.ENROL:
             with self.model.extractor.temporary():
-                params = params if params["head"] else self.model.enrol(params, session)
-        else:
+                params = self.model.enrol(params, session)
+        elif index or origin.work is Work.TRAIN:
             observer = SessionObserver(self.writer, index, partial(self._accuracy, session))
             params = self.model.learn(params, session, observer, 0 if index else origin.stages_done)
         # Each host finished the session by itself. All must go on from what is saved.
         return params | devices.from_primary({key: params[key] for key in ("method", "head")})
 
     def _accuracy(self, session: Session, params: Tree) -> float:
-        return self.evaluate(self.model.conclude(params, session), session.index)["accuracy"]
+        return self.evaluate(self.model.conclude(params, session), session.index).figures[
+            "accuracy"
+        ]
+
+    def _stale_statistics(self, params: Tree) -> str:
+        train = (self.manifest.base_config or self.manifest.config)["train"]
+        steps = train["epochs"] * max(1, len(self.tasks[0].train) // train["batch_size"])
+        if not params["batch_stats"] or steps not in range(1, _STEPS_TO_SETTLE):
+            return " Check the learning rates, and that view.normalisation suits the weights."
+        return (
+            f" After {steps} steps, batch norm's running statistics are still far from those that "
+            f"the layers trained with. Train for at least {_STEPS_TO_SETTLE} steps."
+        )
 
 
-def _manifest(settings: Settings, plan: Plan, origin: origins.Origin) -> Manifest:
+def _manifest(plan: Plan, origin: origins.Origin, reused: LastUsed) -> Manifest:
     return Manifest(
-        config=settings.to_json(),
+        config=origin.settings.to_json(),
         architecture=origin.architecture,
         shots=plan.shots,
         split_hash=fingerprint(plan.tasks),
         base_hash=fingerprint(plan.tasks[:1]),
+        base_pixel_hash=origins.base_pixel_hash(origin.settings, plan, reused),
         sample_colours=sample_colours(plan.tasks[0].train),
         base_config=origin.base_config,
         sessions=tuple(
@@ -157,27 +183,6 @@ def _manifest(settings: Settings, plan: Plan, origin: origins.Origin) -> Manifes
             for index, task in enumerate(plan.tasks)
         ),
     )
-
-
-def check_folder(folder: RunFolder, settings: Settings, plan: Plan | None = None) -> None:
-    """Accept an empty folder, or this very run."""
-    if not folder.holds_run:
-        return folder.check_vacant()
-    manifest = folder.read_manifest()
-    changed = Settings.of(manifest.config).differences(settings)
-    if manifest.extended:
-        reason = "it holds a saved learner"
-    elif changed:
-        reason = "; ".join(
-            f"{name} was {old!r} and is now {new!r}" for name, (old, new) in changed.items()
-        )
-    elif plan and fingerprint(plan.tasks) != manifest.split_hash:
-        reason = "its classes, images or shots differ from those in the data now"
-    elif plan and not same_pictures(plan.tasks[0].train, manifest.sample_colours):
-        reason = "its images had the same names as those in the data now, but other contents"
-    else:
-        return None
-    raise UserError(f"{folder} holds a different run: {reason}. Choose another --workdir.")
 
 
 def _finished_without_data(folder: RunFolder, settings: Settings) -> Tree | None:

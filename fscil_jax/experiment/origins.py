@@ -1,144 +1,150 @@
-"""What a run starts from: nothing, pretrained weights, another run's base session, or itself."""
+"""What a run starts from: nothing, pretrained weights, or another run's base session."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass
+from enum import Enum, auto
 
 from fscil_jax import backbones
 from fscil_jax.backbones import Architecture
+from fscil_jax.caching import LastUsed
 from fscil_jax.config.settings import Settings
 from fscil_jax.console import say, warn
+from fscil_jax.data.identity import fingerprint, pixel_fingerprint, same_pictures
 from fscil_jax.data.plan import Plan
-from fscil_jax.data.protocol import fingerprint, same_pictures
 from fscil_jax.errors import UserError, look_up
-from fscil_jax.interface.method import Tree
-from fscil_jax.storage.run_folder import RunFolder
+from fscil_jax.experiment import sharing
+from fscil_jax.storage.run_folder import Manifest, RunFolder
 from fscil_jax.training.partition import complete
-from fscil_jax.weights import loading
+from fscil_jax.trees import Tree
+from fscil_jax.weights import loading, matching
 
-# With any of these changed, the stored weights would not mean what they meant.
-_MUST_MATCH = (
-    "backbone.name",
-    "backbone.weights",
-    "view.size",
-    "view.fit",
-    "view.normalisation",
-)
-WHOLE_BASE = 1000  # More stages than any method has.
+
+class Work(Enum):
+    """What is left to do in the base session."""
+
+    TRAIN = auto()
+    ENROL = auto()
+    NOTHING = auto()
 
 
 @dataclass(frozen=True)
 class Origin:
-    """`params` is None where they start at random, and `trained` once the base session is done."""
+    """Where the base session starts.
 
+    Attributes:
+        settings: the run's, with nothing left at "auto".
+        params: None where they start at random.
+        stages_done: of a base session that another run took part of the way.
+        base_config: of the run that trained the base session, if another did.
+    """
+
+    settings: Settings
     architecture: Architecture
     params: Tree | None = None
-    trained: bool = False
+    work: Work = Work.TRAIN
+    stages_done: int = 0
     base_config: Tree | None = None
-    stages_done: int = 0  # Of a base session that another run took part of the way.
 
 
-def resumed(folder: RunFolder, params: Tree) -> Origin:
-    manifest = folder.read_manifest()
-    return Origin(manifest.architecture, complete(params), True, manifest.base_config)
-
-
-def fresh(settings: Settings, plan: Plan) -> Origin:
-    if settings.init_from:
-        return _borrowed(RunFolder(settings.init_from), settings, plan)
-    return untrained(settings)
-
-
-def untrained(settings: Settings) -> Origin:
-    if settings.backbone.weights:
-        if settings.data.name == "mini_imagenet":
-            warn(
-                "miniImageNet is part of ImageNet, so a pretrained backbone has probably seen its "
-                "novel classes."
-            )
-        architecture, params = loading.load(settings.backbone.weights, settings.view.size)
-        return Origin(architecture, complete(params))
+def resumed(settings: Settings, manifest: Manifest, params: Tree) -> Origin:
     return Origin(
-        look_up("backbone", settings.backbone.name, backbones.from_scratch(settings.view.size))
+        settings, manifest.architecture, complete(params), Work.NOTHING, 0, manifest.base_config
     )
 
 
-def stages_spared(settings: Settings, donor: Settings) -> int:
-    """How much of its own base training `settings` would find, unchanged, in a run of `donor`.
-
-    Both must have the same base images.
-    """
-    changed = _of_training(donor.differences(settings), settings)
-    sections = {name.partition(".")[0] for name in changed}
-    if sections & {"seed", "view", "backbone", "train"}:
-        return 0
-    if not sections & {"method", settings.method}:
-        return WHOLE_BASE
-    try:
-        return settings.chosen_method.stages_done_by(donor.chosen_method)
-    except UserError:
-        return 0
+def fresh(settings: Settings, plan: Plan, reused: LastUsed) -> Origin:
+    if settings.init_from:
+        return _from_run(RunFolder(settings.init_from), settings, plan, reused)
+    return untrained(settings, len(plan.tasks[0].class_names))
 
 
-def same_head(settings: Settings, donor: Settings) -> bool:
-    """Whether, on the same backbone, both would enrol the base classes alike."""
-    changed = (name for name in donor.differences(settings) if ".session_" not in name)
-    unlike = any(name.partition(".")[0] in ("head", settings.head) for name in changed)
-    return not unlike and settings.mirrors == donor.mirrors
-
-
-def _of_training(changed: Iterable[str], settings: Settings) -> list[str]:
-    """Leaves out the fields that only a head or a later session reads."""
-    enrolling = {f"{settings.method}.{name}" for name in settings.chosen_method.head_fields}
-    return [name for name in changed if ".session_" not in name and name not in enrolling]
-
-
-def _borrowed(source: RunFolder, settings: Settings, plan: Plan) -> Origin:
-    manifest = source.read_manifest()
-    theirs = Settings.of(manifest.config)
-    changed = theirs.differences(settings)
-    try:
-        stages_done = settings.chosen_method.stages_done_by(theirs.chosen_method)
-        _check_fits(source, changed, plan, other_method=bool(stages_done))
-    except UserError as error:
-        raise UserError(f"init_from cannot use {source}: {error}") from None
-    say(f"Taking the base session from {source}.")
-
-    def base_fields(section: str | None) -> list[str]:
-        return [n for n in _of_training(changed, settings) if n.startswith(f"{section}.")]
-
-    ignored = base_fields("train") + base_fields("backbone")
-    if ignored := ignored + base_fields(settings.method) * (not stages_done):
+def untrained(settings: Settings, base_classes: int | None = None) -> Origin:
+    source, size = settings.backbone.weights, settings.view.size
+    if not source:
+        architecture = look_up("backbone", settings.backbone.name, backbones.from_scratch(size))
+        return Origin(settings.settled(), architecture)
+    weights = loading.load(source, size, settings.backbone.revision)
+    if settings.data.name == "mini_imagenet" and not weights.from_fscil:
         warn(
-            f"The base session was trained with other values of {', '.join(ignored)}, and is not "
-            "retrained."
+            "miniImageNet is part of ImageNet, so a pretrained backbone has probably seen its "
+            "novel classes."
         )
-    params = complete(source.load_session(0))
-    trained = not stages_done or not (
-        "method" in changed or base_fields(settings.method) or base_fields("view")
+    taken = _class_tables(weights, settings, base_classes)
+    used = {weights.tables[table][0] for table in taken}
+    if used:
+        say(
+            f"Taking {', '.join(sorted(used))} from {source}, which must have been trained on "
+            "these base classes, in this order."
+        )
+    if unused := [name for name in weights.spare if name not in used]:
+        say(f"Left over in {source}, and not used: {matching.listed(unused)}.")
+    params = complete(weights.params | {"method": taken})
+    return Origin(settings.settled(weights.view, weights.revision), weights.architecture, params)
+
+
+def base_pixel_hash(settings: Settings, plan: Plan, reused: LastUsed) -> str | None:
+    """Only of CIFAR-100, which is quick to read and decodes alike everywhere."""
+    if settings.data.name != "cifar100":
+        return None
+    key = settings.data, fingerprint(plan.tasks[:1])
+    return reused.get("pixel hash", key, lambda: pixel_fingerprint(plan.tasks[0]))
+
+
+def _class_tables(weights: loading.Weights, settings: Settings, base_classes: int | None) -> Tree:
+    """All that the method can take from the file, or none."""
+    wanted = settings.chosen_method.stored_tables
+    if not (wanted and base_classes and weights.tables.keys() >= set(wanted)):
+        return {}
+    if settings.data.name == "folder" and settings.train.epochs:  # Fine-tuning on other classes.
+        return {}
+    if settings.protocol.validation or any(
+        order is not None for order in (settings.protocol.class_order, settings.protocol.class_seed)
+    ):
+        return {}
+    tables = {table: weights.tables[table][1] for table in wanted}
+    if any(rows.ndim and len(rows) < base_classes for rows in tables.values()):
+        return {}
+    return {table: rows[:base_classes] if rows.ndim else rows for table, rows in tables.items()}
+
+
+def _from_run(donor: RunFolder, settings: Settings, plan: Plan, reused: LastUsed) -> Origin:
+    manifest = donor.read_manifest()
+    shared = sharing.compare(settings, Settings.of(manifest.config))
+    refusal = shared.refusal or _other_images(manifest, settings, plan, reused)
+    if not refusal and 0 not in donor.saved_sessions():
+        refusal = "it has no checkpoint of the base session."
+    if refusal:
+        raise UserError(f"init_from cannot use {donor}: {refusal}")
+    say(f"Taking the base session from {donor}.")
+    if shared.ignored:
+        warn(
+            f"The base session was trained with other values of {', '.join(shared.ignored)}, and "
+            "is not retrained."
+        )
+    params = complete(donor.load_session(0))
+    return Origin(
+        settings,
+        manifest.architecture,
+        params if shared.head else params | {"head": {}},
+        Work.NOTHING if shared.head else Work.ENROL if shared.whole else Work.TRAIN,
+        shared.stages,
+        manifest.base_config or manifest.config,
     )
-    if not trained or not same_head(settings, theirs):
-        params["head"] = {}  # To be enrolled anew.
-    base_config = manifest.base_config or manifest.config
-    return Origin(manifest.architecture, params, trained, base_config, stages_done)
 
 
-def _check_fits(source: RunFolder, changed: Tree, plan: Plan, *, other_method: bool) -> None:
-    manifest = source.read_manifest()
-    for name in _MUST_MATCH + ("method",) * (not other_method):
-        if name in changed:
-            theirs, ours = changed[name]
-            advice = " To score with another head, keep its method and set head="
-            raise UserError(
-                f"its {name} is {theirs!r}, not {ours!r}.{f'{advice}.' * (name == 'method')}"
-            )
-    if manifest.sessions[0].class_names != plan.tasks[0].class_names:
-        raise UserError("it has other base classes. Check protocol.base_classes and data.path.")
-    if manifest.base_hash != fingerprint(plan.tasks[:1]):
-        raise UserError(
+def _other_images(donor: Manifest, settings: Settings, plan: Plan, reused: LastUsed) -> str | None:
+    """How the donor's base images differ from these, if they do."""
+    base, pixels = plan.tasks[0], donor.base_pixel_hash
+    if pixels and pixels == base_pixel_hash(settings, plan, reused):
+        return None
+    if donor.sessions[0].class_names != base.class_names:
+        return "it has other base classes. Check protocol.base_classes and data.path."
+    if donor.base_hash != fingerprint([base]):
+        return (
             "its base classes have another train/test split, so its training images could be test "
             "images here. Check the data.* fields."
+            + " A copy of CIFAR-100 under other names must be whole and lossless."
+            * bool(pixels)
         )
-    if not same_pictures(plan.tasks[0].train, manifest.sample_colours):
-        raise UserError("its images had the same names, but other contents.")
-    if 0 not in source.saved_sessions():
-        raise UserError("it has no checkpoint of the base session.")
+    if not same_pictures(base.train, donor.sample_colours):
+        return "its images had the same names, but other contents."
+    return None

@@ -60,7 +60,7 @@ class RunWriter:
 
 @dataclass(frozen=True)
 class SessionObserver(Observer):
-    """Keeps one session's training in the writer. `accuracy` serves `train.watch`."""
+    """Keeps one session's training in the run folder. `accuracy` serves `train.watch`."""
 
     writer: RunWriter
     session: int

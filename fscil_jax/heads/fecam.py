@@ -9,7 +9,7 @@ from fscil_jax.backbones import Features
 from fscil_jax.heads import teen
 from fscil_jax.interface import tables
 from fscil_jax.interface.method import Head, Session, Tree
-from fscil_jax.options import Proportion
+from fscil_jax.options import Proportion, SessionField
 from fscil_jax.scores.chunking import in_chunks
 from fscil_jax.scores.transforms import normalise
 
@@ -20,8 +20,8 @@ class Fecam(Head):
     """Its tables are `means [C, d]`, `precisions [C, d, d]` and the base classes' `covariances`."""
 
     shrinkage: PositiveFloat = 1.0  # In units of a class's mean variance.
-    session_shift: Proportion = 0.25
-    session_sharpness: PositiveFloat = 16.0
+    session_shift: SessionField[Proportion] = 0.25
+    session_sharpness: SessionField[PositiveFloat] = 16.0
 
     @property
     def headline(self) -> str:

@@ -11,6 +11,7 @@ from scipy import linalg
 from fscil_jax.backbones import Features
 from fscil_jax.errors import UserError
 from fscil_jax.interface.method import Head, Session, Tree
+from fscil_jax.options import SessionField
 
 Pooled = Float[np.ndarray, "k d"]
 Labels = Int[np.ndarray, " k"]
@@ -29,7 +30,7 @@ class Ranpac(Head):
 
     width: int = Field(10_000, ge=1, le=20_000)
     ridge: PositiveFloat | None = None  # None: chosen on held-out base images.
-    session_weight: PositiveFloat = 1.0  # Of a novel image, against a base image's 1.
+    session_weight: SessionField[PositiveFloat] = 1.0  # Of a novel image, against a base image's 1.
 
     @property
     def headline(self) -> str:

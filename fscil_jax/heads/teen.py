@@ -8,7 +8,7 @@ from scipy.special import softmax
 from fscil_jax.heads.prototype import PrototypeHead
 from fscil_jax.interface import tables
 from fscil_jax.interface.method import Session, Tree
-from fscil_jax.options import Proportion
+from fscil_jax.options import Proportion, SessionField
 from fscil_jax.scores.pooled import cosine
 from fscil_jax.scores.transforms import normalise
 
@@ -17,8 +17,8 @@ Kinship = Float[np.ndarray, "novel base"]
 
 
 class Teen(PrototypeHead):
-    session_shift: Proportion = 0.1
-    session_sharpness: PositiveFloat = 16.0
+    session_shift: SessionField[Proportion] = 0.1
+    session_sharpness: SessionField[PositiveFloat] = 16.0
 
     def enrol(self, params: Tree, session: Session) -> Tree:
         means = tables.pooled_means(session.features(params))

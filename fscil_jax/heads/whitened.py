@@ -15,6 +15,7 @@ from fscil_jax.backbones import Features
 from fscil_jax.estimators import whitening
 from fscil_jax.interface import tables
 from fscil_jax.interface.method import Head, Session, Tree
+from fscil_jax.options import HeadField
 from fscil_jax.scores import moments
 from fscil_jax.scores.attribution import Terms
 from fscil_jax.scores.transforms import inverse_norm, normalise, power_transform
@@ -31,11 +32,11 @@ class CompPlusHead(Head):
     has_primitives = True
 
     power: PositiveFloat = 0.8
-    axes: int = Field(64, ge=1, le=128)
-    second_weight: PositiveFloat = 0.5
-    shrinkage: float = Field(1.0, ge=0.01)
-    calibration: float = Field(0.6, ge=0, lt=1)
-    mirror: bool = True
+    axes: HeadField[int] = Field(64, ge=1, le=128)
+    second_weight: HeadField[PositiveFloat] = 0.5
+    shrinkage: HeadField[float] = Field(1.0, ge=0.01)
+    calibration: HeadField[float] = Field(0.6, ge=0, lt=1)
+    mirror: HeadField[bool] = True
 
     @property
     def headline(self) -> str:

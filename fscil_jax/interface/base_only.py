@@ -24,7 +24,7 @@ class BaseOnly(Method):
         )
 
     def begin(self, params: Tree, session: Session) -> Tree:
-        return params["method"] if session.index else self.initial(session)
+        return params["method"] if session.index else params["method"] or self.initial(session)
 
     def stages(self, params: Tree, session: Session) -> tuple[Stage, ...]:
         return () if session.index else (self.stage(session),)

@@ -127,6 +127,7 @@ class Method(Options):
 
     default_head: ClassVar[str]
     needs_old_data: ClassVar[bool] = False
+    stored_tables: ClassVar[tuple[str, ...]] = ()  # Those that it can take from a weights file.
     head_fields: ClassVar[frozenset[str]] = frozenset()  # Of its section, and not of its training.
 
     def stages_done_by(self, other: "Method") -> int:

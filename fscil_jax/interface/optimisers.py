@@ -6,16 +6,16 @@ from typing import Annotated, Any, Literal
 import jax
 import jax.numpy as jnp
 import optax
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat
 
-from fscil_jax.options import Fraction, Options
+from fscil_jax.options import BatchSize, Fraction, Incidental, Options
 
 
 class Training(Options):
     """`milestones` are shares of `epochs`, so that a shorter run keeps the schedule's shape."""
 
     epochs: NonNegativeInt = 20
-    batch_size: PositiveInt = 128
+    batch_size: BatchSize = 128
     algorithm: Literal["sgd", "adam"] = "sgd"
     learning_rate: PositiveFloat = 0.1
     schedule: Literal["cosine", "milestones"] = "cosine"
@@ -24,7 +24,7 @@ class Training(Options):
     momentum: Annotated[float, Field(ge=0, lt=1)] = 0.9
     weight_decay: NonNegativeFloat = 5e-4
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
-    watch: bool = False
+    watch: Incidental[bool] = False
 
     def rate(self, steps_per_epoch: int) -> optax.Schedule:
         """The learning rate at each step: a linear warm-up, then the schedule."""

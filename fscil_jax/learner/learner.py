@@ -25,7 +25,7 @@ from fscil_jax.learner.explanation import (
 from fscil_jax.learner.model import Model
 from fscil_jax.methods import REGISTRY
 from fscil_jax.storage import lock
-from fscil_jax.storage.run_folder import Manifest, RunFolder, SessionRecord
+from fscil_jax.storage.run_folder import FORMAT, Manifest, RunFolder, SessionRecord
 from fscil_jax.training import devices
 from fscil_jax.training.partition import complete
 
@@ -159,7 +159,8 @@ class Learner:
         folder.create()
         with lock.held(folder.path):
             folder.check_vacant()
-            folder.save_learner(self._manifest.model_copy(update={"extended": True}), self._params)
+            saved = {"extended": True, "format": FORMAT}
+            folder.save_learner(self._manifest.model_copy(update=saved), self._params)
 
     def _new_classes(self, shots: Mapping[str, Images]) -> dict[str, list[ImageLike]]:
         if not isinstance(shots, Mapping) or not shots:

@@ -15,6 +15,7 @@ from fscil_jax.interface import tables
 from fscil_jax.interface.base_only import BaseOnly
 from fscil_jax.interface.method import Batch, Head, Scalars, Session, Tree
 from fscil_jax.interface.optimisers import Training, descend
+from fscil_jax.options import SessionField
 from fscil_jax.scores.transforms import normalise
 
 Pooled = Float[Array, "B d"]
@@ -42,8 +43,8 @@ class NcFscil(BaseOnly, Head):
 
     dimensions: int = Field(512, ge=2, le=8192)
     classes: int | None = Field(None, ge=2)  # The simplex's corners. None: as many as dimensions.
-    session_steps: NonNegativeInt = 100
-    session_rate: PositiveFloat = 0.25
+    session_steps: SessionField[NonNegativeInt] = 100
+    session_rate: SessionField[PositiveFloat] = 0.25
 
     @model_validator(mode="after")
     def _the_simplex_fits(self) -> "NcFscil":

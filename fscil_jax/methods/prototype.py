@@ -3,19 +3,24 @@
 from jaxtyping import Array, Float
 from pydantic import PositiveFloat
 
+from fscil_jax.errors import UserError
 from fscil_jax.heads.prototype import PrototypeHead
 from fscil_jax.interface import tables
 from fscil_jax.interface.base_only import BaseOnly
 from fscil_jax.interface.method import Batch, Scalars, Session, Tree, cross_entropy
+from fscil_jax.options import HeadField
 from fscil_jax.scores.pooled import cosine
 
 
 class CosineTraining(BaseOnly):
     default_head = "prototype"
+    stored_tables = ("weights",)
 
     scale: PositiveFloat = 16.0
 
     def initial(self, session: Session) -> Tree:
+        if not session.training.epochs:
+            return {}
         shape = session.new_classes, session.feature_shape[1]
         return {"weights": tables.random_table(session.key, shape)}
 
@@ -27,4 +32,14 @@ class CosineTraining(BaseOnly):
 
 
 class Prototype(CosineTraining, PrototypeHead):
-    pass
+    keep_classifier: HeadField[bool] = False  # Base classes keep their trained rows, not means.
+
+    def enrol(self, params: Tree, session: Session) -> Tree:
+        if session.index or not self.keep_classifier:
+            return super().enrol(params, session)
+        if "weights" not in params["method"]:
+            raise UserError(
+                "prototype.keep_classifier needs a classifier that was trained, here or in the "
+                "file of backbone.weights."
+            )
+        return {"prototypes": params["method"]["weights"]}

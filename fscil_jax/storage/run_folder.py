@@ -11,13 +11,14 @@ from etils import epath
 
 from fscil_jax import metrics, paths
 from fscil_jax.console import warn
-from fscil_jax.errors import UserError
+from fscil_jax.errors import UserError, look_up
 from fscil_jax.options import Options
+from fscil_jax.resources import ZOO
 from fscil_jax.storage import checkpoints, files
+from fscil_jax.trees import Tree
 
-FORMAT = 1
-
-Tree = dict[str, Any]
+FORMAT = 2
+ZOO_PREFIX = "zoo:"
 
 
 class SessionRecord(Options):
@@ -42,6 +43,7 @@ class Manifest(Options):
     shots: str
     split_hash: str
     base_hash: str
+    base_pixel_hash: str | None = None  # Of CIFAR-100, whose copies name their images differently.
     sample_colours: tuple[float, ...]
     base_config: Tree | None = None  # Of the run that trained the base session, if another did.
     extended: bool = False  # Saved from a `Learner`, so it has that learner's checkpoint only.
@@ -50,10 +52,21 @@ class Manifest(Options):
 
 class RunFolder:
     def __init__(self, path: str | os.PathLike[str]) -> None:
+        self._zoo_name = os.fspath(path) if os.fspath(path).startswith(ZOO_PREFIX) else None
+        if self._zoo_name:
+            shipped = {
+                ZOO_PREFIX + file.parent.name: file.parent for file in ZOO.glob("*/run.json")
+            }
+            path = look_up("base session", self._zoo_name, shipped)
         self.path = paths.locate(path)
 
     def __str__(self) -> str:
-        return os.fspath(self.path)
+        return self._zoo_name or os.fspath(self.path)
+
+    @property
+    def shipped(self) -> bool:
+        """Whether it is part of the package, and so must never be written to."""
+        return self._zoo_name is not None
 
     @property
     def holds_run(self) -> bool:
@@ -71,6 +84,8 @@ class RunFolder:
             )
 
     def create(self) -> None:
+        if self.shipped:
+            raise UserError(f"{self} is part of the package. Name it with --config.init_from.")
         files.make_folder(self.path)
 
     def read_manifest(self) -> Manifest:
@@ -83,6 +98,8 @@ class RunFolder:
                     f"{self} has format {fields['format']}; this fscil-jax reads up to {FORMAT}. "
                     "Upgrade it."
                 )
+            if fields["format"] == 1:  # Copies of benchmarks were taken as they came.
+                fields["config"]["data"]["official_split"] = False
             return Manifest.model_validate(fields)
         except (pydantic.ValidationError, KeyError, TypeError) as error:
             raise UserError(
@@ -162,7 +179,7 @@ def assemble_results(manifest: Manifest, headline: str, sessions: list[metrics.F
         "split_hash": manifest.split_hash,
     }
     return {
-        "format": FORMAT,
+        "format": manifest.format,
         "summary": metrics.summarise(sessions) | context,
         "sessions": sessions,
     }

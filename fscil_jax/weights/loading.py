@@ -1,76 +1,89 @@
-"""Pretrained weights in safetensors files, from the Hugging Face hub or a folder."""
+"""From `backbone.weights` to parameters."""
 
+import re
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import jax
 import numpy as np
-import safetensors
-import safetensors.numpy
 from etils import epath
-from flax.traverse_util import flatten_dict, unflatten_dict
 
-from fscil_jax import backbones
 from fscil_jax.backbones import Architecture
 from fscil_jax.errors import UserError
-from fscil_jax.storage import files
-from fscil_jax.weights import transformers
+from fscil_jax.storage.files import read_json
+from fscil_jax.trees import Tree
+from fscil_jax.weights import files, preprocessing, pytorch, transformers
+
+# Other timm models have these tensors too, and compute something else with them.
+_TIMM_MODELS = r"resnet\d+|vit_(tiny|small|base|large)_patch\d+_\d+"
+_NO_WEIGHTS = r"num_batches_tracked|relative_position_index|mask_token"
 
 
-def load(source: str, image_size: int) -> tuple[Architecture, dict[str, Any]]:
-    """The architecture, and the `backbone` and `batch_stats` branches, for images of this size."""
-    config = files.read_json(epath.Path(_locate(source, "config.json")))
-    try:
-        architecture = transformers.architecture(config, image_size)
-    except KeyError as error:
-        raise UserError(
-            f"The config.json of {source} has no {error}. It must be a `transformers` model's."
-        ) from error
-    weights = _locate(source, "model.safetensors")
-    try:
-        tensors = dict(
-            transformers.convert(*item) for item in safetensors.numpy.load_file(weights).items()
-        )
-    except (safetensors.SafetensorError, TypeError) as error:
-        raise UserError(f"Cannot read {weights}: {error}.") from error
+@dataclass(frozen=True, kw_only=True)
+class Weights:
+    """A pretrained network.
 
-    params = {}
-    for path, shape in _shapes(architecture, image_size).items():
-        if path[-1] == "positions" and path in tensors:
-            tensors[path] = transformers.resize_positions(tensors[path], shape[1])
-        if path not in tensors or tensors[path].shape != shape:
-            raise UserError(
-                f"{weights} does not fit its config.json: "
-                f"it has no {'/'.join(path)} of shape {shape}."
-            )
-        params[path] = tensors[path]
-    return architecture, unflatten_dict(params)
+    Attributes:
+        params: the `backbone` and `batch_stats` branches.
+        view: the `view` fields that its makers use.
+        spare: the names of the tensors that are not the backbone's.
+        tables: of those, an FSCIL model's class tables, each with its name in the file.
+        from_fscil: whether FSCIL code trained it, on base classes alone.
+        revision: its commit on the hub.
+    """
+
+    architecture: Architecture
+    params: Tree
+    view: dict[str, Any]
+    spare: list[str]
+    tables: dict[str, tuple[str, np.ndarray]] = field(default_factory=dict)
+    from_fscil: bool = False
+    revision: str | None = None
 
 
-def _shapes(architecture: Architecture, image_size: int) -> dict[tuple[str, ...], tuple[int, ...]]:
-    blank = jax.ShapeDtypeStruct((1, image_size, image_size, 3), np.float32)
-    variables = jax.eval_shape(
-        lambda x: backbones.build(architecture).init(jax.random.key(0), x, train=False), blank
+def load(source: str, image_size: int, revision: str | None = None) -> Weights:
+    """`source` is a file, a folder or a name on the Hugging Face hub."""
+    if files.names_a_file(source):
+        return _from_file(source, image_size)
+    repository = files.Repository(source, revision).pinned()
+    config = read_json(epath.Path(repository.file("config.json")))
+    tensors = files.read_tensors(repository.file("model.safetensors"))
+    if "pretrained_cfg" in config:
+        _check_timm(config, source)
+        architecture, params, _, unused = pytorch.convert(tensors, image_size, source)
+        view, spare = preprocessing.of_timm(config["pretrained_cfg"], image_size), list(unused)
+    else:
+        architecture, params, spare = transformers.convert(config, tensors, image_size, source)
+        if processor := repository.optional_file("preprocessor_config.json"):
+            view = preprocessing.of_processor(read_json(epath.Path(processor)), image_size)
+        else:
+            view = preprocessing.usual(config["model_type"], image_size)
+    return Weights(
+        architecture=architecture,
+        params=params,
+        view=view,
+        spare=[name for name in spare if not re.search(_NO_WEIGHTS, name)],
+        revision=repository.revision,
     )
-    branches = {"backbone": variables["params"], "batch_stats": variables.get("batch_stats", {})}
-    return {path: leaf.shape for path, leaf in flatten_dict(branches).items()}
 
 
-def _locate(source: str, name: str) -> Path:
-    folder = Path(source).expanduser()
-    if folder.is_dir():
-        if not (folder / name).is_file():
-            raise UserError(f"{folder} has no {name}. It needs config.json and model.safetensors.")
-        return folder / name
-    from huggingface_hub import hf_hub_download  # Slow to import.
+def _from_file(source: str, image_size: int) -> Weights:
+    tensors = files.read_tensors(Path(source).expanduser())
+    architecture, params, maker, spare = pytorch.convert(tensors, image_size, source)
+    return Weights(
+        architecture=architecture,
+        params=params,
+        view=preprocessing.usual(maker, image_size),
+        spare=list(spare),
+        tables=pytorch.class_tables(spare) if maker == "fscil" else {},
+        from_fscil=maker == "fscil",
+    )
 
-    try:
-        return Path(hf_hub_download(source, name))
-    except Exception as error:  # The hub's errors share no base class with its HTTP library's.
+
+def _check_timm(config: Tree, source: str) -> None:
+    name, pooling = config.get("architecture", ""), config.get("global_pool")
+    if not re.fullmatch(_TIMM_MODELS, name) or (name.startswith("vit") and pooling == "avg"):
         raise UserError(
-            f"{source} is not a folder, and its {name} could not be fetched from the Hugging Face "
-            "hub "
-            f"({type(error).__name__}). Check the name, or put config.json and model.safetensors "
-            "in "
-            "a folder and set backbone.weights to it."
-        ) from error
+            f"{source} is timm's {name}. Of timm's models, plain ResNets and ViTs with a class "
+            "token are supported."
+        )

@@ -10,6 +10,10 @@ from jaxtyping import Float
 
 from fscil_jax.backbones import Architecture
 from fscil_jax.errors import UserError, look_up
+from fscil_jax.trees import Tree
+from fscil_jax.weights import matching
+from fscil_jax.weights.files import Tensors
+from fscil_jax.weights.matching import Shape, Slot
 
 Config = Mapping[str, Any]
 
@@ -44,12 +48,41 @@ _RENAMES: list[tuple[str, Any]] = [
 ]
 
 
-def architecture(config: Config, image_size: int) -> Architecture:
+def convert(
+    config: Config, tensors: Tensors, image_size: int, source: str
+) -> tuple[Architecture, Tree, list[str]]:
+    """The architecture, its parameters, and the names of the tensors that it has no use for."""
     families = {"resnet": _resnet, "swin": _swin, "vit": _vit, "dinov2": _vit}
-    return look_up("kind of pretrained model", config["model_type"], families)(config, image_size)
+    try:
+        family = look_up("kind of pretrained model", config["model_type"], families)
+        architecture = family(config, image_size)
+    except KeyError as error:
+        raise UserError(
+            f"The config.json of {source} has no {error}. It must be from `transformers` or timm."
+        ) from error
+    renamed, own_names = {}, {}
+    for name, tensor in tensors.items():
+        path, value = _converted(name, tensor)
+        renamed["/".join(path)], own_names[path] = value, name
+    slots = {
+        path: positions_slot("/".join(path), renamed, shape)
+        if path[-1] == "positions"
+        else Slot("/".join(path), shape)
+        for path, shape in matching.shapes(architecture, image_size).items()
+    }
+    spare = [name for path, name in own_names.items() if path not in slots]
+    return architecture, matching.fill(slots, renamed, source), spare
 
 
-def convert(name: str, tensor: np.ndarray) -> tuple[tuple[str, ...], np.ndarray]:
+def positions_slot(name: str, tensors: Tensors, shape: Shape) -> Slot:
+    """A table for a square of any size will do."""
+    found = np.shape(tensors.get(name, 0))
+    square = len(found) == 3 and found[1] > 1 and math.isqrt(found[1] - 1) ** 2 == found[1] - 1
+    expected = (1, found[1], shape[2]) if square else shape
+    return Slot(name, expected, lambda table: resize_positions(table, shape[1]))
+
+
+def _converted(name: str, tensor: np.ndarray) -> tuple[tuple[str, ...], np.ndarray]:
     """A tensor's path in our parameters, and its value in Flax's layout."""
     for pattern, replacement in _RENAMES:
         name = re.sub(pattern, replacement, name)
@@ -93,7 +126,7 @@ def _resnet(config: Config, image_size: int) -> Architecture:
 
 def _vit(config: Config, image_size: int) -> Architecture:
     _require(config, hidden_act="gelu", use_swiglu_ffn=False)
-    _require_multiple(image_size, config["patch_size"])
+    require_multiple(image_size, config["patch_size"])
     dino = config["model_type"] == "dinov2"
     return {
         "family": "vit",
@@ -111,7 +144,7 @@ def _vit(config: Config, image_size: int) -> Architecture:
 
 def _swin(config: Config, image_size: int) -> Architecture:
     _require(config, hidden_act="gelu", use_absolute_embeddings=False)
-    _require_multiple(
+    require_multiple(
         image_size, config["patch_size"] * config["window_size"] * 2 ** (len(config["depths"]) - 1)
     )
     return {
@@ -135,7 +168,7 @@ def _require(config: Config, **supported: Any) -> None:
             )
 
 
-def _require_multiple(image_size: int, step: int) -> None:
+def require_multiple(image_size: int, step: int) -> None:
     if image_size % step:
         raise UserError(
             f"This backbone needs a view.size that is a multiple of {step}, not {image_size}."

@@ -8,6 +8,7 @@ import pytest
 import fscil_jax
 from fscil_jax import UserError, analysis
 from fscil_jax.analysis.sweeps import grids, sweeping
+from fscil_jax.analysis.sweeps.jobs import plan_jobs
 from fscil_jax.caching import LastUsed
 from fscil_jax.cli import main
 from fscil_jax.storage.run_folder import RunFolder
@@ -88,16 +89,14 @@ def test_a_base_session_is_shared_only_where_it_would_be_the_same(
     config = f"{TINY}:{keys}"
     common = {"data.path": photos, "init_from": finished if borrowed else None}
     cells = grids.make_cells(config, grids.parse_axes(axes), common, 1, 1)
-    jobs = sweeping._plan(
-        cells, grids.read_settings(config, common), RunFolder(tmp_path), LastUsed()
-    )
+    jobs = plan_jobs(cells, grids.read_settings(config, common), RunFolder(tmp_path), LastUsed())
     assert [int(job.settings.init_from is None) for job in jobs] == trains
 
 
 def test_each_head_enrols_the_base_classes_once(finished, photos, tmp_path):
     common = {"data.path": photos, "init_from": finished}
     cells = grids.make_cells(TINY, grids.parse_axes(["head=teen,comp"]), common, 1, 2)
-    jobs = sweeping._plan(cells, grids.read_settings(TINY, common), RunFolder(tmp_path), LastUsed())
+    jobs = plan_jobs(cells, grids.read_settings(TINY, common), RunFolder(tmp_path), LastUsed())
     sources = [finished, jobs[0].folder, finished, finished]
     assert [job.settings.init_from for job in jobs] == list(map(str, sources))
     assert not sweeping._caveats(jobs)
@@ -110,7 +109,7 @@ def test_a_run_of_another_method_lends_its_first_stage(finished, photos, tmp_pat
     common, root = {"data.path": photos, "init_from": tmp_path}, RunFolder(tmp_path / "sweep")
     axes = grids.parse_axes(["method=fsc,icarl,comp", "fsc.margin=0,1"])
     cells = grids.make_cells(TINY, axes, common, 1, 1)
-    jobs = sweeping._plan(cells, grids.read_settings(TINY, common), root, LastUsed())
+    jobs = plan_jobs(cells, grids.read_settings(TINY, common), root, LastUsed())
     sources = [tmp_path] * 3 + [jobs[2].folder, None, jobs[4].folder]
     assert [str(job.settings.init_from) for job in jobs] == list(map(str, sources))
     assert sweeping._caveats(jobs)[1:] == [

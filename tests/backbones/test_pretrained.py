@@ -1,5 +1,7 @@
 import json
+import re
 import shutil
+from dataclasses import replace
 
 import jax
 import numpy as np
@@ -10,14 +12,15 @@ import fscil_jax
 from fscil_jax import UserError, backbones
 from fscil_jax.training import partition
 from fscil_jax.weights import loading
-from tests.support import FIXTURES, assert_identical, run
+from tests.fixtures.record_pytorch import HUB
+from tests.support import FIXTURES, assert_identical, assert_same_to_rounding, run
 
 MODELS = FIXTURES / "pretrained"
 TINY = ["resnet", "swin", "dinov2", "vit"]
 
 
 def assert_matches_transformers(name, loaded, size):
-    architecture, params = loaded
+    architecture, params = loaded.architecture, loaded.params
     photo = Image.open(MODELS / "photo.png").resize((size, size), Image.Resampling.BILINEAR)
     images = np.asarray(photo, np.float32)[None] / 127.5 - 1
     apply = jax.jit(backbones.build(architecture).apply, static_argnames="train")
@@ -25,12 +28,24 @@ def assert_matches_transformers(name, loaded, size):
         partition.backbone_variables(partition.complete(params)), images, train=False
     )
     sample = np.concatenate([pooled, patches[np.array([0, 5, len(patches) // 2, -1])]])
-    np.testing.assert_allclose(sample, np.load(MODELS / "expected.npz")[name], rtol=0, atol=1e-4)
+    assert_same_to_rounding(sample, np.load(MODELS / "expected.npz")[name], params["backbone"])
 
 
 @pytest.mark.parametrize("name", TINY)
 def test_tiny_models_match_transformers(name):
     assert_matches_transformers(name, loading.load(str(MODELS / name), 32), 32)
+
+
+@pytest.mark.parametrize(
+    ("name", "change"),
+    [("dinov2", {"heads": 1}), ("vit", {"epsilon": 1e-4}), ("swin", {"epsilon": 1e-3})],
+)
+def test_that_tolerance_catches_a_slightly_wrong_layer(name, change):
+    loaded = loading.load(str(MODELS / name), 32)
+    with pytest.raises(AssertionError):
+        assert_matches_transformers(
+            name, replace(loaded, architecture=loaded.architecture | change), 32
+        )
 
 
 @pytest.mark.hub
@@ -76,14 +91,14 @@ def test_a_frozen_backbone_is_unchanged_and_sees_each_image_once(
     )
     assert_identical(
         {key: params[key] for key in ("backbone", "batch_stats")},
-        loading.load(str(MODELS / "resnet"), 32)[1],
+        loading.load(str(MODELS / "resnet"), 32).params,
     )
     assert len(seen) == len(set(seen)) == 4 * 8 + 4 * 3 + 8 * 3
 
 
 @pytest.mark.parametrize("name", ["swin", "dinov2"])
 def test_fine_tuning_moves_the_backbone_at_the_reduced_rate(photos, tmp_path, name):
-    start = loading.load(str(MODELS / name), 32)[1]["backbone"]["embed"]["kernel"]
+    start = loading.load(str(MODELS / name), 32).params["backbone"]["embed"]["kernel"]
     one_step = {
         "backbone__frozen": False,
         "train__epochs": 1,
@@ -125,3 +140,47 @@ def test_weights_that_do_not_fit_are_refused(tmp_path):
     (tmp_path / "model.safetensors").write_bytes(b"not tensors")
     with pytest.raises(UserError, match="Cannot read"):
         loading.load(str(tmp_path), 32)
+
+
+def view_of(folder):
+    return json.loads((folder / "run.json").read_text())["config"]["view"]
+
+
+def test_a_new_run_takes_the_models_preprocessing_and_keeps_it(photos, tmp_path):
+    model = shutil.copytree(MODELS / "resnet", tmp_path / "model")
+    described = {"size": {"shortest_edge": 40}, "crop_size": {"height": 32, "width": 32}}
+    described |= {"do_center_crop": True, "resample": 3}
+    described |= {"image_mean": [0.1, 0.2, 0.3], "image_std": [0.4, 0.5, 0.6]}
+    (model / "preprocessor_config.json").write_text(json.dumps(described))
+    tiny_run(photos, tmp_path / "own", model, protocol__sessions=0)
+    view = view_of(tmp_path / "own")
+    assert (view["fit"], view["resize"], view["interpolation"]) == ("crop", 40, "bicubic")
+
+    learner, file = fscil_jax.load(tmp_path / "own"), photos / "test/class 0/0.png"
+    seen = Image.open(file).resize((40, 40), Image.Resampling.BICUBIC).crop((4, 4, 36, 36))
+    images = (np.asarray(seen)[None] / 255 - described["image_mean"]) / described["image_std"]
+    network = backbones.build(loading.load(str(model), 32).architecture)
+    expected = jax.jit(network.apply, static_argnums=2)(
+        partition.backbone_variables(learner.params), images, False
+    )
+    np.testing.assert_allclose(learner.patches(file), expected.patches, atol=1e-4)
+
+    tiny_run(photos, tmp_path / "set", model, protocol__sessions=0, view__normalisation="unit")
+    assert view_of(tmp_path / "set") == view | {"normalisation": "unit"}
+    (model / "preprocessor_config.json").unlink()
+    shutil.rmtree(tmp_path / "own/checkpoints")
+    (tmp_path / "own/results.json").unlink()
+    tiny_run(photos, tmp_path / "own", model, protocol__sessions=0)
+    assert_identical(fscil_jax.load(tmp_path / "own").patches(file), learner.patches(file))
+
+
+@pytest.mark.hub
+def test_a_run_records_the_hubs_revision_and_timms_preprocessing(photos, tmp_path):
+    fields = {"backbone__weights": HUB, "protocol__sessions": 0, "data__train_per_class": 1}
+    run(photos, tmp_path, "backbone=resnet18_imagenet,method=prototype", **fields)
+    config = json.loads((tmp_path / "run.json").read_text())["config"]
+    assert re.fullmatch("[0-9a-f]{40}", config["backbone"]["revision"])
+    learner = fscil_jax.load(tmp_path)
+    expected = json.loads((MODELS / "pytorch.json").read_text())[HUB]["pooled"]
+    pooled = learner.patches(MODELS / "photo.png")[0].mean(axis=0)
+    assert_same_to_rounding(pooled, expected, learner.params["backbone"])

@@ -1,23 +1,43 @@
+import csv
 import hashlib
+import json
 import pickle
 import shutil
 import tarfile
 import threading
+from collections import Counter
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 import fscil_jax
-from fscil_jax import UserError
+from benchmarks import zoo
+from fscil_jax import UserError, analysis
 from fscil_jax.config import read_config
+from fscil_jax.data import shot_lists
+from fscil_jax.data.identity import fingerprint
 from fscil_jax.data.plan import make_plan
-from fscil_jax.data.protocol import Protocol, fingerprint
+from fscil_jax.data.protocol import Protocol
 from fscil_jax.data.sources import downloads
 from fscil_jax.data.sources.opening import Data, open_dataset
-from tests.data.trees import official_lists, read_lists, write_cifar, write_cub, write_mini
-from tests.support import picture, write_classes
+from fscil_jax.storage import run_folder
+from tests.data.trees import (
+    MINI_SHOTS,
+    MINI_TEST,
+    MINI_TRAIN,
+    cifar_picture,
+    official_lists,
+    read_lists,
+    write_cifar,
+    write_cub,
+    write_episodic,
+    write_mini,
+    write_mini_lists,
+)
+from tests.support import assert_same_checkpoints, contents, run, save, write_classes
 
 CIFAR = Protocol(base_classes=60, sessions=8, way=5, shot=5)
 LABELS = np.arange(700) % 100
@@ -39,6 +59,7 @@ def server(tmp_path, monkeypatch):
     httpd = ThreadingHTTPServer(("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=site))
     threading.Thread(target=httpd.serve_forever, args=[0.01], daemon=True).start()
     url = f"http://127.0.0.1:{httpd.server_port}/"
+    write_mini_lists(site / "mini_imagenet")
     sums = {
         file.relative_to(site).as_posix(): "sha256:" + hashlib.sha256(file.read_bytes()).hexdigest()
         for file in site.rglob("*.*")
@@ -47,6 +68,9 @@ def server(tmp_path, monkeypatch):
         "archives": {"cifar100": {"url": url + "cifar.tar.gz", "checksum": sums["cifar.tar.gz"]}},
         "shot_lists": {"url": url, "checksums": sums},
     }
+    shots = [f"{s},{row},,photo_{row}.png" for s in range(1, 9) for row in LISTS[s]]
+    (tmp_path / "shots.csv").write_text("\n".join(["session,index,class,file", *shots]))
+    monkeypatch.setattr(shot_lists, "CIFAR_SHOTS", tmp_path / "shots.csv")
     monkeypatch.setattr(downloads, "manifest", lambda: manifest)
     monkeypatch.setenv("FSCIL_DATA", str(tmp_path / "data"))
     monkeypatch.setenv("FSCIL_CACHE", str(tmp_path / "cache"))
@@ -74,7 +98,7 @@ def test_first_use_downloads_and_later_use_does_not(server):
     assert_selects(cifar_plan(), LISTS)
     server()
     assert_selects(plan := cifar_plan(), LISTS)
-    np.testing.assert_array_equal(plan.tasks[1].test.source.open(63), picture(63, 0, 32))
+    np.testing.assert_array_equal(plan.tasks[1].test.source.open(63), cifar_picture(63, 63))
 
 
 def test_a_corrupt_download_leaves_nothing(server, tmp_path):
@@ -90,11 +114,12 @@ def test_with_no_network_the_message_names_the_file_its_source_and_its_place(ser
         UserError, match=r"cifar-100-python is missing.*cifar\.tar\.gz failed.*train, test and meta"
     ):
         cifar_plan()
+    assert_selects(cifar_plan(path=tmp_path / "original"), LISTS)
     with pytest.raises(
         UserError,
-        match=r"session_1\.txt is missing.*http://127.*Put it .* in .*cache/shot_lists/cifar100",
+        match=r"train\.csv is missing.*http://127.*Put it .* in .*cache/shot_lists/mini_imagenet",
     ):
-        cifar_plan(path=tmp_path / "original")
+        mini_plan(write_episodic(tmp_path / "mini", "folders"))
 
 
 def test_lists_saved_by_a_spreadsheet_are_still_official(server, tmp_path):
@@ -131,10 +156,118 @@ def test_another_protocol_says_loudly_that_its_shots_are_seeded(server, capsys, 
     assert "THE SHOTS ARE SEEDED" in capsys.readouterr().err
 
 
-def test_class_folders_cannot_be_matched_to_cifar_s_lists(tmp_path, capsys):
+def as_folders(root, folder_of, suffix=".png"):
+    """The server's CIFAR-100 as image files, whose names sort otherwise than its rows."""
+    for split, labels in (("train", LABELS), ("test", range(100))):
+        for row, label in enumerate(labels):
+            name = f"photo_{row}{suffix}" if split == "train" else f"{999 - row}.png"
+            save(cifar_picture(label, row), root / split / folder_of(label) / name, format="PNG")
+    return root
+
+
+@pytest.mark.parametrize(
+    ("folder_of", "suffix"),
+    [
+        ("class {:02d}".format, ".png"),
+        (lambda label: f"group {label % 7}/class {label:02d}", ".PNG"),
+        (str, ".bmp"),
+    ],
+)
+def test_any_copy_with_the_original_names_has_the_official_shots(
+    server, tmp_path, folder_of, suffix
+):
+    server()
+    copy = cifar_plan(path=as_folders(tmp_path / "copy", folder_of, suffix))
+    assert copy.shots == "official"
+    for task, rows in zip(
+        copy.tasks[1:], cifar_plan(path=tmp_path / "original").tasks[1:], strict=True
+    ):
+        assert [int(name.split("_")[1][:-4]) for name in task.train.ids] == rows.train.rows.tolist()
+        assert task.train.labels.tolist() == rows.train.labels.tolist()
+    listed = cifar_plan(path=tmp_path / "copy", shot_lists=tmp_path / "site")
+    assert listed.shots == "official" and fingerprint(listed.tasks) == fingerprint(copy.tasks)
+
+
+def test_a_base_session_serves_every_copy_and_ships(server, tmp_path, monkeypatch):
+    copy = as_folders(tmp_path / "copy", "class {:02d}".format)
+
+    def cifar_run(data, name, **fields):
+        fields |= {"data.name": "cifar100", "train.epochs": 0, "protocol.base_classes": 60}
+        fields |= {"protocol.way": 5, "protocol.shot": 5, "protocol.sessions": 1}
+        return run(data, tmp_path / name, **fields)["sessions"]
+
+    expected = cifar_run(tmp_path / "original", "first")
+    zoo.ship(str(tmp_path / "first"), "tiny", "a command", "a CPU", None, tmp_path / "zoo")
+    assert str(tmp_path).encode() not in b"".join(contents(tmp_path / "zoo").values())
+    monkeypatch.setattr(run_folder, "ZOO", tmp_path / "zoo")
+    assert cifar_run(copy, "second", init_from="zoo:tiny") == expected
+    assert_same_checkpoints(tmp_path / "first", tmp_path / "second", sessions=2)
+    assert len(analysis.Run("zoo:tiny", data=copy).sample()) == 60
+
+    (copy / "test/class 07/992.png").replace(copy / "train/class 07/photo_607.png")
+    save(cifar_picture(7, 607), copy / "test/class 07/992.png")
+    with pytest.raises(UserError, match="could be test images here"):
+        cifar_run(copy, "third", init_from="zoo:tiny")
+
+
+def test_a_format_1_run_keeps_the_shots_that_it_drew(server, tmp_path):
+    copy = as_folders(tmp_path / "copy", "class {:02d}".format)
+    fields = {"data.name": "cifar100", "train.epochs": 0, "protocol.base_classes": 60}
+    fields |= {"protocol.way": 5, "protocol.shot": 5, "protocol.sessions": 1}
+    drawn = run(copy, folder := tmp_path / "run", **fields, protocol__shots="seeded")
+    manifest = json.loads((folder / "run.json").read_text())
+    manifest["config"]["protocol"]["shots"] = "auto"
+    (folder / "run.json").write_text(json.dumps(manifest | {"format": 1}))
+    shutil.rmtree(folder / "checkpoints/session_01")
+    assert run(copy, folder, **fields) == drawn | {"format": 1}
+    assert len(analysis.Run(folder).sample()) == 65
+
+
+def test_the_shipped_shots_are_those_of_the_official_lists():
+    rows = list(csv.DictReader(shot_lists.CIFAR_SHOTS.read_text().splitlines()))
+    for session in range(1, 9):
+        text = "".join(f"{row['index']}\n" for row in rows if row["session"] == str(session))
+        pinned = downloads.manifest()["shot_lists"]["checksums"]
+        digest = hashlib.sha256(text.encode()).hexdigest()
+        assert pinned[f"cifar100/session_{session + 1}.txt"] == f"sha256:{digest}"
+    assert set(Counter(row["class"] for row in rows).values()) == {5}
+
+
+MINI = Protocol(base_classes=3, sessions=1, way=2, shot=2)
+
+
+def mini_plan(path, rules=MINI, **fields):
+    return make_plan(Data(name="mini_imagenet", path=str(path), **fields), rules, 0)
+
+
+def test_mini_imagenet_is_split_by_file_name_in_every_layout(server, tmp_path):
+    lists = str(tmp_path / "site")
+    usual = write_mini(tmp_path / "usual", MINI_TRAIN, MINI_TEST, images=False)
+    expected = mini_plan(usual, shot_lists=lists)
+    assert expected.tasks[1].train.ids.tolist() == MINI_SHOTS
+    for layout in ("folders", "csvs", "split"):
+        plan = mini_plan(write_episodic(tmp_path / layout, layout), shot_lists=lists)
+        assert plan.shots == "official" and fingerprint(plan.tasks) == fingerprint(expected.tasks)
+        test = plan.tasks[1].test
+        assert [Path(test.source.items[row]).name for row in test.rows] == MINI_TEST[-4:]
+    seeded = mini_plan(tmp_path / "csvs", MINI.model_copy(update={"shots": "seeded"}))
+    assert fingerprint(seeded.tasks[:1]) == fingerprint(expected.tasks[:1])
+
+
+def test_a_mini_imagenet_with_other_names_says_so(server, tmp_path, capsys):
+    copy = write_episodic(tmp_path / "mini", "folders")
+    for file in list(copy.rglob("*.jpg")):
+        file.rename(file.with_name(f"{file.parent.name}_{file.stem[-2:]}.JPEG"))
+    with pytest.raises(UserError, match=r"has other file names.*named like n00000000_00\.JPEG"):
+        mini_plan(copy, shot_lists=str(tmp_path / "site"))
+    assert mini_plan(copy).shots == "seeded"
+    assert "SPLIT IS SEEDED" in capsys.readouterr().err
+
+
+def test_a_copy_under_other_names_cannot_be_matched_to_cifar_s_lists(tmp_path, capsys):
     data = write_classes(tmp_path, 100, [("train", 5), ("test", 1)])
     assert cifar_plan(path=data).shots == "seeded"
-    assert "order this copy has lost" in capsys.readouterr().err
+    assert "are named like train/class" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(("protocol", "key"), [(2, str.encode), (4, str), (5, str)])

@@ -3,10 +3,11 @@ import pytest
 
 from fscil_jax import UserError
 from fscil_jax.data.cache import RowCache
+from fscil_jax.data.identity import fingerprint
 from fscil_jax.data.order import Order
 from fscil_jax.data.pipeline import Loader
 from fscil_jax.data.plan import make_plan
-from fscil_jax.data.protocol import Protocol, class_counts, fingerprint
+from fscil_jax.data.protocol import Protocol, class_counts
 from fscil_jax.data.sources import digits
 from fscil_jax.data.sources.opening import Data, open_dataset
 from fscil_jax.data.views import View

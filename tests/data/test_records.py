@@ -8,9 +8,10 @@ from etils import epath
 
 from fscil_jax import UserError
 from fscil_jax.cli import main
+from fscil_jax.data.identity import fingerprint
 from fscil_jax.data.pipeline import Loader
 from fscil_jax.data.plan import make_plan
-from fscil_jax.data.protocol import Protocol, fingerprint
+from fscil_jax.data.protocol import Protocol
 from fscil_jax.data.sources import records
 from fscil_jax.data.sources.opening import Data, open_dataset
 from fscil_jax.data.views import View

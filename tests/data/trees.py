@@ -2,6 +2,7 @@
 
 import os
 import pickle
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -22,13 +23,26 @@ def read_lists(folder):
     return [file.read_text().split() for file in files]
 
 
+def cifar_picture(label, row):
+    return picture(label, row % 700 // 100, 32)
+
+
 def write_cifar(root, train_labels, test_labels, protocol=2, key=str.encode):
     root.mkdir(parents=True)
-    pixels = np.stack([picture(label, 0, 32).transpose(2, 0, 1).ravel() for label in range(100)])
+
+    @cache
+    def row(label, index):
+        return cifar_picture(label, index).transpose(2, 0, 1).ravel()
+
+    def pixels(labels):
+        return np.stack(
+            [row(label, index % 700 // 100 * 100) for index, label in enumerate(labels)]
+        )
+
     files = {
         "meta": {"fine_label_names": [key(f"class {label:02d}") for label in range(100)]},
-        "train": {"data": pixels[train_labels], "fine_labels": list(map(int, train_labels))},
-        "test": {"data": pixels[test_labels], "fine_labels": list(map(int, test_labels))},
+        "train": {"data": pixels(train_labels), "fine_labels": list(map(int, train_labels))},
+        "test": {"data": pixels(test_labels), "fine_labels": list(map(int, test_labels))},
     }
     for name, fields in files.items():
         (root / name).write_bytes(pickle.dumps({key(k): v for k, v in fields.items()}, protocol))
@@ -66,4 +80,35 @@ def write_mini(root, train, test, *, images=True):
         )
         for index, name in enumerate(names if images else ()):
             save(picture(int(name[1:9]), index, 48), root / "images" / name)
+    return root
+
+
+def mini_names(numbers):
+    return [f"n{label:08d}{number:08d}.jpg" for label in range(5) for number in numbers]
+
+
+MINI_TRAIN, MINI_TEST = mini_names((0, 2, 3, 5)), mini_names((1, 4))
+MINI_SHOTS = mini_names((2, 5))[-4:]
+
+
+def write_mini_lists(root):
+    """As CEC distributes them, for a miniImageNet of five classes."""
+    write_mini(root.with_name("unpacked"), MINI_TRAIN, MINI_TEST, images=False)
+    (root.with_name("unpacked") / "split").rename(root)
+    for number, names in enumerate((MINI_TRAIN[:12], MINI_SHOTS), start=1):
+        lines = (f"MINI-ImageNet/train/{name[:9]}/{name}\n" for name in names)
+        (root / f"session_{number}.txt").write_text("".join(lines))
+
+
+def write_episodic(root, layout):
+    """The same images, with classes of their own for train, val and test."""
+    for split, classes in (("train", "034"), ("val", "1"), ("test", "2")):
+        names = [name for name in mini_names(range(6)) if name[8] in classes]
+        for name in names:
+            folder = f"{split}/{name[:9]}" if layout == "folders" else "images"
+            save(picture(0, 0), root / folder / name)
+        tables = root / "split" if layout == "split" else root
+        tables.mkdir(exist_ok=True)
+        rows = "".join(f"{name},{name[:9]}\n" for name in names)
+        (tables / f"{split}.csv").write_text(f"filename,label\n{rows}")
     return root

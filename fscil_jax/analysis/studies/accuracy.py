@@ -72,7 +72,7 @@ def published(run: Run) -> Table:
     elif (
         tuple(len(session.class_names) for session in sessions) != benchmark.class_counts
         or any(len(s.shots) != benchmark.shot * len(s.class_names) for s in sessions[1:])
-        or config["protocol"].get("class_seed") is not None
+        or any(config["protocol"].get(name) is not None for name in ("class_seed", "class_order"))
     ):
         unlike = "protocol is not the benchmark's"
     elif data["train_per_class"] or data["test_per_class"]:

@@ -3,7 +3,6 @@
 import os
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from statistics import fmean
 from typing import Any
 
@@ -13,14 +12,11 @@ from fscil_jax import console
 from fscil_jax.analysis.exporting import export
 from fscil_jax.analysis.figures import plot
 from fscil_jax.analysis.sweeps import grids
+from fscil_jax.analysis.sweeps.jobs import Job, plan_jobs
 from fscil_jax.analysis.tables import Table
 from fscil_jax.caching import LastUsed
-from fscil_jax.config.settings import Settings
-from fscil_jax.data.plan import Plan, make_plan
-from fscil_jax.data.protocol import fingerprint
 from fscil_jax.errors import UserError
-from fscil_jax.experiment import origins
-from fscil_jax.experiment.loop import check_folder, run_in
+from fscil_jax.experiment.loop import run_in
 from fscil_jax.storage.run_folder import RunFolder
 
 _MEASURES = {  # The session, and the figure in it.
@@ -29,17 +25,6 @@ _MEASURES = {  # The session, and the figure in it.
     "novel only": (-1, "novel_only_accuracy"),
     "harmonic mean": (-1, "harmonic_mean"),
 }
-
-
-@dataclass(frozen=True)
-class _Job:
-    """Jobs of one `family` borrow from one another, and so belong to one shard."""
-
-    cell: grids.Cell
-    folder: RunFolder
-    settings: Settings
-    family: str
-    lent: bool  # Its base session is that of the sweep's `init_from`.
 
 
 def sweep(
@@ -74,7 +59,7 @@ def sweep(
     if root.holds_run:
         raise UserError(f"{root} holds a run. A sweep needs a folder of its own.")
 
-    jobs = _plan(cells, unswept, root, reused)
+    jobs = plan_jobs(cells, unswept, root, reused)
     families = list(dict.fromkeys(job.family for job in jobs))
     mine = set(families[shard[0] :: shard[1]])
     waiting = [job for job in jobs if job.family in mine and not _results(job)]
@@ -102,86 +87,25 @@ def mean_and_interval(values: Sequence[float]) -> tuple[float, float | None]:
     return fmean(values), float(stats.t.ppf(0.975, len(values) - 1) * stats.sem(values))
 
 
-def _plan(
-    cells: Sequence[grids.Cell], unswept: Settings, root: RunFolder, reused: LastUsed
-) -> list[_Job]:
-    """Also meets every cell's mistakes before any training."""
-
-    def planned(settings: Settings) -> Plan:
-        with console.muted():  # Each run will give its own warnings.
-            return make_plan(settings.data, settings.protocol, settings.shot_seed, reused)
-
-    lender = None
-    if unswept.init_from:
-        lender = Settings.of(RunFolder(unswept.init_from).read_manifest().config)
-    given = lender and fingerprint(planned(unswept).tasks[:1])
-    jobs, donors = [], defaultdict[str, list[_Job]](list)
-    for cell in cells:
-        folder, settings = RunFolder(root.path / cell.name), cell.settings
-        plan = planned(settings)
-        settings.chosen_head.check_room(plan.classes)
-        candidates = donors[base := fingerprint(plan.tasks[:1])]
-        donor, spared, twin = _best_donor(settings, candidates)
-        source, family = None, cell.name
-        lent = 0
-        if lender and base == given:
-            lent = origins.stages_spared(settings, _as_lent(lender, unswept))
-        if lender and lent >= max(spared, 1) and (not twin or origins.same_head(settings, lender)):
-            source = unswept.init_from
-        elif donor:
-            source, family = str(donor.folder), donor.family
-        if folder.holds_run:  # The sweep may have been moved or widened since.
-            before = folder.read_manifest().config["init_from"]
-            source = before if not before or 0 in folder.saved_sessions() else source
-        job = _Job(
-            cell, folder, settings.model_copy(update={"init_from": source}), family, bool(lent)
-        )
-        check_folder(folder, job.settings, plan)
-        jobs.append(job)
-        if not twin:
-            candidates.append(job)
-    return jobs
-
-
-def _best_donor(settings: Settings, candidates: Sequence[_Job]) -> tuple[_Job | None, int, bool]:
-    """The first job that spares the most stages, how many, and whether it is a twin.
-
-    A twin has the same head too, and so also spares enrolling the base classes.
-    """
-    best: tuple[_Job | None, int, bool] = None, 0, False
-    for job in candidates:
-        stages = origins.stages_spared(settings, job.settings)
-        twin = stages == origins.WHOLE_BASE and origins.same_head(settings, job.settings)
-        if (stages, twin) > best[1:]:
-            best = job, stages, twin
-    return best
-
-
-def _as_lent(theirs: Settings, unswept: Settings) -> Settings:
-    """The run of `init_from` is taken to be trained as the config says, but for its method."""
-    method = {"method": theirs.method, "chosen_method": theirs.chosen_method}
-    return unswept if theirs.method == unswept.method else unswept.model_copy(update=method)
-
-
-def _caveats(jobs: Sequence[_Job]) -> list[str]:
+def _caveats(jobs: Sequence[Job]) -> list[str]:
     """How the rows differ, other than as their labels say."""
     caveats = list(dict.fromkeys(caveat for job in jobs for caveat in job.cell.caveats))
     given = jobs[0].cell.settings.init_from
-    if given and (others := sum(not job.lent for job in jobs)):
+    if given and (others := sum(not job.from_given for job in jobs)):
         caveats.append(f"{others} of these runs could not take the base session of {given}.")
     if {"official", "seeded"} <= {r["summary"]["shots"] for job in jobs if (r := _results(job))}:
         caveats.append("Some have the official shots, and the others seeded ones.")
     return caveats
 
 
-def _results(job: _Job) -> dict[str, Any] | None:
+def _results(job: Job) -> dict[str, Any] | None:
     """Those of a finished run."""
     results = job.folder.read_results()
     finished = results and len(results["sessions"]) == len(job.folder.read_manifest().sessions)
     return results if finished else None
 
 
-def _summary(jobs: Sequence[_Job], axes: list[str], seeds: int, draws: int) -> Table:
+def _summary(jobs: Sequence[Job], axes: list[str], seeds: int, draws: int) -> Table:
     # Draws on one base session are not independent, so with several seeds they are averaged first.
     samples: dict[Any, dict[Any, list[Any]]] = defaultdict(lambda: defaultdict(list))
     for job in jobs:

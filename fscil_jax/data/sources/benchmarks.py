@@ -9,19 +9,18 @@ from typing import Any
 import numpy as np
 
 from fscil_jax.data.dataset import Dataset, Decoded, Examples, Listed
-from fscil_jax.data.sources import folders, spreadsheets
+from fscil_jax.data.sources import mini_imagenet, spreadsheets
 from fscil_jax.errors import UserError
 
 
 @dataclass(frozen=True, kw_only=True)
 class Benchmark:
-    """`folder` is its usual name, and `marker` a file in it that no other layout has."""
+    """`folder` is its usual name. `read` gives None for a folder in another layout."""
 
     folder: str
-    marker: str
     contents: str
     origin: str
-    read: Callable[[Path], Dataset]
+    read: Callable[[Path], Dataset | None]
     class_counts: tuple[int, ...]
     shot: int = 5
 
@@ -49,7 +48,10 @@ class _ArraysOnly(pickle.Unpickler):
         return allowed[key]
 
 
-def _read_cifar(root: Path) -> Dataset:
+def _read_cifar(root: Path) -> Dataset | None:
+    if not (root / "meta").is_file():
+        return None
+
     def text(value: str | bytes) -> str:
         return value.decode() if isinstance(value, bytes) else value
 
@@ -81,7 +83,9 @@ def cifar_id(row: int, split: str = "train") -> str:
     return f"{split}_{row:05d}"
 
 
-def _read_cub(root: Path) -> Dataset:
+def _read_cub(root: Path) -> Dataset | None:
+    if not (root / "image_class_labels.txt").is_file():
+        return None
     files, labels, in_train, classes = (
         _numbered(root / f"{name}.txt")
         for name in ("images", "image_class_labels", "train_test_split", "classes")
@@ -114,21 +118,9 @@ def _numbered(file: Path) -> dict[int, str]:
     return table
 
 
-def _read_mini_imagenet(root: Path) -> Dataset:
-    train, test = (
-        [
-            entry
-            for _, entry in spreadsheets.entries(root / "split" / f"{split}.csv", root / "images")
-        ]
-        for split in ("train", "test")
-    )
-    return folders.assemble(train, test)
-
-
 BENCHMARKS = {
     "cifar100": Benchmark(
         folder="cifar-100-python",
-        marker="meta",
         contents="the files train, test and meta",
         origin="the Python archive on Alex Krizhevsky's CIFAR page",
         read=_read_cifar,
@@ -136,7 +128,6 @@ BENCHMARKS = {
     ),
     "cub200": Benchmark(
         folder="CUB_200_2011",
-        marker="image_class_labels.txt",
         contents="images/, images.txt, classes.txt, image_class_labels.txt and "
         "train_test_split.txt",
         origin="CaltechDATA",
@@ -145,11 +136,11 @@ BENCHMARKS = {
     ),
     "mini_imagenet": Benchmark(
         folder="miniimagenet",
-        marker="split/train.csv",
-        contents="images/, split/train.csv and split/test.csv",
+        contents="train/, val/ and test/ of class folders, or images/ and the CSV files that "
+        "list them",
         origin="an archive linked in the README of github.com/icoz69/CEC-CVPR2021 (it has no "
         "official download)",
-        read=_read_mini_imagenet,
+        read=mini_imagenet.read,
         class_counts=(60,) + (5,) * 8,
     ),
 }

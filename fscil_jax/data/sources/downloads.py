@@ -36,11 +36,14 @@ def archive(name: str, folder: Path, advice: str) -> None:
         file.unlink()
 
 
-def shot_list(name: str) -> Path:
-    """The cached copy of an official list, such as `cub200/session_2.txt`."""
+def official_list(name: str, folder: str | None) -> Path | None:
+    """A file such as `cub200/session_2.txt`: from the user's `folder`, or else from its source."""
+    if folder is not None:
+        places = (Path(folder).expanduser() / place for place in (name, Path(name).name))
+        return next(filter(Path.exists, places), None)
     lists, file = manifest()["shot_lists"], cache_folder() / "shot_lists" / name
     advice = (
-        f"Put it and the other sessions' lists in {file.parent}, name their folder with "
+        f"Put it and the other lists in {file.parent}, name their folder with "
         "data.shot_lists, or draw other shots with protocol.shots=seeded."
     )
     _fetch(
@@ -51,6 +54,11 @@ def shot_list(name: str) -> Path:
         advice,
     )
     return file
+
+
+def missing_list(name: str, folder: str | None) -> UserError:
+    source = manifest()["shot_lists"]["url"] + name
+    return UserError(f"data.shot_lists has no {Path(name).name}. Save {source} in {folder}.")
 
 
 def _fetch(

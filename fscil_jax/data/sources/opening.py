@@ -12,7 +12,7 @@ from fscil_jax.data.dataset import Dataset
 from fscil_jax.data.sources import digits, downloads, folders, spreadsheets
 from fscil_jax.data.sources.benchmarks import BENCHMARKS
 from fscil_jax.errors import UserError
-from fscil_jax.options import Fraction, Options, Seed
+from fscil_jax.options import Fraction, Incidental, Options, Seed
 
 
 class Data(Options):
@@ -21,14 +21,15 @@ class Data(Options):
     name: Literal["folder", "digits", "cifar100", "cub200", "mini_imagenet", "imagenet_subset"] = (
         "folder"
     )
-    path: str | None = None
-    shot_lists: str | None = None
+    path: Incidental[str | None] = None
+    shot_lists: Incidental[str | None] = None
+    official_split: Literal["auto"] | bool = "auto"
     split_seed: Seed = 0
     test_fraction: Fraction = 0.2
     train_per_class: PositiveInt | None = None
     test_per_class: PositiveInt | None = None
-    workers: NonNegativeInt | None = None
-    cache_mb: NonNegativeInt = 1024
+    workers: Incidental[NonNegativeInt | None] = None
+    cache_mb: Incidental[NonNegativeInt] = 1024
 
     @property
     def generated(self) -> bool:
@@ -85,8 +86,8 @@ def read(location: epath.Path) -> Dataset:
             )
         return spreadsheets.read(path)
     for benchmark in BENCHMARKS.values():
-        if (path / benchmark.marker).is_file():
-            return benchmark.read(path)
+        if dataset := benchmark.read(path):
+            return dataset
     return folders.read(path)
 
 

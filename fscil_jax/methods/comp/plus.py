@@ -17,14 +17,13 @@ class CompPlus(CompTraining, CompPlusHead):
     """The primitives that train only shape the backbone. The head makes its own."""
 
     default_head = "comp_plus"
-    head_fields = frozenset(CompPlusHead.model_fields.keys() - CompTraining.model_fields.keys())
 
     composition_weight: NonNegativeFloat = 1.5
     reuse_weight: NonNegativeFloat = 0.0
     closeness_weight: NonNegativeFloat = 1.0
 
     def begin(self, params: Tree, session: Session) -> Tree:
-        return super().begin(params, session) if session.training.epochs else {}
+        return super().begin(params, session) if session.training.epochs else params["method"]
 
     def loss(self, params: Tree, batch: Batch) -> tuple[Float[Array, ""], Scalars]:
         loss, terms = super().loss(params, batch)

@@ -17,6 +17,7 @@ from fscil_jax.interface import tables
 from fscil_jax.interface.method import Head, Session, Tree, cross_entropy
 from fscil_jax.interface.optimisers import dampened_sgd, descend
 from fscil_jax.methods.comp.training import CompTraining, Logits
+from fscil_jax.options import SessionField
 from fscil_jax.scores.attribution import Terms, composition_terms
 from fscil_jax.scores.composition import composition_score
 from fscil_jax.scores.reuse import reuse_from
@@ -30,11 +31,11 @@ class Comp(CompTraining, Head):
     explained = "composition"
     has_primitives = True
 
-    session_steps: NonNegativeInt = 100
-    session_rate: PositiveFloat = 0.1
-    session_trains_weights: bool = True
-    session_reuse_weight: NonNegativeFloat = 0.0
-    session_sharpness: PositiveFloat = 16.0
+    session_steps: SessionField[NonNegativeInt] = 100
+    session_rate: SessionField[PositiveFloat] = 0.1
+    session_trains_weights: SessionField[bool] = True
+    session_reuse_weight: SessionField[NonNegativeFloat] = 0.0
+    session_sharpness: SessionField[PositiveFloat] = 16.0
 
     def enrol(self, params: Tree, session: Session) -> Tree:
         if session.index == 0:

@@ -31,6 +31,8 @@ Logits = Float[Array, "B C"]
 class CompTraining(BaseOnly):
     """Its tables are `weights [C, d]`, `primitives [C, N, d]` and the scalar `scale`."""
 
+    stored_tables = ("weights", "primitives", "scale")
+
     primitives: PositiveInt | None = None  # None: as many as an image has patches.
     power: PositiveFloat = 0.8
     scale: PositiveFloat = 1.0
@@ -48,7 +50,9 @@ class CompTraining(BaseOnly):
     power_in_reuse: bool = False
 
     def begin(self, params: Tree, session: Session) -> Tree:
-        if self.start == "data" and not session.index:
+        # Random tables that nothing trains would score at chance.
+        from_data = self.start == "data" or not session.training.epochs
+        if from_data and not session.index and not params["method"]:
             return self._base_from_data(params, session)
         return super().begin(params, session)
 

@@ -10,6 +10,7 @@ from pydantic import PositiveFloat
 from fscil_jax.interface.method import Batch, Scalars, Session, Stage, Tree, cross_entropy
 from fscil_jax.methods.lifelong.finetune import logits_of_all, previous_logits
 from fscil_jax.methods.lifelong.memory import Rehearsal
+from fscil_jax.options import SessionField
 
 TEMPERATURE = 2
 
@@ -17,7 +18,7 @@ TEMPERATURE = 2
 class Eeil(Rehearsal):
     default_head = "eeil"
 
-    session_rate: PositiveFloat = 0.01
+    session_rate: SessionField[PositiveFloat] = 0.01
 
     def stages(self, params: Tree, session: Session) -> tuple[Stage, ...]:
         (stage,) = super().stages(params, session)

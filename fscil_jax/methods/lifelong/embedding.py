@@ -15,7 +15,6 @@ from pydantic import (
     NonNegativeFloat,
     NonNegativeInt,
     PositiveFloat,
-    PositiveInt,
     model_validator,
 )
 
@@ -23,6 +22,7 @@ from fscil_jax.errors import UserError
 from fscil_jax.interface.method import Batch, Method, Scalars, Session, Stage, Tree
 from fscil_jax.methods.lifelong.finetune import Finetune
 from fscil_jax.methods.lifelong.softmax import Softmax, copy_of_layers, linear
+from fscil_jax.options import BatchSize, SessionField
 from fscil_jax.scores.embeddings import Mining, drift, triplet_loss
 from fscil_jax.scores.transforms import normalise
 
@@ -45,17 +45,19 @@ class Embedding(Softmax):
     dimensions: int = Field(512, ge=2, le=4096)
     margin: NonNegativeFloat = 0.0
     mining: Mining = "hard"
-    batch_size: PositiveInt = 32
+    batch_size: BatchSize = 32
     images_per_class: int = Field(8, ge=2)
     base_epochs: NonNegativeInt = 1
     base_rate: PositiveFloat = 1e-5
 
     regulariser: Literal["lwf", "ewc", "mas", "none"] = "lwf"
-    session_weight: NonNegativeFloat | None = None  # None: the regulariser's usual one.
-    session_epochs: NonNegativeInt = 50
-    session_rate: PositiveFloat = 1e-5
-    session_drift: bool = True
-    session_sigma: PositiveFloat = 0.3
+    session_weight: SessionField[NonNegativeFloat | None] = (
+        None  # None: the regulariser's usual one.
+    )
+    session_epochs: SessionField[NonNegativeInt] = 50
+    session_rate: SessionField[PositiveFloat] = 1e-5
+    session_drift: SessionField[bool] = True
+    session_sigma: SessionField[PositiveFloat] = 0.3
 
     @model_validator(mode="after")
     def _whole_classes_fill_a_batch(self) -> "Embedding":

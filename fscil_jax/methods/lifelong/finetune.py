@@ -4,7 +4,7 @@ from typing import Literal
 
 import jax.numpy as jnp
 from jaxtyping import Array, Float
-from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import NonNegativeInt, PositiveFloat
 
 from fscil_jax.backbones import Features
 from fscil_jax.data.dataset import Examples
@@ -19,6 +19,7 @@ from fscil_jax.interface.method import (
     cross_entropy,
 )
 from fscil_jax.methods.lifelong.softmax import Softmax, copy_of_layers, linear, random_classifier
+from fscil_jax.options import BatchSize, SessionField
 from fscil_jax.scores.attribution import Terms, linear_terms
 
 
@@ -32,10 +33,10 @@ class Finetune(Softmax):
     default_head = "finetune"
     explained = "classifier"
 
-    session_epochs: NonNegativeInt = 20
-    session_rate: PositiveFloat = 0.0001
-    session_batch_size: PositiveInt = 32
-    session_layers: Literal["last_block", "all"] = "last_block"
+    session_epochs: SessionField[NonNegativeInt] = 20
+    session_rate: SessionField[PositiveFloat] = 0.0001
+    session_batch_size: SessionField[BatchSize] = 32
+    session_layers: SessionField[Literal["last_block", "all"]] = "last_block"
 
     def stages_done_by(self, other: Method) -> int:
         return int(isinstance(other, Finetune))
@@ -105,9 +106,9 @@ class Joint(Finetune):
     default_head = "joint"
     needs_old_data = True
 
-    session_epochs: NonNegativeInt = 1
-    session_rate: PositiveFloat = 0.003
-    session_batch_size: PositiveInt = 128
+    session_epochs: SessionField[NonNegativeInt] = 1
+    session_rate: SessionField[PositiveFloat] = 0.003
+    session_batch_size: SessionField[BatchSize] = 128
 
     def examples(self, params: Tree, session: Session) -> Examples:
         return Examples.joined(*session.earlier, session.examples)

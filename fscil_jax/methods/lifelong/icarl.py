@@ -10,6 +10,7 @@ from fscil_jax.backbones import Features
 from fscil_jax.interface.method import Batch, Scalars, Session, Tree
 from fscil_jax.methods.lifelong.finetune import logits_of_all, previous_logits
 from fscil_jax.methods.lifelong.memory import Rehearsal, recall
+from fscil_jax.options import SessionField
 from fscil_jax.scores.attribution import Terms, cosine_terms
 from fscil_jax.scores.pooled import cosine
 from fscil_jax.scores.transforms import normalise
@@ -19,7 +20,7 @@ class Icarl(Rehearsal):
     default_head = "icarl"
     explained = "exemplars"
 
-    session_rate: PositiveFloat = 0.01
+    session_rate: SessionField[PositiveFloat] = 0.01
 
     def loss(self, params: Tree, batch: Batch) -> tuple[Float[Array, ""], Scalars]:
         terms = sigmoid_losses(

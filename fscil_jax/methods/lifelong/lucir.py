@@ -10,6 +10,7 @@ from fscil_jax.backbones import Features
 from fscil_jax.interface.method import Batch, Scalars, Session, Tree, cross_entropy
 from fscil_jax.methods.lifelong.finetune import previous_pooled
 from fscil_jax.methods.lifelong.memory import Rehearsal
+from fscil_jax.options import SessionField
 from fscil_jax.scores.attribution import Terms, cosine_terms
 from fscil_jax.scores.pooled import cosine
 from fscil_jax.scores.transforms import normalise
@@ -22,7 +23,7 @@ class Lucir(Rehearsal):
 
     default_head = "lucir"
 
-    session_rate: PositiveFloat = 0.01
+    session_rate: SessionField[PositiveFloat] = 0.01
 
     def begin(self, params: Tree, session: Session) -> Tree:
         branch = super().begin(params, session)

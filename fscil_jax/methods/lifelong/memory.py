@@ -8,6 +8,7 @@ from fscil_jax.data.dataset import Examples
 from fscil_jax.interface import tables
 from fscil_jax.interface.method import Session, Tree
 from fscil_jax.methods.lifelong.finetune import Finetune
+from fscil_jax.options import BatchSize, SessionField
 from fscil_jax.scores.transforms import normalise
 
 
@@ -15,9 +16,9 @@ class Rehearsal(Finetune):
     """Trains on its memory too. `session_weight` is on the loss that holds the old knowledge."""
 
     memory: PositiveInt = 400
-    session_batch_size: PositiveInt = 64
-    session_epochs: NonNegativeInt = 10
-    session_weight: NonNegativeFloat = 0.3
+    session_batch_size: SessionField[BatchSize] = 64
+    session_epochs: SessionField[NonNegativeInt] = 10
+    session_weight: SessionField[NonNegativeFloat] = 0.3
 
     def examples(self, params: Tree, session: Session) -> Examples:
         return Examples.joined(recall(params["method"]["memory"], session), session.examples)

@@ -19,6 +19,7 @@ from fscil_jax.interface import tables
 from fscil_jax.interface.method import Batch, Scalars, Session, Stage, Tree
 from fscil_jax.methods.lifelong.finetune import logits_of_all
 from fscil_jax.methods.lifelong.memory import Rehearsal, stored
+from fscil_jax.options import SessionField
 from fscil_jax.scores.embeddings import distance
 
 
@@ -27,9 +28,9 @@ class Topic(Rehearsal):
 
     default_head = "topic"
 
-    session_rate: PositiveFloat = 0.001
-    session_weight: NonNegativeFloat = 10.0
-    session_min_max_weight: NonNegativeFloat = 0.005
+    session_rate: SessionField[PositiveFloat] = 0.001
+    session_weight: SessionField[NonNegativeFloat] = 10.0
+    session_min_max_weight: SessionField[NonNegativeFloat] = 0.005
 
     def begin(self, params: Tree, session: Session) -> Tree:
         branch = super().begin(params, session)

@@ -1,0 +1,51 @@
+"""Adds a run's base session to those that ship with the package.
+
+python -m benchmarks.zoo RUN NAME --command=TEXT --hardware=TEXT [--data=PATH]
+"""
+
+import argparse
+import shutil
+import tempfile
+from pathlib import Path
+
+import fscil_jax
+from fscil_jax.resources import ZOO
+from fscil_jax.storage import files
+from fscil_jax.storage.run_folder import RunFolder
+
+MOST_BYTES = 5_000_000
+
+
+def ship(
+    run: str, name: str, command: str, hardware: str, data: str | None, zoo: Path = ZOO
+) -> None:
+    """An entry is a run of the base session alone, without this machine's paths."""
+    trained = RunFolder(run).read_manifest()
+    config = trained.config | {"name": name, "init_from": run}
+    config["data"] = config["data"] | ({"path": data} if data else {})
+    config["protocol"] = config["protocol"] | {"sessions": 0}
+    with tempfile.TemporaryDirectory() as scratch:
+        fscil_jax.run(config, scratch)
+        folder = RunFolder(scratch)
+        manifest = folder.read_manifest()
+        nowhere = {"path": None, "shot_lists": None, "official_split": "auto"}
+        public = manifest.config | {"init_from": None, "data": manifest.config["data"] | nowhere}
+        changes = {"config": public, "base_config": None, "versions": trained.versions}
+        folder.write_manifest(manifest.model_copy(update=changes))
+        made_by = {"command": command, "seed": trained.config["seed"], "hardware": hardware}
+        files.write_json(folder.path / "provenance.json", made_by)
+        shutil.rmtree(folder.path / "tensorboard")
+        size = sum(file.stat().st_size for file in Path(scratch).rglob("*") if file.is_file())
+        if size > MOST_BYTES:
+            raise SystemExit(f"It has {size:,} bytes, and may have {MOST_BYTES:,}.")
+        shutil.copytree(scratch, zoo / name, ignore=shutil.ignore_patterns(".*"))
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("run")
+    parser.add_argument("name")
+    parser.add_argument("--command", required=True)
+    parser.add_argument("--hardware", required=True)
+    parser.add_argument("--data")
+    ship(**vars(parser.parse_args()))
