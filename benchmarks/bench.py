@@ -1,6 +1,7 @@
 """Many heads and draws of the shots on one backbone, with each image's features extracted once.
 
-The figures are those of `fscil sweep --draws`, which would extract them again for each head.
+The figures are those of `fscil sweep --draws`. This also times each session apart from its
+features, and writes no folder for each head and draw.
 """
 
 import time
@@ -21,10 +22,9 @@ from fscil_jax.data.plan import make_plan
 from fscil_jax.data.protocol import Task
 from fscil_jax.experiment import origins
 from fscil_jax.experiment.evaluation import Evaluator
-from fscil_jax.interface.method import FeatureStream, Session, Tree
+from fscil_jax.interface import FeatureStream, Session, Tree
 from fscil_jax.learner.model import Model
 from fscil_jax.storage.run_folder import RunFolder
-from fscil_jax.training.features import Extractor
 
 Fields = dict[str, Any]
 
@@ -43,7 +43,6 @@ class Bench:
 
     def __init__(self, config: str, fields: Fields, folder: Path, draws: int) -> None:
         self._config, self._fields, self._folder, self._draws = config, fields, folder, draws
-        self._extractors: dict[bool, Extractor] = {}
         self._streams: dict[Any, list[Any]] = {}
         self._reused = LastUsed()
 
@@ -52,12 +51,11 @@ class Bench:
         chosen = {"head": head} | {f"{head}.{name}": value for name, value in own.items()}
         settings = grids.read_settings(self._config, self._fields | (chosen if head else {}))
         settings = settings.following(self._origin.settings.to_json())
-        model = Model(settings, self._origin.architecture)
-        model.extractor = self._extractors.setdefault(settings.mirrors, model.extractor)
+        model = self._model.with_settings(settings)
         evaluate, times = Evaluator(model, self._tasks[0]), []
 
         def enrol(params: Tree, tasks: Sequence[Task]) -> Tree:
-            session = model.session([len(s.class_names) for s in tasks], tasks[-1].train)
+            session = model.session([task.class_names for task in tasks], tasks[-1].train)
             session = replace(session, features=partial(self._features, model, session))
             if not session.index:
                 return model.enrol(params, session)
@@ -94,7 +92,7 @@ class Bench:
         if examples is not None:
             return session.features(params, examples, augment=augment)
         augment &= not model.settings.backbone.frozen
-        key = session.examples, model.settings.mirrors, augment
+        key = session.examples, model.settings.mirrors, model.head.reads, augment
         if key not in self._streams:
             self._streams[key] = list(session.features(params, augment=augment))
         return iter(self._streams[key])
@@ -112,6 +110,10 @@ class Bench:
         )
 
     @cached_property
+    def _model(self) -> Model:
+        return Model(self._origin.settings, self._origin.architecture)
+
+    @cached_property
     def _tasks(self) -> list[list[Task]]:
         """For each draw. They share the base session's images and all test images."""
         cells, reused = grids.make_cells(self._config, {}, self._fields, 1, self._draws), LastUsed()
@@ -119,8 +121,7 @@ class Bench:
             make_plan(s.data, s.protocol, s.shot_seed, reused).tasks
             for s in (cell.settings for cell in cells)
         ]
-        model = Model(self._origin.settings, self._origin.architecture)
-        load = partial(model.loader.preload, cache=model.cache)
+        load = partial(self._model.loader.preload, cache=self._model.cache)
         base, tests = load(plans[0][0].train), [load(task.test) for task in plans[0]]
         return [
             [

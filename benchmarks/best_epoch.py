@@ -45,7 +45,7 @@ def follow(run: str, data: str | None, first_epoch: int) -> list[Row]:
         return {"epoch": epoch} | {name: figures["accuracy"] for name, figures in scores.items()}
 
     while True:
-        finished, epoch, params = 0 in folder.saved_sessions(), 0, {}
+        finished, epoch, params = 0 in folder.saved_sessions(), 0, Tree()
         if finished:
             epoch, params = settings.train.epochs, folder.load_session(0) | {"head": {}}
         elif (snapshot := folder.newest_snapshot(0)) and snapshot[0][2] % per_epoch == 0:

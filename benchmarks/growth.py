@@ -41,7 +41,7 @@ def base_session(count: int) -> tuple[float, float]:
     origin = origins.untrained(settings)
     model, began = Model(origin.settings, origin.architecture), time.perf_counter()
     examples = model.loader.preload(stand_ins.examples(count, 60, 32), model.cache)
-    model.learn(model.random_params(), model.session([60], examples))
+    model.learn(model.random_params(), model.session([stand_ins.names(60)], examples))
     return time.perf_counter() - began, peak_megabytes()
 
 

@@ -32,3 +32,7 @@ def examples(count: int, classes: int, view_size: int) -> Examples:
     )
     photo.save(file := io.BytesIO(), "JPEG", quality=90)
     return Examples.of(Repeated(file.getvalue()), np.arange(count) * classes // count, [""] * count)
+
+
+def names(classes: int) -> list[str]:
+    return list(map(str, range(classes)))

@@ -44,7 +44,10 @@ def time_ours(recipe: str, cpu_batch: int) -> Reading:
     examples = model.loader.preload(
         stand_ins.examples(steps * batch, classes, settings.view.size), model.cache
     )
-    params, session = origin.params or model.random_params(), model.session([classes], examples)
+    params, session = (
+        origin.params or model.random_params(),
+        model.session([stand_ins.names(classes)], examples),
+    )
     params["method"] = model.method.begin(params, session)
     trainer = model.trainer(params, model.method.stages(params, session)[0], 0, 0, Observer())
     step, state, frozen = trainer.start(params)

@@ -74,14 +74,14 @@ class _Residual(nn.Module):
 
 def backbone(architecture: dict[str, Any]) -> tuple[nn.Module, Callable[[Any], Tensor]]:
     """The network, and how to get `[B, n, d]` patches from its output."""
-    if architecture["family"] == "swin":
+    if architecture.get("family") == "swin":
         import transformers
 
         return transformers.SwinModel(
             transformers.SwinConfig(drop_path_rate=0.0)
         ), lambda output: output.last_hidden_state
     small, network = architecture.get("small_images"), nn.Sequential()
-    if architecture["family"] == "resnet12":
+    if architecture.get("registered") == "resnet12":
         for block, (inputs, width) in enumerate(((3, 64), (64, 160), (160, 320), (320, 640))):
             network.extend(
                 [_Residual(inputs, width, 1, 3, 0.1)] + [nn.MaxPool2d(2)] * (block > 1 or not small)

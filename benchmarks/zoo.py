@@ -12,6 +12,7 @@ import fscil_jax
 from fscil_jax.resources import ZOO
 from fscil_jax.storage import files
 from fscil_jax.storage.run_folder import RunFolder
+from fscil_jax.trees import Tree
 
 MOST_BYTES = 5_000_000
 
@@ -21,7 +22,7 @@ def ship(
 ) -> None:
     """An entry is a run of the base session alone, without this machine's paths."""
     trained = RunFolder(run).read_manifest()
-    config = trained.config | {"name": name, "init_from": run}
+    config: Tree = trained.config | {"name": name, "init_from": run}
     config["data"] = config["data"] | ({"path": data} if data else {})
     config["protocol"] = config["protocol"] | {"sessions": 0}
     with tempfile.TemporaryDirectory() as scratch:

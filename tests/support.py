@@ -106,6 +106,10 @@ def assert_same_checkpoints(folder, other, sessions=3):
         )
 
 
+def flax_variables(params):
+    return {"params": params["backbone"], "batch_stats": params.get("batch_stats", {})}
+
+
 def contents(folder):
     return {
         file.relative_to(folder): file.read_bytes() for file in folder.rglob("*") if file.is_file()

@@ -12,8 +12,8 @@ import fscil_jax
 from fscil_jax.cli import main
 from fscil_jax.config import read_config
 from fscil_jax.config.settings import Settings, field_names
-from fscil_jax.methods import REGISTRY
 from fscil_jax.methods.lifelong.softmax import Softmax
+from fscil_jax.registry import REGISTRY
 from tests.support import ROOT, TINY, contents, picture, run, save
 
 
@@ -122,7 +122,7 @@ def test_the_configs_are_the_release_s_recipes(spec, size, drops, comp):
 def test_the_manual_lists_every_field():
     pages = ("config", "comp-plus", "rivals", "fsc")
     *others, shared = ((ROOT / f"docs/{page}.md").read_text() for page in pages)
-    on_fscs_page = {name for name, kind in REGISTRY.items() if issubclass(kind, Softmax)}
+    on_fscs_page = {name for name, kind in REGISTRY.sections().items() if issubclass(kind, Softmax)}
     for name in field_names():
         section, _, field = name.partition(".")
         assert f"`{name}`" in "".join([*others, shared]) or (

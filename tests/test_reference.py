@@ -11,8 +11,10 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 
 from fscil_jax import backbones, composition_score
 from fscil_jax.backbones import Features
+from fscil_jax.backbones.outline import Outline
 from fscil_jax.data.pipeline import RawImages
 from fscil_jax.data.views import View
+from fscil_jax.interface import Network
 from fscil_jax.interface.optimisers import Training
 from fscil_jax.methods import Batch, Session, Stage
 from fscil_jax.methods.comp.sessions import Comp
@@ -132,7 +134,7 @@ def our_name(pytorch_name):
 
 ARCHITECTURES = {
     "resnet12": {"family": "resnet12", "widths": [8, 12, 16, 24], "small_images": True},
-    "resnet20": backbones.from_scratch(32)["resnet20"],
+    "resnet20": backbones.from_scratch("resnet20", 32),
 }
 
 
@@ -177,7 +179,9 @@ def check_backbone_and_steps(file, tolerances):
     )
     for key, train in (("test_patches", False), ("train_patches", True)):
         features = apply(
-            partition.backbone_variables(params), pixels.prepare(pictures, view), train
+            {"params": params["backbone"], "batch_stats": params["batch_stats"]},
+            pixels.prepare(pictures, view),
+            train,
         )
         assert_within(features.patches[:2], case[key], 1e-4)
 
@@ -187,9 +191,8 @@ def check_backbone_and_steps(file, tolerances):
         loss=comp.loss, trainable=("backbone", "method"), examples=None, training=training
     )
     optimiser = training.optimiser(steps_per_epoch=1)
-    step = make_step(
-        stage, optimiser, backbone.clone(axis_name=devices.AXIS), view, backbone_rate=1
-    )
+    network = Network(backbone.clone(axis_name=devices.AXIS), Outline(backbone, view.size))
+    step = make_step(stage, optimiser, network, comp.embed, view)
     trainable, statistics = partition.split(params, stage.trainable)
     state = devices.replicate(State(trainable, statistics, optimiser.init(trainable)))
     inputs = devices.shard(

@@ -15,8 +15,8 @@ def get_config(keys=""):
 
         def unsynchronised(*arguments):
             made = clone(*arguments)
-            assert made.backbone.axis_name == devices.AXIS
-            object.__setattr__(made, "backbone", made.backbone.clone(axis_name=None))
+            assert made.network.backbone.axis_name == devices.AXIS
+            made.network.backbone = made.network.backbone.clone(axis_name=None)
             return made
 
         Model.trainer = unsynchronised

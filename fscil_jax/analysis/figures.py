@@ -11,7 +11,6 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 from PIL import Image
 
-from fscil_jax.analysis.studies.accuracy import NOVEL, PUBLISHED
 from fscil_jax.analysis.tables import Gallery, Table
 from fscil_jax.errors import UserError
 from fscil_jax.learner.explanation import Explanation
@@ -47,14 +46,14 @@ def overlay(
 def _lines(table: Table) -> Figure:
     figure, axes = _canvas(3.2 + 0.2 * len(table.columns))
     x, *curves = np.array(table.rows, float).T
-    papers = [name for name in table.columns if name.startswith(PUBLISHED)]
+    papers = [name for name in table.columns if table.styles.get(name) == "published"]
     for name, curve in zip(table.columns[1:], curves, strict=True):
         style: dict[str, Any] = {"marker": "o", "markersize": 4, "zorder": 3}
         if name in papers:
             marker = "x+^vsD<>p*h12345"[papers.index(name) % 15]
             style |= {"color": "0.55", "linestyle": "--", "linewidth": 0.8, "zorder": 2}
             style |= {"marker": marker, "fillstyle": "none"}
-        elif name.endswith(NOVEL) and axes.lines:
+        elif table.styles.get(name) == "companion":
             style |= {"color": axes.lines[-1].get_color(), "linestyle": ":", "fillstyle": "none"}
         axes.plot(x, curve, **style)
     if all(isinstance(row[0], int) for row in table.rows):

@@ -15,13 +15,12 @@ from fscil_jax.data.identity import fingerprint, pixel_fingerprint, same_picture
 from fscil_jax.data.protocol import Task
 from fscil_jax.errors import UserError
 from fscil_jax.experiment.identity import plan_of
-from fscil_jax.interface import tables
-from fscil_jax.interface.method import Tree
+from fscil_jax.interface import Tree, tables
 from fscil_jax.learner.learner import Learner, restore
 from fscil_jax.learner.model import Model
 from fscil_jax.storage.run_folder import Manifest, RunFolder
 from fscil_jax.training import devices
-from fscil_jax.training.features import Extractor
+from fscil_jax.training.features import Extractor, with_labels
 
 Positions = Int[np.ndarray, " k"]
 
@@ -145,11 +144,9 @@ class Run:
         """Each class's mean feature map, over at most 100 of its training images."""
         train = Examples.joined(*(task.train for task in self.tasks))
         examples = train[_first_of_each(train, 100)]
-        counts = [len(task.class_names) for task in self.tasks]
-        with self.model.extractor.temporary():
-            stream = self.model.session(counts, examples).features(self.params)
-            means = tables.class_means(stream, lambda f: {"maps": f.patches.sum(axis=0)})
-            return tables.stacked(means)["maps"]
+        stream = with_labels(self.model.extractor.stream(self.params, examples), examples)
+        means = tables.class_means(stream, lambda f: {"maps": f.patches.sum(axis=0)})
+        return tables.stacked(means)["maps"]
 
 
 def _first_of_each(

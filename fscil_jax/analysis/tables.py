@@ -2,8 +2,8 @@
 
 import csv
 import io
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import numpy as np
@@ -12,6 +12,8 @@ from jaxtyping import Float, UInt8
 from fscil_jax import text
 from fscil_jax.errors import look_up
 
+Style = Literal["published", "companion"]
+
 
 @dataclass(frozen=True, kw_only=True)
 class Table:
@@ -19,6 +21,7 @@ class Table:
 
     Attributes:
         unit: of the columns after the first.
+        styles: by column, for lines: one that is `published`, or a `companion` of the one before.
     """
 
     title: str
@@ -27,6 +30,7 @@ class Table:
     rows: Sequence[Sequence[Any]]
     chart: Literal["lines", "bars", "matrix", "points", "intervals"] | None = None
     unit: str = "accuracy (%)"
+    styles: Mapping[str, Style] = field(default_factory=dict)
 
     def __getitem__(self, column: str) -> list[Any]:
         index = look_up("column", column, {name: i for i, name in enumerate(self.columns)})

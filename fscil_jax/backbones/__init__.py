@@ -1,38 +1,64 @@
 """Images in, patches and a pooled feature out."""
 
+import dataclasses
 from typing import Any
 
-from fscil_jax.backbones.base import Backbone, Features
-from fscil_jax.backbones.convnets import ConvNet5, ResNet, ResNet12
+from fscil_jax.backbones import pretrained
+from fscil_jax.backbones.base import Backbone, Features, Images, Pretrained
+from fscil_jax.backbones.convnets import ConvNet5, ResNet, ResNet12, ResNet20
 from fscil_jax.backbones.transformers import Swin, ViT
+from fscil_jax.errors import UserError
+from fscil_jax.registry import REGISTRY
 
-__all__ = ["Architecture", "Backbone", "Features", "build", "from_scratch"]
+__all__ = ["Architecture", "Backbone", "Features", "Images", "Pretrained", "build", "from_scratch"]
 
-# A family's name and its module's fields. It is plain JSON, so that a run can store it.
+# A module's fields, and either its `registered` name or its `family`. It is plain JSON, so that a
+# run can store it.
 Architecture = dict[str, Any]
 
-_FAMILIES: dict[str, type[Backbone]] = {
-    "convnet5": ConvNet5,
-    "resnet": ResNet,
-    "resnet12": ResNet12,
-    "swin": Swin,
-    "vit": ViT,
-}
+REGISTRY.add_built_in(
+    {
+        "convnet5": ConvNet5,
+        "resnet12": ResNet12,
+        "resnet18": ResNet,
+        "resnet20": ResNet20,
+        "resnet18_imagenet": pretrained.ResNet18ImageNet,
+        "swin_tiny": pretrained.SwinTiny,
+        "dinov2_small": pretrained.Dinov2Small,
+        "vit_base": pretrained.VitBase,
+    }
+)
+
+# What weights files hold, and what format 1 stored.
+_FAMILIES = {"convnet5": ConvNet5, "resnet": ResNet, "resnet12": ResNet12, "swin": Swin, "vit": ViT}
 
 
 def build(architecture: Architecture, **common: Any) -> Backbone:
-    fields: Architecture = {
-        k: tuple(v) if isinstance(v, list) else v for k, v in architecture.items()
-    }
-    return _FAMILIES[fields.pop("family")](**fields, **common)
+    fields = {name: _with_tuples(value) for name, value in architecture.items()}
+    if "family" in fields:
+        return _FAMILIES[fields.pop("family")](**fields, **common)
+    kind = REGISTRY.get("backbone", name := fields.pop("registered"))
+    if gone := fields.keys() - {field.name for field in dataclasses.fields(kind)}:
+        raise UserError(f"The backbone {name!r} had the field {min(gone)} when this run was made.")
+    return kind(**fields, **common)
 
 
-def from_scratch(image_size: int) -> dict[str, Architecture]:
-    """The networks that need no pretrained weights, by name."""
-    small = image_size < 64
-    return {
-        "convnet5": {"family": "convnet5"},
-        "resnet12": {"family": "resnet12", "small_images": small},
-        "resnet18": {"family": "resnet", "small_images": small},
-        "resnet20": {"family": "resnet", "widths": [16, 32, 64], "blocks": 3, "small_images": True},
-    }
+def from_scratch(name: str, image_size: int) -> Architecture:
+    """With all its plain fields, so that changing a default changes no stored run."""
+    kind = REGISTRY.get("backbone", name)
+    if not issubclass(kind, Backbone):
+        raise UserError(f"The backbone {name} needs backbone.weights, such as {kind.weights}.")
+    common = {field.name for field in dataclasses.fields(Backbone)}
+    defaults = {f.name: f.default for f in dataclasses.fields(kind) if f.name not in common}
+    plain = {field: value for field, value in defaults.items() if _is_plain(value)}
+    return {"registered": name} | plain | kind.fields_for(image_size)
+
+
+def _is_plain(value: Any) -> bool:
+    if isinstance(value, tuple):
+        return all(map(_is_plain, value))
+    return value is None or isinstance(value, bool | int | float | str)
+
+
+def _with_tuples(value: Any) -> Any:
+    return tuple(map(_with_tuples, value)) if isinstance(value, list) else value

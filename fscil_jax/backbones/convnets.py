@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import flax.linen as nn
 import jax.numpy as jnp
@@ -9,8 +10,10 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array
 
-from fscil_jax.backbones.base import Backbone, Features, Images
+from fscil_jax.backbones.base import Backbone, Drop, Layers
 from fscil_jax.backbones.convolution import Maps, convolve
+
+SMALL_IMAGES = 64  # Pixels. Below this, the first layers keep the resolution.
 
 
 class ConvNorm(nn.Module):
@@ -51,6 +54,7 @@ class BasicBlock(nn.Module):
     layer: Callable[..., ConvNorm]
     width: int
     stride: int
+    drop: Drop
 
     @nn.compact
     def __call__(self, x: Maps) -> Maps:
@@ -58,7 +62,7 @@ class BasicBlock(nn.Module):
         y = self.layer(self.width, name="layer2")(y)
         if x.shape != y.shape:
             x = self.layer(self.width, size=1, stride=self.stride, name="shortcut")(x)
-        return nn.relu(x + y)
+        return nn.relu(x + self.drop(y))
 
 
 class ResNet(Backbone):
@@ -72,37 +76,49 @@ class ResNet(Backbone):
     blocks: int | tuple[int, ...] = 2  # In each stage.
     small_images: bool = False
 
-    @nn.compact
-    def __call__(self, images: Images, train: bool) -> Features:
+    def build_layers(self, train: bool) -> Layers:
         layer = partial(ConvNorm, train=train, axis_name=self.axis_name)
-        x = images.astype(self.dtype)
-        if self.small_images:
-            x = nn.relu(layer(self.widths[0], name="stem")(x))
-        else:
-            x = nn.relu(layer(self.widths[0], size=7, stride=2, name="stem")(x))
-            x = nn.max_pool(x, (3, 3), (2, 2), padding=((1, 1), (1, 1)))
+        size, stride = (3, 1) if self.small_images else (7, 2)
+        stem = layer(self.widths[0], size=size, stride=stride, name="stem")
+        pool = partial(nn.max_pool, window_shape=(3, 3), strides=(2, 2), padding=((1, 1), (1, 1)))
+        yield "stem", lambda x: nn.relu(stem(x)) if self.small_images else pool(nn.relu(stem(x)))
         depths = np.broadcast_to(self.blocks, len(self.widths))
-        for stage, (width, depth) in enumerate(zip(self.widths, depths, strict=True), start=1):
-            for block in range(1, depth + 1):
-                stride = 2 if stage > 1 and block == 1 else 1
-                x = BasicBlock(layer, width, stride, name=f"stage{stage}_block{block}")(x)
-        return Features.of_map(x)
+        places = [(stage, block) for stage, depth in enumerate(depths) for block in range(depth)]
+        for number, (stage, block) in enumerate(places, start=1):
+            name, stride = f"stage{stage + 1}_block{block + 1}", 2 if stage and not block else 1
+            drop = self.residual_drop(train, number / len(places))
+            yield name, BasicBlock(layer, self.widths[stage], stride, drop, name=name)
 
-    @property
-    def last_block(self) -> tuple[str, ...]:
-        return (f"stage{len(self.widths)}_block{np.ravel(self.blocks)[-1]}",)
+    @classmethod
+    def fields_for(cls, image_size: int) -> dict[str, Any]:
+        return {"small_images": image_size < SMALL_IMAGES}
+
+
+class ResNet20(ResNet):
+    """Their network for CIFAR."""
+
+    widths: tuple[int, ...] = (16, 32, 64)
+    blocks: int | tuple[int, ...] = 3
+    image_size = 32
+
+    @classmethod
+    def fields_for(cls, image_size: int) -> dict[str, Any]:
+        return {"small_images": True}
 
 
 class WideBlock(nn.Module):
     layer: Callable[..., ConvNorm]
     width: int
+    drop: Drop
+    pools: bool
 
     @nn.compact
     def __call__(self, x: Maps) -> Maps:
         y = nn.leaky_relu(self.layer(self.width, name="layer1")(x), 0.1)
         y = nn.leaky_relu(self.layer(self.width, name="layer2")(y), 0.1)
         y = self.layer(self.width, name="layer3")(y)
-        return nn.leaky_relu(y + self.layer(self.width, size=1, name="shortcut")(x), 0.1)
+        y = nn.leaky_relu(self.drop(y) + self.layer(self.width, size=1, name="shortcut")(x), 0.1)
+        return _halve(y) if self.pools else y
 
 
 class ResNet12(Backbone):
@@ -115,35 +131,33 @@ class ResNet12(Backbone):
     widths: tuple[int, ...] = (64, 160, 320, 640)
     small_images: bool = False
 
-    @nn.compact
-    def __call__(self, images: Images, train: bool) -> Features:
+    def build_layers(self, train: bool) -> Layers:
         layer = partial(ConvNorm, train=train, axis_name=self.axis_name)
-        x = images.astype(self.dtype)
-        for block, width in enumerate(self.widths, start=1):
-            x = WideBlock(layer, width, name=f"block{block}")(x)
-            if block > 2 or not self.small_images:
-                x = _halve(x)
-        return Features.of_map(x)
+        for number, width in enumerate(self.widths, start=1):
+            name, pools = f"block{number}", number > 2 or not self.small_images
+            drop = self.residual_drop(train, number / len(self.widths))
+            yield name, WideBlock(layer, width, drop, pools, name=name)
 
-    @property
-    def last_block(self) -> tuple[str, ...]:
-        return (f"block{len(self.widths)}",)
+    @classmethod
+    def fields_for(cls, image_size: int) -> dict[str, Any]:
+        return {"small_images": image_size < SMALL_IMAGES}
 
 
 class ConvNet5(Backbone):
     """Five plain layers that quarter the resolution: small enough for a laptop."""
 
-    @nn.compact
-    def __call__(self, images: Images, train: bool) -> Features:
-        layer = partial(ConvNorm, train=train, axis_name=self.axis_name)
-        x = images.astype(self.dtype)
-        for index, (width, stride) in enumerate(((16, 1), (32, 2), (32, 1), (64, 2), (32, 1)), 1):
-            x = nn.relu(layer(width, stride=stride, name=f"layer{index}")(x))
-        return Features.of_map(x)
+    widths: tuple[int, ...] = (16, 32, 32, 64, 32)
+    strides: tuple[int, ...] = (1, 2, 1, 2, 1)
+    image_size = 32
 
-    @property
-    def last_block(self) -> tuple[str, ...]:
-        return ("layer5",)
+    def build_layers(self, train: bool) -> Layers:
+        for number, (width, stride) in enumerate(zip(self.widths, self.strides, strict=True), 1):
+            layer = ConvNorm(width, 3, stride, train, self.axis_name, name=f"layer{number}")
+            yield f"layer{number}", partial(_rectified, layer)
+
+
+def _rectified(layer: ConvNorm, x: Maps) -> Maps:
+    return nn.relu(layer(x))
 
 
 def _halve(x: Maps) -> Array:

@@ -1,4 +1,4 @@
-"""Vision transformers, to be given pretrained weights. They have no dropout or stochastic depth."""
+"""Vision transformers, to be given pretrained weights. They have no dropout."""
 
 from collections.abc import Callable
 from functools import partial
@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
-from fscil_jax.backbones.base import Backbone, Features, Images
+from fscil_jax.backbones.base import Backbone, Drop, Features, Images, Layers
 
 Tokens = Float[Array, "... n d"]
 Grid = Float[Array, "B side side d"]
@@ -27,6 +27,7 @@ class Block(nn.Module):
     heads: int
     hidden: int
     epsilon: float
+    drops: tuple[Drop, Drop]
     window: int | None = None
     layer_scale: bool = False
 
@@ -34,26 +35,29 @@ class Block(nn.Module):
     def __call__(self, x: Tokens, apart: Bool[np.ndarray, "windows n n"] | None = None) -> Tokens:
         dense, norm = partial(nn.Dense, dtype=x.dtype), _layer_norm(self.epsilon, x.dtype)
         y = self._attend(norm(name="norm1")(x), dense, apart)
-        x = x + self._scaled(dense(x.shape[-1], name="output")(y), "gain1")
+        x = x + self.drops[0](self._scaled(dense(x.shape[-1], name="output")(y), "gain1"))
         y = nn.gelu(dense(self.hidden, name="expand")(norm(name="norm2")(x)), approximate=False)
-        return x + self._scaled(dense(x.shape[-1], name="contract")(y), "gain2")
+        return x + self.drops[1](self._scaled(dense(x.shape[-1], name="contract")(y), "gain2"))
 
     def _attend(
         self, x: Tokens, dense: Callable[..., nn.Dense], apart: np.ndarray | None
     ) -> Tokens:
+        tokens = x.shape[-2]
         query, key, value = (
-            dense(x.shape[-1], name=name)(x).reshape(*x.shape[:-1], self.heads, -1).swapaxes(-2, -3)
+            dense(x.shape[-1], name=name)(x).reshape(
+                -1, tokens, self.heads, x.shape[-1] // self.heads
+            )
             for name in ("query", "key", "value")
         )
-        logits = (query @ key.swapaxes(-1, -2)).astype(jnp.float32) * query.shape[-1] ** -0.5
+        bias = None
         if self.window:
-            table = self.param(
-                "offsets", nn.initializers.zeros, ((2 * self.window - 1) ** 2, self.heads)
-            )
-            logits += table.T[:, _offset_indices(self.window)]
-        if apart is not None:
-            logits -= 100 * apart[:, None]
-        return (jax.nn.softmax(logits).astype(x.dtype) @ value).swapaxes(-2, -3).reshape(x.shape)
+            shape = (2 * self.window - 1) ** 2, self.heads
+            bias = self.param("offsets", nn.initializers.zeros, shape).T[
+                None, :, _offset_indices(self.window)
+            ]
+            if apart is not None:
+                bias = jnp.tile(bias - 100 * apart[:, None], (len(x), 1, 1, 1))
+        return jax.nn.dot_product_attention(query, key, value, bias).reshape(x.shape)
 
     def _scaled(self, y: Tokens, name: str) -> Tokens:
         return (
@@ -75,30 +79,27 @@ class ViT(Backbone, kw_only=True):
     layer_scale: bool
     has_class_token = True
 
-    @nn.compact
-    def __call__(self, images: Images, train: bool) -> Features:
-        x = _embed(images.astype(self.dtype), self.patch, self.width).reshape(
-            len(images), -1, self.width
-        )
-        token = self.param("class_token", nn.initializers.zeros, (1, 1, self.width))
-        x = jnp.concatenate([jnp.repeat(token, len(x), axis=0), x], axis=1)
-        x = (x + self.param("positions", nn.initializers.zeros, (1, *x.shape[1:]))).astype(
-            self.dtype
-        )
-        for block in range(1, self.depth + 1):
-            x = Block(
-                self.heads,
-                self.hidden,
-                self.epsilon,
-                layer_scale=self.layer_scale,
-                name=f"block{block}",
-            )(x)
+    def build_layers(self, train: bool) -> Layers:
+        def embed(images: Images) -> Tokens:
+            x = _embed(images, self.patch, self.width).reshape(len(images), -1, self.width)
+            token = self.param("class_token", nn.initializers.zeros, (1, 1, self.width))
+            x = jnp.concatenate([jnp.repeat(token, len(x), axis=0), x], axis=1)
+            positions = self.param("positions", nn.initializers.zeros, (1, *x.shape[1:]))
+            return (x + positions).astype(self.dtype)
+
+        yield "embed", embed
+        for number in range(1, self.depth + 1):
+            name, drops = f"block{number}", _drops(self, train, number / self.depth)
+            yield (
+                name,
+                Block(
+                    self.heads, self.hidden, self.epsilon, drops, None, self.layer_scale, name=name
+                ),
+            )
+
+    def to_features(self, x: Tokens) -> Features:
         x = _layer_norm(self.epsilon, jnp.float32)(name="norm")(x)
         return Features(x[:, 1:], x[:, 0])
-
-    @property
-    def last_block(self) -> tuple[str, ...]:
-        return f"block{self.depth}", "norm"
 
 
 class Swin(Backbone, kw_only=True):
@@ -112,29 +113,37 @@ class Swin(Backbone, kw_only=True):
     window: int
     epsilon: float
 
-    @nn.compact
-    def __call__(self, images: Images, train: bool) -> Features:
+    def build_layers(self, train: bool) -> Layers:
         fixed_norm = _layer_norm(1e-5, self.dtype)
-        x = fixed_norm(name="embed_norm")(_embed(images.astype(self.dtype), self.patch, self.width))
+
+        def attend(stage: int, number: int, block: Block, x: Grid) -> Grid:
+            shift = self.window // 2 if number % 2 == 0 and x.shape[1] > self.window else 0
+            x = _within_windows(block, x, self.window, shift)
+            if number < self.depths[stage - 1] or stage == len(self.depths):
+                return x
+            x = jnp.concatenate([x[:, i::2, j::2] for j in (0, 1) for i in (0, 1)], axis=-1)
+            merge = nn.Dense(
+                x.shape[-1] // 2, use_bias=False, dtype=self.dtype, name=f"stage{stage}_merge"
+            )
+            return merge(fixed_norm(name=f"stage{stage}_norm")(x))
+
+        yield "embed", lambda x: fixed_norm(name="embed_norm")(_embed(x, self.patch, self.width))
         for stage, (depth, heads) in enumerate(zip(self.depths, self.heads, strict=True), start=1):
-            hidden = int(self.expansion * x.shape[-1])
-            for index in range(depth):
-                block = Block(
-                    heads, hidden, self.epsilon, self.window, name=f"stage{stage}_block{index + 1}"
+            hidden = int(self.expansion * self.width * 2 ** (stage - 1))
+            for number in range(1, depth + 1):
+                name = f"stage{stage}_block{number}"
+                drops = _drops(
+                    self, train, (sum(self.depths[: stage - 1]) + number) / sum(self.depths)
                 )
-                shift = self.window // 2 if index % 2 and x.shape[1] > self.window else 0
-                x = _within_windows(block, x, self.window, shift)
-            if stage < len(self.depths):
-                x = jnp.concatenate([x[:, i::2, j::2] for j in (0, 1) for i in (0, 1)], axis=-1)
-                x = fixed_norm(name=f"stage{stage}_norm")(x)
-                x = nn.Dense(
-                    x.shape[-1] // 2, use_bias=False, dtype=self.dtype, name=f"stage{stage}_merge"
-                )(x)
+                block = Block(heads, hidden, self.epsilon, drops, self.window, name=name)
+                yield name, partial(attend, stage, number, block)
+
+    def to_features(self, x: Grid) -> Features:
         return Features.of_map(_layer_norm(self.epsilon, jnp.float32)(name="norm")(x))
 
-    @property
-    def last_block(self) -> tuple[str, ...]:
-        return f"stage{len(self.depths)}_block{self.depths[-1]}", "norm"
+
+def _drops(backbone: Backbone, train: bool, depth: float) -> tuple[Drop, Drop]:
+    return backbone.residual_drop(train, depth), backbone.residual_drop(train, depth)
 
 
 def _layer_norm(epsilon: float, dtype: jnp.dtype) -> Callable[..., nn.LayerNorm]:

@@ -13,12 +13,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
     arguments, overrides = _split_overrides(sys.argv[1:] if arguments is None else arguments)
     parser = _parser()
     options = vars(parser.parse_args(arguments))
-    command = options.pop("command")
+    command, plugins = options.pop("command"), options.pop("plugins")
     trains = command in ("run", "sweep")
-    if trains:
+    if trains or command == "conform":
         options["overrides"] = overrides
     elif overrides:
-        parser.error(f"--config.{next(iter(overrides))} is for `fscil run` and `fscil sweep`")
+        parser.error(f"--config.{next(iter(overrides))} is for `fscil run`, `sweep` and `conform`")
     tuning.tune()
     if isinstance(sys.stdout, io.TextIOWrapper):  # A class's name may be in any script.
         sys.stdout.reconfigure(errors="backslashreplace")
@@ -26,6 +26,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         from fscil_jax.cli import commands  # Brings in JAX, which --help should not wait for.
 
         with commands.stoppable():
+            commands.load_plugins(plugins)
             getattr(commands, command)(**options)
     except KeyboardInterrupt as stop:
         print("\nStopped." + " Repeat the command to resume." * trains, file=sys.stderr)
@@ -86,9 +87,18 @@ def _parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(dest="command", required=True)
 
     def command(name: str, summary: str, epilog: str | None = None) -> argparse.ArgumentParser:
-        return commands.add_parser(
+        added = commands.add_parser(
             name, help=summary, description=summary, epilog=epilog, allow_abbrev=False
         )
+        added.add_argument(
+            "--plugin",
+            dest="plugins",
+            action="append",
+            default=[],
+            metavar="FILE",
+            help="a Python file that registers your own parts; may be repeated",
+        )
+        return added
 
     run = command(
         "run",
@@ -204,7 +214,14 @@ def _parser() -> argparse.ArgumentParser:
     prepare.add_argument(
         "source",
         metavar="SOURCE",
-        help="what data.path takes, or cifar100, cub200, mini_imagenet or digits",
+        help="what data.path takes, or the name of a data source, such as cifar100",
     )
     prepare.add_argument("--out", required=True, metavar="DIR", help="a new folder, local or gs://")
+
+    conform = command(
+        "conform",
+        "Test a method, head, backbone, augmentation or data source against its contract.",
+        "Set any field with --config.FIELD=VALUE.",
+    )
+    conform.add_argument("name", metavar="NAME", help="as it was registered")
     return parser

@@ -15,14 +15,19 @@ from fscil_jax.console import say, warn
 from fscil_jax.data.dataset import Listed
 from fscil_jax.data.images import ImageLike
 from fscil_jax.data.sources import folders, opening
-from fscil_jax.data.sources.benchmarks import BENCHMARKS
 from fscil_jax.errors import UserError
 from fscil_jax.experiment import loop
 from fscil_jax.learner.learner import load
+from fscil_jax.registry import REGISTRY
 from fscil_jax.storage.run_folder import RunFolder
 from fscil_jax.training import devices, signals
 
 stoppable = signals.immediate
+
+
+def load_plugins(files: list[str]) -> None:
+    for file in files:
+        REGISTRY.load(file)
 
 
 def run(
@@ -140,10 +145,20 @@ def compare(folders: list[str]) -> None:
 def prepare(source: str, out: str) -> None:
     from fscil_jax.data.sources import records  # TFDS is slow to import.
 
-    by_name = source in (*BENCHMARKS, "digits") and not Path(source).exists()
+    by_name = source in REGISTRY.parts("data source") and not Path(source).exists()
     data = opening.Data.model_validate({"name": source} if by_name else {"path": source})
     records.write(opening.open_dataset(data), paths.locate(out))
     say(f"Prepared. Use it with --config.data.path={out}")
+
+
+def conform(name: str, overrides: dict[str, str]) -> None:
+    from fscil_jax import testing
+
+    devices.use_cpu_cores(2)
+    findings = testing.examine(name, overrides)
+    print("\n".join(map(str, findings)))
+    if failed := [finding for finding in findings if finding.passed is False]:
+        raise UserError(f"{name} fails {len(failed)} of {len(findings)} checks.")
 
 
 def _expanded(path: str) -> list[str]:

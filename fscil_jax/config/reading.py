@@ -35,7 +35,7 @@ def read_config(spec: str, overrides: Mapping[str, Any] | None = None) -> Config
             f"--config={name}:backbone={preset}."
         )
     for field, value in overrides.items():
-        _override(config, field, value)
+        override(config, field, value)
     return config
 
 
@@ -49,7 +49,7 @@ def _find(name: str) -> Path:
     return shipped[stem]
 
 
-def _override(config: ConfigDict, field: str, value: Any) -> None:
+def override(config: ConfigDict, field: str, value: Any) -> None:
     known = field_names()
     if inside := [name for name in known if name.startswith(f"{field}.")]:
         preset = " For a preset, write --config=NAME:backbone=PRESET." * (field == "backbone")

@@ -8,13 +8,15 @@ import pydantic
 from flax.traverse_util import flatten_dict
 from ml_collections import ConfigDict
 
+from fscil_jax.data.augment import Augmentation
 from fscil_jax.data.protocol import Protocol
 from fscil_jax.data.sources.opening import Data
 from fscil_jax.data.views import View
-from fscil_jax.errors import UserError, look_up, unknown
+from fscil_jax.errors import UserError, unknown
 from fscil_jax.interface.optimisers import Training
-from fscil_jax.methods import REGISTRY, Head, Method
+from fscil_jax.methods import Head, Method
 from fscil_jax.options import Affects, Incidental, Options, Seed, affects, is_batch_size
+from fscil_jax.registry import REGISTRY, Role
 
 T = TypeVar("T", bound=Options)
 
@@ -26,7 +28,14 @@ class BackboneSettings(Options):
     weights: str | None = None
     revision: str | None = None
     frozen: bool = False
+    trained_blocks: pydantic.PositiveInt | None = None
     rate_factor: pydantic.PositiveFloat = 1.0
+
+    @pydantic.model_validator(mode="after")
+    def _frozen_or_not(self) -> "BackboneSettings":
+        if self.frozen and self.trained_blocks:
+            raise ValueError("trained_blocks needs frozen=False, and train.epochs above 0")
+        return self
 
 
 class Common(Options):
@@ -47,31 +56,47 @@ class Common(Options):
 class Settings(Common):
     chosen_method: Method = pydantic.Field(exclude=True)
     chosen_head: Head = pydantic.Field(exclude=True)
+    chosen_transforms: tuple[Augmentation, ...] = pydantic.Field((), exclude=True)
 
     @classmethod
-    def of(cls, config: ConfigDict | Mapping[str, Any]) -> "Settings":
+    def of(cls, config: ConfigDict | Mapping[str, Any], *, needs_data: bool = True) -> "Settings":
+        """Unless it `needs_data`, its data source may be a plug-in that is absent."""
         fields = _plain(config)
-        sections = {
-            name: _validated(kind, fields.pop(name, {}), name) for name, kind in REGISTRY.items()
-        }
+        given = {name: fields.pop(name) for name in list(fields) if name not in Common.model_fields}
         common = _validated(Common, fields)
-        methods = {name: part for name, part in sections.items() if isinstance(part, Method)}
-        heads = {name: part for name, part in sections.items() if isinstance(part, Head)}
-        method = look_up("method", common.method, methods)
+
+        def part(role: Role, name: str) -> Any:
+            return _validated(REGISTRY.get(role, name), given.get(name, {}), name)
+
+        method = part("method", common.method)
         head = common.head or method.default_head
+        parts = {"chosen_method": method, "chosen_head": part("head", head)}
+        parts["chosen_transforms"] = [part("augmentation", name) for name in common.view.transforms]
+        if needs_data or common.data.name in REGISTRY.parts("data source"):
+            parts["data"] = common.data.model_copy(
+                update={"configured": part("data source", common.data.name)}
+            )
+        else:
+            given.pop(common.data.name, None)
+        sections = REGISTRY.sections()
+        for name, section in given.items():
+            if name not in sections:
+                raise unknown("config field", name, field_names())
+            _validated(sections[name], section, name)
         if common.backbone.frozen and not (common.backbone.weights or common.init_from):
             raise UserError(
                 f"backbone.frozen would leave {common.backbone.name} random. Choose a pretrained "
                 "backbone, or set backbone.frozen=False."
             )
-        if not look_up("head", head, heads).stands_alone and head != common.method:
-            free = ", ".join(name for name, part in heads.items() if part.stands_alone)
+        if not parts["chosen_head"].stands_alone and head != common.method:
+            free = ", ".join(
+                name for name, kind in REGISTRY.parts("head").items() if kind.stands_alone
+            )
             raise UserError(
                 f"The head {head!r} needs what method={head} trains. "
                 f"These heads go with any method: {free}."
             )
-        chosen = {"chosen_method": method, "chosen_head": heads[head]}
-        return cls.model_validate(dict(common) | {"head": head} | chosen)
+        return cls.model_validate(dict(common) | {"head": head} | parts)
 
     def following(self, recorded: Mapping[str, Any]) -> "Settings":
         """With whatever it leaves open filled in from a run's `recorded` config."""
@@ -112,19 +137,35 @@ class Settings(Common):
         return ({"train.batch_size": self.train.batch_size} if trains else {}) | own
 
     def to_json(self) -> dict[str, Any]:
-        parts = {self.method: self.chosen_method, str(self.head): self.chosen_head}
-        return self.model_dump(mode="json") | {
-            k: v.model_dump(mode="json") for k, v in parts.items()
-        }
+        sections = {name: part.model_dump(mode="json") for name, part in self._sections.items()}
+        return self.model_dump(mode="json") | sections
+
+    @property
+    def _sections(self) -> dict[str, Options]:
+        """Those of the parts in use."""
+        others: dict[str, Any] = dict(
+            zip(self.view.transforms, self.chosen_transforms, strict=True)
+        )
+        others[self.data.name] = self.data.configured
+        own = {self.method: self.chosen_method, str(self.head): self.chosen_head}
+        return {
+            name: part for name, part in others.items() if part and type(part).model_fields
+        } | own
 
     def without_effect(self, fields: Iterable[str]) -> list[str]:
-        """A sentence for each of these fields that belongs to another method or head."""
-        idle = REGISTRY.keys() - {self.method, self.head}
-        return [
-            f"{field} has no effect under method={self.method}."
-            for field in fields
-            if field.partition(".")[0] in idle
-        ]
+        """A sentence for each of these fields that nothing in this run reads."""
+        caveats, idle = [], REGISTRY.sections().keys() - self._sections.keys()
+        for field in fields:
+            section = field.partition(".")[0]
+            if section in idle and section in REGISTRY.parts("augmentation"):
+                caveats.append(f"{field} has no effect unless view.transforms names {section}.")
+            elif section in idle and section in REGISTRY.parts("data source"):
+                caveats.append(f"{field} has no effect under data.name={self.data.name}.")
+            elif section in idle:
+                caveats.append(f"{field} has no effect under method={self.method}.")
+            elif field == "view.transforms" and self.view.transforms and self.backbone.frozen:
+                caveats.append(f"{field} has no effect on the features of a frozen backbone.")
+        return caveats
 
     def differences(self, other: "Settings") -> dict[str, tuple[Any, Any]]:
         """The fields that would change a result, with this value and the other's."""
@@ -140,7 +181,7 @@ class Settings(Common):
         section, _, field = name.partition(".")
         if not field:
             return affects(Common, name)
-        kind = REGISTRY.get(section) or type(getattr(self, section))
+        kind = type(self._sections.get(section) or getattr(self, section))
         return affects(kind, field.partition(".")[0])
 
 
@@ -149,7 +190,9 @@ def field_names() -> list[str]:
 
 
 def default_fields() -> dict[str, Any]:
-    return Common().model_dump() | {name: kind().model_dump() for name, kind in REGISTRY.items()}
+    return Common().model_dump() | {
+        name: kind().model_dump() for name, kind in REGISTRY.sections().items()
+    }
 
 
 def _plain(value: Any) -> Any:

@@ -13,7 +13,7 @@ from fscil_jax.data import images
 from fscil_jax.data.cache import Rows
 
 
-class Source(Protocol):
+class ImageStore(Protocol):
     def open(self, row: int, *, thumbnail: bool = False) -> Image.Image:
         """Upright RGB. With `thumbnail` it may be smaller: a quick check that it decodes."""
 
@@ -76,14 +76,14 @@ class Joined:
 class Examples:
     """Some rows of a source. `ids` name the images the same way wherever the data is kept."""
 
-    source: Source
+    source: ImageStore
     rows: Int[np.ndarray, " k"]
     labels: Int[np.ndarray, " k"]
     ids: np.ndarray
 
     @classmethod
     def of(
-        cls, source: Source, labels: Sequence[int] | np.ndarray, ids: Sequence[str]
+        cls, source: ImageStore, labels: Sequence[int] | np.ndarray, ids: Sequence[str]
     ) -> "Examples":
         return cls(source, np.arange(len(ids)), np.asarray(labels, np.int32), np.array(ids, object))
 

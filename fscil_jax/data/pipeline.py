@@ -11,9 +11,11 @@ from typing import NamedTuple, TypeVar
 import grain
 import numpy as np
 from jaxtyping import Int, UInt8
+from PIL import Image
 
 from fscil_jax import machine
 from fscil_jax.console import progress
+from fscil_jax.data.augment import Transform
 from fscil_jax.data.cache import RowCache
 from fscil_jax.data.dataset import Decoded, Examples, Joined
 from fscil_jax.data.order import Order
@@ -39,15 +41,32 @@ class Loader:
     workers: int | None = 0
 
     def training_batches(
-        self, examples: Examples, order: Order, steps: range, share: slice
+        self,
+        examples: Examples,
+        order: Order,
+        steps: range,
+        share: slice,
+        transforms: tuple[Transform, ...] = (),
     ) -> Iterator[tuple[RawImages, Int[np.ndarray, " b"]]]:
-        """This host's `share` of each step's augmented batch, and its labels."""
+        """This host's `share` of each step's augmented batch, and its labels.
+
+        Rows take the `transforms` in turn, so that each of an image's views can have its own.
+        """
+
+        def transformed(pixels: np.ndarray, step: int, row: int) -> np.ndarray:
+            rng = generator(order.seed, "transform", step, row)
+            return np.asarray(transforms[row % len(transforms)](Image.fromarray(pixels), rng))
 
         def read(step: int) -> tuple[RawImages, np.ndarray]:
             batch = examples[order[step]]
-            return self._augmented(batch, order.seed, step, share), batch.labels[share]
+            pixels, jitter = self._augmented(batch, order.seed, step, share)
+            if transforms:
+                rows = zip(pixels, range(len(batch))[share], strict=True)
+                pixels = np.stack([transformed(image, step, row) for image, row in rows])
+            return RawImages(pixels, jitter), batch.labels[share]
 
-        return self._prefetched(read, steps, examples, len(steps) * order.batch_size)
+        cheap = self._is_decoded(examples) and not transforms
+        return self._prefetched(read, steps, len(steps) * order.rows, cheap=cheap)
 
     def single_pass(
         self, examples: Examples, batch_size: int, augment_seed: int | None = None
@@ -65,7 +84,8 @@ class Loader:
             )
             return RawImages(*map(np.concatenate, zip(*singles, strict=True)))
 
-        return self._prefetched(read, range(0, len(examples), batch_size), examples, len(examples))
+        starts = range(0, len(examples), batch_size)
+        return self._prefetched(read, starts, len(examples), cheap=self._is_decoded(examples))
 
     def preload(self, examples: Examples, cache: RowCache) -> Examples:
         """Meet any bad file now, not hours in; and keep small images decoded."""
@@ -125,11 +145,10 @@ class Loader:
         return RawImages(np.stack([np.asarray(crop) for crop in crops]), jitter)
 
     def _prefetched(
-        self, read: Callable[[int], T], numbers: range, examples: Examples, image_count: int
+        self, read: Callable[[int], T], numbers: range, image_count: int, *, cheap: bool
     ) -> Iterator[T]:
         cores = machine.cores()
         workers = max(0, min(cores - 2, 32)) if self.workers is None else self.workers
-        cheap = self._is_decoded(examples)
         if cheap or (self.workers is None and image_count < _WORTH_WORKERS):
             workers = 0
         # Pillow releases the interpreter lock, so threads serve where workers are not worth it.

@@ -30,6 +30,11 @@ Normalisation = Annotated[
     BeforeValidator(lambda v: v.strip("()[]").split(",") if isinstance(v, str) and "," in v else v),
 ]
 
+Names = Annotated[
+    tuple[str, ...],
+    BeforeValidator(lambda v: (v,) if isinstance(v, str) else () if v is None else v),
+]
+
 
 class View(Options):
     """Fields left at "auto" are filled in before a run starts, and recorded with it."""
@@ -39,6 +44,7 @@ class View(Options):
     resize: Annotated[int, Field(le=2048)] | None = None
     interpolation: Literal["auto", "bilinear", "bicubic"] = "bilinear"
     augment: Literal["none", "shift", "shift_flip", "crop_flip"] = "shift_flip"
+    transforms: Names = ()
     normalisation: Normalisation = "imagenet"
 
     @model_validator(mode="after")

@@ -21,7 +21,9 @@ from fscil_jax.experiment.evaluation import Evaluator
 from fscil_jax.experiment.identity import as_recorded, check_folder, plan_of
 from fscil_jax.experiment.origins import Work
 from fscil_jax.experiment.writer import RunWriter, SessionObserver
-from fscil_jax.interface.method import Session, Tree
+from fscil_jax.interface import Session, Tree
+from fscil_jax.learner import provenance
+from fscil_jax.learner.embedder import Embedder
 from fscil_jax.learner.model import Model
 from fscil_jax.storage.run_folder import Manifest, RunFolder, SessionRecord, assemble_results
 from fscil_jax.training import devices, partition
@@ -46,6 +48,8 @@ def run(
 def run_in(folder: RunFolder, settings: Settings, reused: LastUsed) -> dict[str, Any]:
     if not devices.is_primary():
         console.mute()
+    if folder.holds_run:
+        provenance.check(folder.read_manifest(), folder)
     settings = as_recorded(settings, folder)
     check_folder(folder, settings)
     if results := _finished_without_data(folder, settings):
@@ -68,15 +72,11 @@ def run_in(folder: RunFolder, settings: Settings, reused: LastUsed) -> dict[str,
     else:
         origin = origins.fresh(settings, plan, reused)
     settings = origin.settings
-    # Runs that differ only in their seeds or shots share compiled programs and test features.
-    alike = (
-        origin.architecture,
-        settings.data,
-        settings.view,
-        settings.backbone,
-        settings.chosen_head,
+    alike = Embedder.key(settings, origin.architecture)
+    model = reused.get("model", alike, lambda: Model(settings, origin.architecture)).with_settings(
+        settings
     )
-    model = reused.get("model", alike, lambda: Model(settings, origin.architecture)).under(settings)
+    model.outline.check()
     needs_base_images = origin.work is Work.TRAIN
     devices.check_batch_sizes(settings.batch_sizes(base_session=needs_base_images))
     tasks = [
@@ -87,7 +87,7 @@ def run_in(folder: RunFolder, settings: Settings, reused: LastUsed) -> dict[str,
     ]
     manifest = recorded or _manifest(plan, origin, reused)
     tests = alike, [(task.class_names, task.test.ids.tolist()) for task in tasks]
-    evaluator = reused.get("evaluator", tests, lambda: Evaluator(model, tasks))
+    evaluator = reused.get("evaluator", tests, lambda: Evaluator(model, tasks)).with_model(model)
     experiment = _Experiment(model, tasks, evaluator, RunWriter(folder), manifest)
 
     def inspect() -> None:
@@ -138,9 +138,9 @@ class _Experiment:
         return results
 
     def _learn(self, params: Tree, index: int, origin: origins.Origin) -> Tree:
-        counts = [len(task.class_names) for task in self.tasks[: index + 1]]
+        names = [task.class_names for task in self.tasks[: index + 1]]
         *earlier, own = (task.train for task in self.tasks[: index + 1])
-        session = self.model.session(counts, own, earlier)
+        session = self.model.session(names, own, earlier)
         if index == 0 and origin.work is Work.ENROL:
             with self.model.extractor.temporary():
                 params = self.model.enrol(params, session)
@@ -170,6 +170,7 @@ def _manifest(plan: Plan, origin: origins.Origin, reused: LastUsed) -> Manifest:
     return Manifest(
         config=origin.settings.to_json(),
         architecture=origin.architecture,
+        plugins=provenance.code_hashes(origin.settings.to_json(), origin.architecture),
         shots=plan.shots,
         split_hash=fingerprint(plan.tasks),
         base_hash=fingerprint(plan.tasks[:1]),

@@ -10,8 +10,9 @@ from fscil_jax.config.settings import Settings
 from fscil_jax.console import say, warn
 from fscil_jax.data.identity import fingerprint, pixel_fingerprint, same_pictures
 from fscil_jax.data.plan import Plan
-from fscil_jax.errors import UserError, look_up
+from fscil_jax.errors import UserError
 from fscil_jax.experiment import sharing
+from fscil_jax.learner import provenance
 from fscil_jax.storage.run_folder import Manifest, RunFolder
 from fscil_jax.training.partition import complete
 from fscil_jax.trees import Tree
@@ -54,14 +55,19 @@ def resumed(settings: Settings, manifest: Manifest, params: Tree) -> Origin:
 def fresh(settings: Settings, plan: Plan, reused: LastUsed) -> Origin:
     if settings.init_from:
         return _from_run(RunFolder(settings.init_from), settings, plan, reused)
+    if settings.chosen_method.needs_training and not settings.train.epochs:
+        warn(
+            f"The method {settings.method} has layers of its own, which train.epochs=0 leaves "
+            "random. Set train.epochs, or choose it with "
+            f"--config=NAME:method={settings.method}."
+        )
     return untrained(settings, len(plan.tasks[0].class_names))
 
 
 def untrained(settings: Settings, base_classes: int | None = None) -> Origin:
     source, size = settings.backbone.weights, settings.view.size
     if not source:
-        architecture = look_up("backbone", settings.backbone.name, backbones.from_scratch(size))
-        return Origin(settings.settled(), architecture)
+        return Origin(settings.settled(), backbones.from_scratch(settings.backbone.name, size))
     weights = loading.load(source, size, settings.backbone.revision)
     if settings.data.name == "mini_imagenet" and not weights.from_fscil:
         warn(
@@ -108,7 +114,8 @@ def _class_tables(weights: loading.Weights, settings: Settings, base_classes: in
 
 def _from_run(donor: RunFolder, settings: Settings, plan: Plan, reused: LastUsed) -> Origin:
     manifest = donor.read_manifest()
-    shared = sharing.compare(settings, Settings.of(manifest.config))
+    provenance.check(manifest, donor, needs_data=False)
+    shared = sharing.compare(settings, Settings.of(manifest.config, needs_data=False))
     refusal = shared.refusal or _other_images(manifest, settings, plan, reused)
     if not refusal and 0 not in donor.saved_sessions():
         refusal = "it has no checkpoint of the base session."

@@ -63,8 +63,9 @@ def compare(settings: Settings, donor: Settings) -> Sharing:
         found = (name for name in changed if name.partition(".")[0] in sections)
         return [name for name in found if settings.affects(name) in affecting]
 
-    own, common = within("method", settings.method), within("seed", "view", "backbone", "train")
-    whole = not (stages and (own or within("view")))
+    own, view = within("method", settings.method), within("view", *settings.view.transforms)
+    common = (*within("seed"), *view, *within("backbone", "train"))
+    whole = not (stages and (own or view))
     other_head = within("head", settings.head, affecting=(Affects.BASE, Affects.HEAD))
     return Sharing(
         whole=whole,

@@ -9,7 +9,7 @@ import numpy as np
 
 from fscil_jax.console import say
 from fscil_jax.errors import UserError
-from fscil_jax.interface.method import Tree
+from fscil_jax.interface import Tree
 from fscil_jax.storage import lock
 from fscil_jax.storage.events import EventLog, event_log
 from fscil_jax.storage.run_folder import RunFolder
@@ -86,8 +86,8 @@ class SessionObserver(Observer):
         position = self.session, snapshot.stage, snapshot.step
         self.writer.commit(partial(self.writer.folder.save_snapshot, position, tree))
 
-    def log(self, step: int, scalars: dict[str, float]) -> None:
-        self.writer.log(f"train_session_{self.session}", step, scalars)
+    def log(self, stage: str | None, step: int, scalars: dict[str, float]) -> None:
+        self.writer.log(f"train_session_{self.session}" + f"_{stage}" * bool(stage), step, scalars)
 
     def watch(self, step: int, params: Tree) -> None:
         accuracy = self.accuracy(params)

@@ -7,8 +7,7 @@ from pydantic import PositiveFloat
 
 from fscil_jax.backbones import Features
 from fscil_jax.heads import teen
-from fscil_jax.interface import tables
-from fscil_jax.interface.method import Head, Session, Tree
+from fscil_jax.interface import Head, Session, Tree, tables
 from fscil_jax.options import Proportion, SessionField
 from fscil_jax.scores.chunking import in_chunks
 from fscil_jax.scores.transforms import normalise
@@ -18,6 +17,8 @@ Matrix = Float[np.ndarray, "d d"]
 
 class Fecam(Head):
     """Its tables are `means [C, d]`, `precisions [C, d, d]` and the base classes' `covariances`."""
+
+    reads = ("pooled",)
 
     shrinkage: PositiveFloat = 1.0  # In units of a class's mean variance.
     session_shift: SessionField[Proportion] = 0.25

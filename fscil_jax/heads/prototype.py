@@ -3,13 +3,13 @@
 from jaxtyping import Array, Float
 
 from fscil_jax.backbones import Features
-from fscil_jax.interface import tables
-from fscil_jax.interface.method import Head, Session, Tree
+from fscil_jax.interface import Head, Session, Tree, tables
 from fscil_jax.scores.attribution import Terms, cosine_terms
 from fscil_jax.scores.pooled import cosine
 
 
 class PrototypeHead(Head):
+    reads = ("pooled",)
     explained = "prototype"
 
     @property

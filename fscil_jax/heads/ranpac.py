@@ -10,7 +10,7 @@ from scipy import linalg
 
 from fscil_jax.backbones import Features
 from fscil_jax.errors import UserError
-from fscil_jax.interface.method import Head, Session, Tree
+from fscil_jax.interface import Head, Session, Tree
 from fscil_jax.options import SessionField
 
 Pooled = Float[np.ndarray, "k d"]
@@ -27,6 +27,8 @@ class Ranpac(Head):
 
     With the inverse kept, a session is an update of low rank instead of a new solve.
     """
+
+    reads = ("pooled",)
 
     width: int = Field(10_000, ge=1, le=20_000)
     ridge: PositiveFloat | None = None  # None: chosen on held-out base images.

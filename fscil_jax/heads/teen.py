@@ -6,8 +6,7 @@ from pydantic import PositiveFloat
 from scipy.special import softmax
 
 from fscil_jax.heads.prototype import PrototypeHead
-from fscil_jax.interface import tables
-from fscil_jax.interface.method import Session, Tree
+from fscil_jax.interface import Session, Tree, tables
 from fscil_jax.options import Proportion, SessionField
 from fscil_jax.scores.pooled import cosine
 from fscil_jax.scores.transforms import normalise

@@ -13,8 +13,7 @@ from pydantic import Field, PositiveFloat
 
 from fscil_jax.backbones import Features
 from fscil_jax.estimators import whitening
-from fscil_jax.interface import tables
-from fscil_jax.interface.method import Head, Session, Tree
+from fscil_jax.interface import Head, Session, Tree, tables
 from fscil_jax.options import HeadField
 from fscil_jax.scores import moments
 from fscil_jax.scores.attribution import Terms

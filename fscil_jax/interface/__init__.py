@@ -1,1 +1,28 @@
-"""What a method, a head and a stage of training are."""
+"""What a method, a head and a stage of training are. docs/extending.md is the guide.
+
+Parameters are one tree of dicts with up to four branches: `backbone` and its `batch_stats`,
+`method` (whatever the method keeps, a second network or a memory of images included) and `head`.
+"""
+
+from fscil_jax.interface.base_only import BaseOnly
+from fscil_jax.interface.batch import Batch, cross_entropy
+from fscil_jax.interface.head import Head
+from fscil_jax.interface.method import Method
+from fscil_jax.interface.network import Network
+from fscil_jax.interface.session import FeatureStream, Session
+from fscil_jax.interface.stage import Scalars, Stage
+from fscil_jax.trees import Tree
+
+__all__ = [
+    "BaseOnly",
+    "Batch",
+    "FeatureStream",
+    "Head",
+    "Method",
+    "Network",
+    "Scalars",
+    "Session",
+    "Stage",
+    "Tree",
+    "cross_entropy",
+]

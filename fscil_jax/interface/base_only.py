@@ -4,7 +4,11 @@ from abc import abstractmethod
 
 from jaxtyping import Array, Float
 
-from fscil_jax.interface.method import Batch, Method, Scalars, Session, Stage, Tree
+from fscil_jax.interface.batch import Batch
+from fscil_jax.interface.method import Method
+from fscil_jax.interface.session import Session
+from fscil_jax.interface.stage import Scalars, Stage
+from fscil_jax.trees import Tree
 
 
 class BaseOnly(Method):
@@ -24,7 +28,8 @@ class BaseOnly(Method):
         )
 
     def begin(self, params: Tree, session: Session) -> Tree:
-        return params["method"] if session.index else params["method"] or self.initial(session)
+        stored = params["method"]  # In the base session, only what a weights file has brought.
+        return stored if session.index or stored else self.initial(session)
 
     def stages(self, params: Tree, session: Session) -> tuple[Stage, ...]:
         return () if session.index else (self.stage(session),)

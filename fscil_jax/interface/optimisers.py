@@ -1,5 +1,6 @@
 """Schedules and optimisers that match PyTorch's."""
 
+from collections import Counter
 from collections.abc import Callable
 from typing import Annotated, Any, Literal
 
@@ -10,49 +11,55 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat
 
 from fscil_jax.options import BatchSize, Fraction, Incidental, Options
 
+BelowOne = Annotated[float, Field(ge=0, lt=1)]
+
 
 class Training(Options):
     """`milestones` are shares of `epochs`, so that a shorter run keeps the schedule's shape."""
 
     epochs: NonNegativeInt = 20
     batch_size: BatchSize = 128
-    algorithm: Literal["sgd", "adam"] = "sgd"
+    algorithm: Literal["sgd", "adam", "adamw"] = "sgd"
     learning_rate: PositiveFloat = 0.1
     schedule: Literal["cosine", "milestones"] = "cosine"
     milestones: tuple[Fraction, ...] = ()
     warmup_steps: NonNegativeInt = 0
-    momentum: Annotated[float, Field(ge=0, lt=1)] = 0.9
+    momentum: BelowOne = 0.9
+    nesterov: bool = True
     weight_decay: NonNegativeFloat = 5e-4
+    clip_norm: PositiveFloat | None = None
+    label_smoothing: BelowOne = 0.0
+    stochastic_depth: BelowOne = 0.0
+    views: Annotated[int, Field(ge=1, le=64)] = 1
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
     watch: Incidental[bool] = False
 
     def rate(self, steps_per_epoch: int) -> optax.Schedule:
         """The learning rate at each step: a linear warm-up, then the schedule."""
-        steps = self.epochs * steps_per_epoch
-        drops = [round(share * self.epochs) * steps_per_epoch for share in self.milestones]
-
-        def at(step: Any) -> jax.Array:
-            if self.schedule == "cosine":
-                elapsed = jnp.maximum(step - self.warmup_steps, 0) / max(
-                    1, steps - self.warmup_steps
-                )
-                decay = (1 + jnp.cos(jnp.pi * elapsed)) / 2
-            else:
-                decay = 0.1 ** jnp.sum(step >= jnp.array([drop for drop in drops if drop], int))
-            return (
-                self.learning_rate * jnp.minimum(1, (step + 1) / max(1, self.warmup_steps)) * decay
-            )
-
-        return at
+        peak, warmup = self.learning_rate, self.warmup_steps
+        if self.schedule == "cosine":
+            steps = max(1, self.epochs * steps_per_epoch - warmup)
+            cosine = optax.cosine_decay_schedule(peak, steps)
+            decayed = optax.join_schedules([optax.constant_schedule(peak), cosine], [warmup])
+        else:
+            drops = Counter(round(part * self.epochs) * steps_per_epoch for part in self.milestones)
+            factors = {step: 0.1**count for step, count in drops.items() if step}
+            decayed = optax.piecewise_constant_schedule(peak, factors)
+        if warmup < 2:
+            return decayed
+        rising = optax.linear_schedule(1 / warmup, 1, warmup - 1)
+        return lambda step: rising(step) * decayed(step)
 
     def optimiser(self, steps_per_epoch: int) -> optax.GradientTransformation:
-        """Nesterov SGD or Adam, with weight decay added to the gradient of every parameter."""
+        """Weight decay reaches every parameter. Except in AdamW, it is added to the gradient."""
         rate = self.rate(steps_per_epoch)
+        if self.algorithm == "adamw":
+            return optax.adamw(rate, self.momentum, weight_decay=self.weight_decay)
         return optax.chain(
             optax.add_decayed_weights(self.weight_decay),
             optax.adam(rate, self.momentum)
             if self.algorithm == "adam"
-            else optax.sgd(rate, self.momentum, nesterov=True),
+            else optax.sgd(rate, self.momentum, nesterov=self.nesterov),
         )
 
     def steady(self, **fields: Any) -> "Training":

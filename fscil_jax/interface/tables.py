@@ -9,7 +9,8 @@ import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from fscil_jax.backbones import Features
-from fscil_jax.interface.method import FeatureStream, Tree
+from fscil_jax.interface.session import FeatureStream
+from fscil_jax.trees import Tree
 
 
 def class_means(stream: FeatureStream, total: Callable[[Features], Tree]) -> Iterator[Tree]:

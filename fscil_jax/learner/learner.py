@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from jaxtyping import Float
@@ -14,7 +15,8 @@ from fscil_jax.data.dataset import Examples, Listed
 from fscil_jax.data.images import ImageLike
 from fscil_jax.data.sources.folders import canonical, images_below
 from fscil_jax.errors import UserError, look_up
-from fscil_jax.interface.method import Tree
+from fscil_jax.interface import Tree
+from fscil_jax.learner import provenance
 from fscil_jax.learner.explanation import (
     Explanation,
     base_sources,
@@ -23,7 +25,6 @@ from fscil_jax.learner.explanation import (
     of_class,
 )
 from fscil_jax.learner.model import Model
-from fscil_jax.methods import REGISTRY
 from fscil_jax.storage import lock
 from fscil_jax.storage.run_folder import FORMAT, Manifest, RunFolder, SessionRecord
 from fscil_jax.training import devices
@@ -39,12 +40,7 @@ def load(run: str | os.PathLike[str], session: int | None = None) -> "Learner":
 
 def restore(folder: RunFolder, session: int | None) -> tuple[Model, Tree, Manifest]:
     manifest, saved = folder.read_manifest(), folder.saved_sessions()
-    for role in ("method", "head"):
-        if manifest.config[role] not in REGISTRY:
-            raise UserError(
-                f"{folder} uses the {role} {manifest.config[role]!r}, which is not built in. "
-                "Call fscil_jax.methods.register for it before loading."
-            )
+    provenance.check(manifest, folder, needs_data=False)
     if not saved:
         raise UserError(f"{folder} has no checkpoint yet. Repeat its command to finish the run.")
     if session is None:
@@ -59,7 +55,7 @@ def restore(folder: RunFolder, session: int | None) -> tuple[Model, Tree, Manife
             f"{folder} has no session {session!r}. Choose from: {', '.join(map(str, saved))}."
         )
     manifest = manifest.model_copy(update={"sessions": manifest.sessions[: session + 1]})
-    model = Model(Settings.of(manifest.config), manifest.architecture)
+    model = Model(Settings.of(manifest.config, needs_data=False), manifest.architecture)
     return model, complete(folder.load_session(session)), manifest
 
 
@@ -85,9 +81,9 @@ class Learner:
 
     def patches(self, images: Images) -> Float[np.ndarray, "B n d"]:
         """The backbone's last feature map, in reading order."""
-        nothing = np.empty((0, *self._model.feature_shape), np.float32)
         batches = self._model.extractor.stream(self._params, _unlabelled(images))
-        return np.concatenate([nothing, *(batch.patches for batch in batches)])
+        found: list[Any] = [batch.patches for batch in batches]
+        return np.concatenate(found or [np.empty((0, *self._model.feature_shape), np.float32)])
 
     def scores(self, images: Images, name: str | None = None) -> Float[np.ndarray, "B C"]:
         """The headline score, or the one of this `name` in `results.json`. Higher is better."""
@@ -147,9 +143,9 @@ class Learner:
             os.fspath(i) if isinstance(i, str | os.PathLike) else "(in memory)" for i in items
         )
         sessions = (*self._manifest.sessions, SessionRecord(class_names=tuple(listed), shots=ids))
-        counts = [len(session.class_names) for session in sessions]
+        names = [session.class_names for session in sessions]
         examples = model.loader.preload(Examples.of(Listed(items), labels, ids), model.cache)
-        params = model.learn(self._params, model.session(counts, examples))
+        params = model.learn(self._params, model.session(names, examples))
         return Learner(model, params, self._manifest.model_copy(update={"sessions": sessions}))
 
     def save(self, path: str | os.PathLike[str]) -> None:

@@ -1,27 +1,27 @@
 """A backbone, a method and a head, put together: learn a session, score images."""
 
 import copy
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float
 
-from fscil_jax import backbones
 from fscil_jax.backbones import Architecture, Features
 from fscil_jax.config.settings import Settings
-from fscil_jax.data.cache import RowCache
 from fscil_jax.data.dataset import Examples
-from fscil_jax.data.pipeline import Loader
 from fscil_jax.errors import UserError
-from fscil_jax.interface.method import Extract, FeatureStream, Session, Stage, Tree
+from fscil_jax.interface import FeatureStream, Head, Network, Session, Stage, Tree
+from fscil_jax.interface.session import Extract
+from fscil_jax.learner import contract
+from fscil_jax.learner.embedder import Embedder
 from fscil_jax.seeds import generator
 from fscil_jax.training import devices, partition
-from fscil_jax.training.features import Extractor
+from fscil_jax.training.features import Extractor, with_labels
 from fscil_jax.training.trainer import Observer, Trainer
 
 _SCORED_PER_DEVICE = 64
@@ -33,133 +33,128 @@ class Model:
     def __init__(self, settings: Settings, architecture: Architecture) -> None:
         self.settings, self.architecture = settings, architecture
         self.method, self.head = settings.chosen_method, settings.chosen_head
-        self.backbone = backbones.build(architecture)
-        self.loader = Loader(settings.view, settings.data.workers)
-        self.cache = RowCache(settings.data.cache_mb * 2**20)
-        self.extractor = Extractor(self.backbone, self.loader, self.cache, mirror=settings.mirrors)
-        self._unmirrored = Extractor(self.backbone, self.loader, self.cache)
+        self._embedder = embedder = Embedder(settings, architecture)
+        self.backbone, self.outline = embedder.backbone, embedder.outline
+        self.loader, self.cache = embedder.loader, embedder.cache
         self.scoring_batch = _SCORED_PER_DEVICE * devices.local_count()
-        self._siblings: dict[str, Extractor] = defaultdict(self.extractor.sibling)
-        self._score = devices.data_parallel(
-            lambda head, seen: self.head.scores(head, seen[0], **seen[1]), _SCORED_PER_DEVICE
-        )
+        self._score = _scoring(self.head)
 
-    def under(self, settings: Settings) -> "Model":
-        """With the same programs and caches, for settings with the same view, backbone and head."""
+    def with_settings(self, settings: Settings) -> "Model":
+        """With the same programs and caches, for settings with the same `Embedder.key`."""
         other = copy.copy(self)
-        other.settings, other.method = settings, settings.chosen_method
-        other.head = settings.chosen_head
+        other.settings = settings
+        other.method, other.head = settings.chosen_method, settings.chosen_head
+        if other.head != self.head:
+            other._score = _scoring(other.head)
         return other
 
-    @cached_property
-    def _shapes(self) -> tuple[Features, Tree]:
-        size = self.settings.view.size
-        blank = jax.ShapeDtypeStruct((1, size, size, 3), jnp.float32)
-        return jax.eval_shape(
-            lambda x: self.backbone.init_with_output(jax.random.key(0), x, train=False), blank
-        )
+    @property
+    def extractor(self) -> Extractor:
+        """Of the features that the head sees."""
+        return self._embedder.mirrored if self.settings.mirrors else self._embedder.plain
 
     @property
     def feature_shape(self) -> tuple[int, int]:
-        _, patches, channels = self._shapes[0].patches.shape
+        _, patches, channels = self.outline.features.patches.shape
         return patches, channels
 
     def random_params(self) -> Tree:
-        blank = np.zeros((1, self.settings.view.size, self.settings.view.size, 3), np.float32)
-        variables = jax.jit(lambda key: self.backbone.init(key, blank, train=False))(
-            self._key("backbone")
-        )
-        branches = {
-            "backbone": variables["params"],
-            "batch_stats": variables.get("batch_stats", {}),
-        }
-        return partition.complete(jax.device_get(branches))
+        return self._embedder.random_params(self._key("backbone"))
 
     def session(
-        self, class_counts: Sequence[int], own: Examples, earlier: Sequence[Examples] = ()
+        self, class_names: Sequence[Sequence[str]], own: Examples, earlier: Sequence[Examples] = ()
     ) -> Session:
-        index, frozen = len(class_counts) - 1, self.settings.backbone.frozen
+        """`class_names` has each session's, this one's last."""
+        index = len(class_names) - 1
 
         def squared_gradients(params: Tree, stage: Stage, max_batches: int) -> Tree:
             trainer = self.trainer(params, stage, index, 0, Observer())
             return trainer.squared_gradients(params, max_batches)
 
         return Session(
-            class_counts=tuple(class_counts),
+            class_counts=tuple(map(len, class_names)),
+            class_names=tuple(name for names in class_names for name in names),
             examples=own,
             earlier=tuple(earlier) if self.method.needs_old_data else (),
-            features=self._reader(self.extractor, own, index),
+            features=self._reader(self.extractor, own, index, "patches" in self.head.reads),
             squared_gradients=squared_gradients,
             backbone=self.backbone,
-            layers=() if frozen else tuple(self._shapes[1]["params"]),
+            layers=self._trainable_layers(),
+            last_layers=self._trainable_layers,
             loader=self.loader,
             feature_shape=self.feature_shape,
             training=self.settings.train,
             key=self._key("session", index),
         )
 
-    def _reader(self, extractor: Extractor, own: Examples, index: int) -> Extract:
-        frozen = self.settings.backbone.frozen
+    def _trainable_layers(self, blocks: int | None = None) -> tuple[str, ...]:
+        """Of all of the backbone's blocks, or of its last so many."""
+        if self.settings.backbone.frozen:
+            return ()
+        limits = [
+            count for count in (blocks, self.settings.backbone.trained_blocks) if count is not None
+        ]
+        return self.outline.parameters_after(
+            self.outline.before_last(min(limits)) if limits else None
+        )
+
+    def _reader(self, extractor: Extractor, own: Examples, index: int, patches: bool) -> Extract:
+        frozen, parts = self.settings.backbone.frozen, {self.settings.method, self.settings.head}
+        read_once = (
+            not (index or self.settings.train.epochs) and len(parts) == 1 and self.head.stands_alone
+        )
 
         def features(
             params: Tree, examples: Examples | None = None, *, augment: bool = False
         ) -> FeatureStream:
             examples = own if examples is None else examples
-            # Otherwise they will change, or nothing will ask for them again.
-            if frozen and (
-                index
-                or self.settings.train.epochs
-                or self.method is not self.head
-                or not self.head.stands_alone
-            ):
-                batches = extractor.cached(params, examples).batches(self.scoring_batch)
+            if frozen and not read_once:
+                batches = extractor.cached(params, examples, patches=patches).batches(
+                    self.scoring_batch
+                )
             else:
                 seed = self._seed("shots", index) if augment and not frozen else None
                 batches = extractor.stream(params, examples, seed)
-            start = 0
-            for batch in batches:
-                yield batch, examples.labels[start : start + len(batch.pooled)]
-                start += len(batch.pooled)
+            yield from with_labels(batches, examples)
 
         return features
 
     def _for_method(self, session: Session) -> Session:
-        """Never with mirrored features, so that the head has no say in what is trained."""
-        if not self.settings.mirrors:
-            return session
-        return replace(
-            session, features=self._reader(self._unmirrored, session.examples, session.index)
-        )
+        """Whatever the head mirrors or reads, so that it has no say in what is trained."""
+        reader = self._reader(self._embedder.plain, session.examples, session.index, patches=True)
+        return replace(session, features=reader)
 
     def learn(
         self, params: Tree, session: Session, observer: Observer | None = None, stages_done: int = 0
     ) -> Tree:
         """The parameters after `session`: the method trains, then the head enrols."""
+        observer = observer or Observer()
         with self.extractor.temporary():
-            params = self._train(
-                params, self._for_method(session), observer or Observer(), stages_done
+            params = self.begin(params, session)
+            stages = contract.stages(
+                self.method, self.method.stages(params, self._for_method(session))
             )
+            if resumed := observer.resume() if stages else None:
+                params = partition.complete(resumed.params)
+            for number, stage in enumerate(stages):
+                if stage.training.epochs and number >= (resumed.stage if resumed else stages_done):
+                    trainer = self.trainer(params, stage, session.index, number, observer)
+                    params = trainer.run(
+                        params, resumed if resumed and resumed.stage == number else None
+                    )
             return self.conclude(params, session)
 
-    def _train(self, params: Tree, session: Session, observer: Observer, stages_done: int) -> Tree:
-        params = params | {"method": jax.device_get(self.method.begin(params, session))}
-        stages = self.method.stages(params, session)
-        if resumed := observer.resume() if stages else None:
-            params = partition.complete(resumed.params)
-        for number, stage in enumerate(stages):
-            if stage.training.epochs and number >= (resumed.stage if resumed else stages_done):
-                trainer = self.trainer(params, stage, session.index, number, observer)
-                params = trainer.run(
-                    params, resumed if resumed and resumed.stage == number else None
-                )
-        return params
+    def begin(self, params: Tree, session: Session) -> Tree:
+        started = self.method.start_session(params, self._for_method(session))
+        return contract.parameters(self.method, "begin", started)
 
     def conclude(self, params: Tree, session: Session) -> Tree:
-        finished = self.method.finish(params, self._for_method(session))
-        return self.enrol(params | {"method": finished}, session)
+        ended = self.method.end_session(params, self._for_method(session))
+        return self.enrol(contract.parameters(self.method, "finish", ended), session)
 
     def enrol(self, params: Tree, session: Session) -> Tree:
-        params = jax.tree.map(np.asarray, params | {"head": self.head.enrol(params, session)})
+        enrolled = params | {"head": self.head.enrol(params, session)}
+        params = jax.tree.map(np.asarray, contract.parameters(self.head, "enrol", enrolled))
         if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(params["head"])):
             raise UserError(
                 f"Session {session.index} left weights that are not finite in the head "
@@ -170,35 +165,69 @@ class Model:
     def trainer(
         self, params: Tree, stage: Stage, session: int, number: int, observer: Observer
     ) -> Trainer:
-        cached = None
-        if self.settings.backbone.frozen:
-            kept = tuple(path for path in stage.trainable if path.split("/")[0] != "backbone")
-            stage, cached = (
-                replace(stage, trainable=kept),
-                self.extractor.cached(params, stage.examples),
-            )
-        precision = stage.training.precision
-        halved = precision == "bfloat16" or (precision == "auto" and devices.accelerated())
+        partition.check_paths("trainable path", stage.trainable, params)
+        partition.check_paths("carried path", stage.carry, params)
+        devices.check_batch_sizes(
+            {"A stage's batch_size": stage.training.batch_size * stage.view_count}
+        )
+        chosen, training = self.settings.backbone, stage.training
+        stage = self._within_trainable_layers(stage, params)
+        halved = training.precision == "bfloat16" or (
+            training.precision == "auto" and devices.accelerated()
+        )
+        backbone = self.backbone.clone(
+            axis_name=devices.AXIS,
+            dtype=jnp.bfloat16 if halved else jnp.float32,
+            stochastic_depth=training.stochastic_depth,
+        )
+        fixed_until = (
+            self.outline.before_last(chosen.trained_blocks) if chosen.trained_blocks else None
+        )
+        cached = (
+            None
+            if self._needs_images(stage, params)
+            else self._embedder.plain.cached(params, stage.examples)
+        )
         return Trainer(
             stage=stage,
             number=number,
-            backbone=self.backbone.clone(
-                axis_name=devices.AXIS, dtype=jnp.bfloat16 if halved else jnp.float32
-            ),
-            backbone_rate=self.settings.backbone.rate_factor if stage.slows_backbone else 1,
+            network=Network(backbone, self.outline, fixed_until=fixed_until),
+            embed=self.method.embed,
+            backbone_rate=chosen.rate_factor if stage.slows_backbone else 1,
             loader=self.loader,
+            transforms=self.settings.chosen_transforms,
             cached=cached,
             seed=self._seed("stage", session, number),
             observer=observer,
         )
+
+    def _within_trainable_layers(self, stage: Stage, params: Tree) -> Stage:
+        """Whatever a stage asks for, it trains no layer that the config holds still."""
+        frozen = self.settings.backbone.frozen
+        held = [f"backbone/{name}" for name in params["backbone"].keys() - self._trainable_layers()]
+        leaves, _ = partition.split(params, stage.trainable)
+        return replace(
+            stage,
+            trainable=tuple(path for path in leaves if not partition.below(path, held))
+            if held
+            else stage.trainable,
+            update_statistics=stage.update_statistics and not frozen,
+        )
+
+    def _needs_images(self, stage: Stage, params: Tree) -> bool:
+        if not self.settings.backbone.frozen or stage.forward or stage.augment:
+            return True
+        moving, _ = partition.split(params, [*stage.trainable, *stage.carry])
+        return any(partition.below(path, self._embedder.paths) for path in moving)
 
     def scores(
         self, params: Tree, read: Callable[[Extractor, Tree], Iterable[Features]]
     ) -> Iterator[dict[str, Float[np.ndarray, "B C"]]]:
         """The head's scores, for what `read` gives: batches of at most `scoring_batch` images."""
         head, others = devices.place(params["head"]), self.head.other_backbones(params)
+        sibling = partial(self._embedder.sibling, self.extractor)
         streams = {
-            name: iter(read(self._siblings[name], params | {"backbone": weights}))
+            name: iter(read(sibling(name), params | {"backbone": weights}))
             for name, weights in others.items()
             if not self.settings.backbone.frozen  # Then they are all the same network.
         }
@@ -211,3 +240,10 @@ class Model:
 
     def _key(self, purpose: str, *position: int) -> jax.Array:
         return jax.random.key(self._seed(purpose, *position))
+
+
+def _scoring(head: Head) -> Callable[[Tree, Any], dict[str, np.ndarray]]:
+    def score(branch: Tree, seen: tuple[Features, dict[str, Features]]) -> Tree:
+        return contract.scores(head, head.scores(branch, seen[0], **seen[1]), len(seen[0].pooled))
+
+    return devices.data_parallel(score, _SCORED_PER_DEVICE)

@@ -3,7 +3,7 @@
 from fscil_jax.heads.fecam import Fecam
 from fscil_jax.heads.ranpac import Ranpac
 from fscil_jax.heads.teen import Teen
-from fscil_jax.interface.method import Batch, Head, Method, Session, Stage
+from fscil_jax.interface import Batch, Head, Method, Session, Stage
 from fscil_jax.methods.clom import Clom
 from fscil_jax.methods.closer import Closer
 from fscil_jax.methods.comp.plus import CompPlus
@@ -17,30 +17,28 @@ from fscil_jax.methods.lifelong.sdc import Sdc
 from fscil_jax.methods.lifelong.topic import Topic
 from fscil_jax.methods.nc_fscil import NcFscil
 from fscil_jax.methods.prototype import Prototype
+from fscil_jax.registry import REGISTRY, register
 
 __all__ = ["Batch", "Head", "Method", "Session", "Stage", "register"]
 
-REGISTRY: dict[str, type[Method] | type[Head]] = {
-    "comp": Comp,
-    "comp_plus": CompPlus,
-    "prototype": Prototype,
-    "clom": Clom,
-    "closer": Closer,
-    "nc_fscil": NcFscil,
-    "teen": Teen,
-    "fecam": Fecam,
-    "ranpac": Ranpac,
-    "fsc": Fsc,
-    "sdc": Sdc,
-    "finetune": Finetune,
-    "joint": Joint,
-    "icarl": Icarl,
-    "eeil": Eeil,
-    "lucir": Lucir,
-    "topic": Topic,
-}
-
-
-def register(name: str, kind: type[Method] | type[Head]) -> None:
-    """Make a method or a head available as `method=name` or `head=name`."""
-    REGISTRY[name] = kind
+REGISTRY.add_built_in(
+    {
+        "comp": Comp,
+        "comp_plus": CompPlus,
+        "prototype": Prototype,
+        "clom": Clom,
+        "closer": Closer,
+        "nc_fscil": NcFscil,
+        "teen": Teen,
+        "fecam": Fecam,
+        "ranpac": Ranpac,
+        "fsc": Fsc,
+        "sdc": Sdc,
+        "finetune": Finetune,
+        "joint": Joint,
+        "icarl": Icarl,
+        "eeil": Eeil,
+        "lucir": Lucir,
+        "topic": Topic,
+    }
+)

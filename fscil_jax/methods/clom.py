@@ -7,9 +7,7 @@ from jaxtyping import Array, Float, Int
 from pydantic import Field, NonNegativeFloat, PositiveFloat
 
 from fscil_jax.backbones import Features
-from fscil_jax.interface import tables
-from fscil_jax.interface.base_only import BaseOnly
-from fscil_jax.interface.method import Batch, Head, Scalars, Session, Tree, cross_entropy
+from fscil_jax.interface import BaseOnly, Batch, Head, Scalars, Session, Tree, tables
 from fscil_jax.scores.pooled import cosine
 
 Pooled = Float[Array, "B d"]
@@ -21,6 +19,8 @@ class Clom(BaseOnly, Head):
 
     default_head = "clom"
     stands_alone = False
+    needs_training = True
+    reads = ("pooled",)
 
     scale: PositiveFloat = 16.0
     width: int = Field(256, ge=2, le=16_384)
@@ -46,7 +46,7 @@ class Clom(BaseOnly, Head):
 
         def of(x: Array, weights: Array, margins: Margins) -> Array:
             logits = cosine(x, weights) + margins_by_likeness(weights, batch.labels, *margins)
-            return cross_entropy(self.scale * logits, batch.labels)
+            return batch.cross_entropy(self.scale * logits)
 
         first = of(pooled, branch["weights"], self.margins)
         second = of(hidden(layer, pooled), branch["second_weights"], self.second_margins)

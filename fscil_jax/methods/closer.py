@@ -9,7 +9,7 @@ from jaxtyping import Array, Float, Int
 from pydantic import Field, NonNegativeFloat, PositiveFloat
 
 from fscil_jax.console import warn
-from fscil_jax.interface.method import Batch, Scalars, Session, Stage, Tree
+from fscil_jax.interface import Batch, Scalars, Session, Stage, Tree
 from fscil_jax.methods.prototype import CosineTraining
 from fscil_jax.scores.pooled import cosine
 

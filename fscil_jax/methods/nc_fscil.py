@@ -11,9 +11,7 @@ from pydantic import Field, NonNegativeInt, PositiveFloat, model_validator
 
 from fscil_jax.backbones import Features
 from fscil_jax.errors import UserError
-from fscil_jax.interface import tables
-from fscil_jax.interface.base_only import BaseOnly
-from fscil_jax.interface.method import Batch, Head, Scalars, Session, Tree
+from fscil_jax.interface import BaseOnly, Batch, Head, Scalars, Session, Tree, tables
 from fscil_jax.interface.optimisers import Training, descend
 from fscil_jax.options import SessionField
 from fscil_jax.scores.transforms import normalise
@@ -40,6 +38,8 @@ class NcFscil(BaseOnly, Head):
 
     default_head = "nc_fscil"
     stands_alone = False
+    needs_training = True
+    reads = ("pooled",)
 
     dimensions: int = Field(512, ge=2, le=8192)
     classes: int | None = Field(None, ge=2)  # The simplex's corners. None: as many as dimensions.

@@ -5,9 +5,7 @@ from pydantic import PositiveFloat
 
 from fscil_jax.errors import UserError
 from fscil_jax.heads.prototype import PrototypeHead
-from fscil_jax.interface import tables
-from fscil_jax.interface.base_only import BaseOnly
-from fscil_jax.interface.method import Batch, Scalars, Session, Tree, cross_entropy
+from fscil_jax.interface import BaseOnly, Batch, Scalars, Session, Tree, tables
 from fscil_jax.options import HeadField
 from fscil_jax.scores.pooled import cosine
 
@@ -26,7 +24,7 @@ class CosineTraining(BaseOnly):
 
     def loss(self, params: Tree, batch: Batch) -> tuple[Float[Array, ""], Scalars]:
         logits = self.scale * cosine(batch.features.pooled, params["method"]["weights"])
-        return cross_entropy(logits, batch.labels), {
+        return batch.cross_entropy(logits), {
             "accuracy": (logits.argmax(axis=1) == batch.labels).mean()
         }
 

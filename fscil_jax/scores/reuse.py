@@ -10,15 +10,15 @@ from fscil_jax.scores.chunking import RowFunction, in_chunks
 from fscil_jax.scores.transforms import centre
 
 # Applies a row-wise function to all rows, dividing the work as it likes.
-Share = Callable[[RowFunction, Array], Array]
+MapRows = Callable[[RowFunction, Array], Array]
 
 
-def unshared(function: RowFunction, rows: Array) -> Array:
+def on_one_device(function: RowFunction, rows: Array) -> Array:
     return function(rows)
 
 
 def reuse_among(
-    primitives: Float[Array, "C N d"], sharpness: float, share: Share = unshared
+    primitives: Float[Array, "C N d"], sharpness: float, share: MapRows = on_one_device
 ) -> Float[Array, "C N d"]:
     """Replace each centred primitive by a soft nearest neighbour among other classes' ones.
 

@@ -3,6 +3,7 @@
 import math
 import os
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cache
 from typing import Any, TypeVar
 
@@ -30,7 +31,8 @@ def use_cpu_cores(batch_size: int) -> None:
     in_flags = "device_count" in os.environ.get("XLA_FLAGS", "")
     if jax.config.values["jax_num_cpu_devices"] < 1 and not in_flags:  # The user has not chosen.
         usable = 2 ** int(math.log2(min(machine.cores(), 8)))
-        jax.config.update("jax_num_cpu_devices", math.gcd(batch_size, usable))
+        with suppress(RuntimeError):  # A plug-in has made an array, which fixed the devices.
+            jax.config.update("jax_num_cpu_devices", math.gcd(batch_size, usable))
 
 
 def join_hosts(coordinator: str | None, hosts: int | None, host_id: int | None) -> None:
@@ -90,13 +92,14 @@ def parallel(step: Callable[..., T]) -> Callable[..., T]:
     return jax.pmap(step, AXIS, donate_argnums=0)
 
 
-def replicate(tree: T) -> T:
-    return jax_utils.replicate(tree, axis_name=AXIS)
+def replicate(tree: T, count: int | None = None) -> T:
+    """Copy to the first `count` of this host's devices: by default, to all."""
+    return jax_utils.replicate(tree, jax.local_devices()[:count] if count else None, axis_name=AXIS)
 
 
-def shard(batch: T) -> T:
+def shard(batch: T, count: int | None = None) -> T:
     """Divide this host's batch among its devices."""
-    return jax.tree.map(lambda x: x.reshape(local_count(), -1, *x.shape[1:]), batch)
+    return jax.tree.map(lambda x: x.reshape(count or local_count(), -1, *x.shape[1:]), batch)
 
 
 def first_copy(tree: T) -> T:
@@ -111,6 +114,11 @@ def mean(tree: T) -> T:
 def gather(rows: Array) -> Array:
     """Inside a step, every device's rows."""
     return jax.lax.all_gather(rows, AXIS, tiled=True)
+
+
+def own_rows(count: int) -> Array:
+    """Inside a step, the places of this device's `count` rows in the whole batch."""
+    return jax.lax.axis_index(AXIS) * count + np.arange(count)
 
 
 def map_sharded(function: RowFunction, rows: Array) -> Array:

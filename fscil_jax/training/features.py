@@ -1,66 +1,77 @@
 """Passing images through the backbone, and not doing so twice."""
 
 import copy
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
+from dataclasses import dataclass, replace
 from typing import Any
 
-import jax
 import numpy as np
 from jaxtyping import Int
 
-from fscil_jax.backbones import Backbone, Features
+from fscil_jax.backbones import Features
 from fscil_jax.console import progress
 from fscil_jax.data.cache import RowCache, Rows
 from fscil_jax.data.dataset import Examples
 from fscil_jax.data.pipeline import Loader, RawImages
-from fscil_jax.interface.method import Tree
-from fscil_jax.training import devices, pixels
-from fscil_jax.training.partition import backbone_variables
+from fscil_jax.errors import UserError
+from fscil_jax.interface import FeatureStream, Network, Tree
+from fscil_jax.interface.network import Embed
+from fscil_jax.training import devices, partition, pixels
 
 
+@dataclass(frozen=True)
 class CachedFeatures:
-    """Stored features. Each image is one row: its patches, then its pooled feature."""
+    """Each image is one row: its patches, if they were kept, then its pooled feature."""
 
-    def __init__(self, rows: Rows, count: int) -> None:
-        self._rows, self._count = rows, count
+    rows: Rows
+    count: int
+    patch_shape: tuple[int, ...]
 
     def __getitem__(self, positions: Int[np.ndarray, " B"]) -> Features:
-        rows: Any = self._rows[positions]  # NumPy's arrays serve as JAX's.
-        return Features(rows[:, :-1], rows[:, -1])
+        parts: Any = np.split(self.rows[positions], [math.prod(self.patch_shape)], axis=1)
+        return Features(parts[0].reshape(len(positions), *self.patch_shape), parts[1])
 
     def batches(self, size: int) -> Iterator[Features]:
-        for start in range(0, self._count, size):
-            yield self[np.arange(start, min(start + size, self._count))]
+        for start in range(0, self.count, size):
+            yield self[np.arange(start, min(start + size, self.count))]
 
 
 class Extractor:
-    """Compiles the backbone once, and keeps features while its parameters stay the same."""
+    """Compiles `embed` once, and keeps features while the `paths` that it reads stay the same."""
 
     def __init__(
-        self, backbone: Backbone, loader: Loader, cache: RowCache, *, mirror: bool = False
+        self,
+        embed: Embed,
+        paths: tuple[str, ...],
+        network: Network,
+        loader: Loader,
+        cache: RowCache,
     ) -> None:
-        def embed(variables: Tree, pictures: RawImages) -> Features:
-            see: Any = partial(backbone.apply, variables, train=False)
-            images = pixels.prepare(pictures, loader.view)
-            return see(images).with_mirrored(see(images[:, :, ::-1])) if mirror else see(images)
+        def extract(params: Tree, raw: RawImages) -> Features:
+            features = embed(params, replace(network), pixels.prepare(raw, loader.view))
+            if not isinstance(features, Features):
+                raise UserError(
+                    f"Method.embed must return Features, not {type(features).__name__}."
+                )
+            return features
 
         # On a CPU larger batches are no faster, and one photo would pay for a whole batch.
         per_device = (
             128 if devices.accelerated() else max(1, min(32, 320**2 // loader.view.size**2))
         )
-        self._embed = devices.data_parallel(embed, per_device)
+        self._extract = devices.data_parallel(extract, per_device)
         self._batch_size = per_device * devices.local_count()
-        self._loader, self._cache = loader, cache
-        self._source: list[np.ndarray] = []
+        self._paths, self._loader, self._cache = paths, loader, cache
+        self._source: partition.Leaves = {}
         self._placed: Tree = {}
-        self._tables: dict[Examples, CachedFeatures] = {}
+        self._kept: dict[Examples, CachedFeatures] = {}
 
     def sibling(self) -> "Extractor":
         """One for other weights: it shares the compiled backbone, and keeps its own features."""
         other = copy.copy(self)
-        other._source, other._tables = [], {}
+        other._source, other._kept = {}, {}
         return other
 
     def stream(
@@ -68,36 +79,53 @@ class Extractor:
     ) -> Iterator[Features]:
         placed = self._adopt(params)
         with progress("Extracting features", len(examples), unit="image") as bar:
-            for pictures in self._loader.single_pass(examples, self._batch_size, augment_seed):
-                yield self._embed(placed, pictures)
-                bar.update(len(pictures.pixels))
+            for raw in self._loader.single_pass(examples, self._batch_size, augment_seed):
+                yield self._extract(placed, raw)
+                bar.update(len(raw.pixels))
 
-    def cached(self, params: Tree, examples: Examples) -> CachedFeatures:
+    def cached(self, params: Tree, examples: Examples, *, patches: bool = True) -> CachedFeatures:
+        """Without `patches`, each image may have none."""
         self._adopt(params)
-        if examples not in self._tables:
-            rows = (
-                np.concatenate([f.patches, f.pooled[:, None]], axis=1)
-                for f in self.stream(params, examples)
+        if examples not in self._kept or (patches and not self._kept[examples].patch_shape[0]):
+            self._kept[examples] = self._stored(
+                self.stream(params, examples), len(examples), patches
             )
-            self._tables[examples] = CachedFeatures(
-                self._cache.store(rows, len(examples)), len(examples)
-            )
-        return self._tables[examples]
+        return self._kept[examples]
 
     @contextmanager
     def temporary(self) -> Iterator[None]:
         """Forget, on leaving, the features that were first extracted inside."""
-        before = set(self._tables)
+        before = set(self._kept)
         try:
             yield
         finally:
-            self._tables = {key: table for key, table in self._tables.items() if key in before}
+            self._kept = {key: features for key, features in self._kept.items() if key in before}
+
+    def _stored(self, batches: Iterator[Features], count: int, patches: bool) -> CachedFeatures:
+        shape: tuple[int, ...] = ()
+
+        def as_rows(features: Features) -> np.ndarray:
+            nonlocal shape
+            kept = features.patches[:, : None if patches else 0]
+            shape = kept.shape[1:]
+            return np.hstack([kept.reshape(len(kept), -1), features.pooled])
+
+        rows = self._cache.store(map(as_rows, batches), count)
+        return CachedFeatures(rows, count, shape)
 
     def _adopt(self, params: Tree) -> Tree:
-        variables = backbone_variables(params)
-        leaves = jax.tree.leaves(variables)
-        pairs = zip(leaves, self._source, strict=False)
-        if not (self._source and all(a is b or np.array_equal(a, b) for a, b in pairs)):
-            self._placed, self._tables = devices.place(variables), {}
+        leaves, old = partition.split(params, self._paths)[0], self._source
+        same = (
+            leaf is old[path] or np.array_equal(leaf, old[path]) for path, leaf in leaves.items()
+        )
+        if not (self._placed and leaves.keys() == old.keys() and all(same)):
+            self._placed, self._kept = devices.place(partition.merge(leaves)), {}
         self._source = leaves
         return self._placed
+
+
+def with_labels(batches: Iterator[Features], examples: Examples) -> FeatureStream:
+    start = 0
+    for batch in batches:
+        yield batch, examples.labels[start : start + len(batch.pooled)]
+        start += len(batch.pooled)

@@ -1,11 +1,12 @@
 """Splitting parameters into what a stage trains and what it must not touch."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from flax.traverse_util import flatten_dict, unflatten_dict
 
-from fscil_jax.interface.method import Tree
+from fscil_jax.errors import unknown
+from fscil_jax.trees import Tree
 
 Leaves = dict[str, Any]  # By path, such as "backbone/stem/kernel".
 
@@ -15,8 +16,7 @@ BRANCHES = ("backbone", "batch_stats", "method", "head")
 def split(params: Tree, paths: Sequence[str]) -> tuple[Leaves, Leaves]:
     """The leaves at or below `paths`, and the others."""
     leaves = flatten_dict(params, sep="/")
-    prefixes = tuple(f"{path}/" for path in paths)
-    chosen = {path: leaf for path, leaf in leaves.items() if f"{path}/".startswith(prefixes)}
+    chosen = {path: leaf for path, leaf in leaves.items() if below(path, paths)}
     return chosen, {path: leaf for path, leaf in leaves.items() if path not in chosen}
 
 
@@ -31,6 +31,18 @@ def complete(params: Tree) -> Tree:
     return {branch: params.get(branch, {}) for branch in BRANCHES}
 
 
-def backbone_variables(params: Tree) -> Tree:
-    """The backbone's part, named as Flax wants it."""
-    return {"params": params["backbone"], "batch_stats": params["batch_stats"]}
+def below(path: str, paths: Iterable[str]) -> bool:
+    """Whether it is one of `paths`, or lies under one."""
+    return f"{path}/".startswith(tuple(f"{other}/" for other in paths))
+
+
+def check_paths(kind: str, paths: Iterable[str], params: Tree) -> None:
+    leaves = flatten_dict(params)
+    known = {
+        *BRANCHES,
+        *("/".join(leaf[: depth + 1]) for leaf in leaves for depth in range(len(leaf))),
+    }
+    for path in (path for path in paths if path not in known):
+        parent = path.rpartition("/")[0]
+        siblings = [other for other in known if other.rpartition("/")[0] == parent]
+        raise unknown(kind, path, siblings or [other for other in known if other.count("/") < 2])

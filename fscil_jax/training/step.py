@@ -1,25 +1,32 @@
 """One step of gradient descent, as each device runs it."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import optax
+from flax.traverse_util import flatten_dict
 from jaxtyping import Array, Float, Int, UInt32
 
-from fscil_jax.backbones import Backbone, Features
+from fscil_jax.backbones import Features
 from fscil_jax.data.pipeline import RawImages
 from fscil_jax.data.views import View
-from fscil_jax.interface.method import Batch, Scalars, Stage, Tree
+from fscil_jax.errors import UserError
+from fscil_jax.interface import Batch, Network, Scalars, Stage, Tree
+from fscil_jax.interface.network import Embed
 from fscil_jax.training import devices, partition, pixels
 from fscil_jax.training.partition import Leaves
 
+_NETWORK_STREAM = 2**31 - 1  # Far from the numbers that a loss folds into the same key.
+
 
 class State(NamedTuple):
-    """What a step changes. `statistics` are batch norm's, if the stage updates them."""
+    """What a step changes. `carried` are batch norm's statistics and the paths of `Stage.carry`."""
 
     trainable: Leaves
-    statistics: Leaves
+    carried: Leaves
     optimiser: optax.OptState
 
 
@@ -43,38 +50,25 @@ Step = Callable[[State, Leaves, Inputs], tuple[State, Scalars]]
 def make_step(
     stage: Stage,
     optimiser: optax.GradientTransformation,
-    backbone: Backbone,
+    network: Network,
+    embed: Embed,
     view: View,
-    backbone_rate: float,
 ) -> Step:
     """The mapped `step(state, frozen, inputs)`. Only `state.trainable` is differentiated."""
 
-    def loss(
-        trainable: Leaves, statistics: Leaves, frozen: Leaves, inputs: Inputs
-    ) -> tuple[Array, tuple[Scalars, Leaves]]:
-        params = partition.merge(frozen, statistics, trainable)
-        features, images = inputs.seen, None
-        if isinstance(features, RawImages):
-            images = pixels.prepare(features, view)
-            features, updated = backbone.apply(
-                partition.backbone_variables(params),
-                images,
-                train=bool(statistics),
-                mutable=["batch_stats"],
-            )
-            if statistics:
-                statistics, _ = partition.split(dict(updated), ["batch_stats"])
+    def first_batch(params: Tree, inputs: Inputs) -> Batch:
+        seen: Any = inputs.seen
+        images = pixels.prepare(seen, view) if isinstance(seen, RawImages) else None
 
-        def features_under(layers: Tree) -> Any:
+        def features_under(layers: Tree) -> Features:
             if images is None:
-                return features
+                return seen
             # XLA finds the layers that both networks share, and computes them once.
             other = params | {"backbone": params["backbone"] | layers}
-            seen = backbone.apply(partition.backbone_variables(other), images, train=False)
-            return jax.lax.stop_gradient(seen)
+            return jax.lax.stop_gradient(embed(other, replace(network), images))
 
-        batch = Batch(
-            features=features,
+        return Batch(
+            features=seen if images is None else None,  # type: ignore[arg-type]
             labels=inputs.labels,
             images=images,
             key=jax.random.wrap_key_data(inputs.key[0]),
@@ -82,20 +76,77 @@ def make_step(
             positions=inputs.positions,
             gather=devices.gather,
             features_under=features_under,
+            rows=devices.own_rows(len(inputs.labels)),
+            label_smoothing=stage.training.label_smoothing,
         )
-        value, terms = stage.loss(params, batch)
-        return value, (terms | {"loss": value}, statistics)
+
+    def loss(trainable: Leaves, others: Leaves, inputs: Inputs) -> tuple[Array, Any]:
+        params = partition.merge(others, trainable)
+        batch: Any = first_batch(params, inputs)
+        key = jax.random.fold_in(batch.key, _NETWORK_STREAM)
+        net = replace(network, training=stage.update_statistics, key=key)
+        if stage.forward:
+            batch = _checked_batch(stage.forward(params, net, batch))
+        elif batch.images is not None:
+            batch = batch.replace(features=embed(params, net, batch.images))
+        value, terms = _checked_loss(stage.loss(params, batch))
+        handed_on = ("features", "labels", "images", "extras") if stage.carry else ()
+        seen = {name: getattr(batch, name) for name in handed_on}
+        return value, (terms | {"loss": value}, net.statistics or {}, seen)
 
     def step(state: State, frozen: Leaves, inputs: Inputs) -> tuple[State, Scalars]:
-        gradients, (terms, statistics) = jax.grad(loss, has_aux=True)(
-            state.trainable, state.statistics, frozen, inputs
+        gradients, (terms, statistics, seen) = jax.grad(loss, has_aux=True)(
+            state.trainable, frozen | state.carried, inputs
         )
         gradients, terms = devices.mean((gradients, terms | {"stop": inputs.stop[0]}))
         updates, optimiser_state = optimiser.update(gradients, state.optimiser, state.trainable)
-        trainable = {
-            path: leaf + (backbone_rate if path.startswith("backbone/") else 1) * updates[path]
-            for path, leaf in state.trainable.items()
-        }
-        return State(trainable, statistics, optimiser_state), terms
+        trainable: Any = optax.apply_updates(state.trainable, updates)
+        measured = flatten_dict({"batch_stats": statistics}, sep="/")
+        carried = {path: measured.get(path, leaf) for path, leaf in state.carried.items()}
+        params = partition.merge(frozen, carried, trainable)
+        for path, carry in stage.carry.items():
+            carried |= _checked_carry(
+                path, carry(params, first_batch(params, inputs).replace(**seen)), params
+            )
+        return State(trainable, carried, optimiser_state), terms
 
     return devices.parallel(step)
+
+
+# These run while the step is traced, and so cost nothing afterwards.
+
+
+def _checked_batch(batch: Any) -> Batch:
+    if not isinstance(batch, Batch):
+        raise UserError(
+            "Stage.forward must return the batch, as in batch.replace(features=...), "
+            f"not {type(batch).__name__}."
+        )
+    return batch
+
+
+def _checked_loss(result: Any) -> tuple[Array, Scalars]:
+    if not (isinstance(result, tuple | list) and len(result) == 2 and isinstance(result[1], dict)):
+        raise UserError(
+            "A loss must return a number and a dict of terms to plot, as in `loss, {}`."
+        )
+    value, terms = result
+    for name, term in (terms | {"loss": value}).items():
+        if jnp.size(term) != 1:
+            raise UserError(
+                f"A loss must return single numbers, but {name!r} has the shape "
+                f"{list(jnp.shape(term))}."
+            )
+    return value, terms
+
+
+def _checked_carry(path: str, value: Any, params: Tree) -> Leaves:
+    old, new = partition.split(params, [path])[0], flatten_dict({path: value}, sep="/")
+    before, after = ({name: jnp.shape(leaf) for name, leaf in part.items()} for part in (old, new))
+    if before != after:
+        name = min(before.items() ^ after.items())[0]
+        raise UserError(
+            f"Stage.carry must keep the shapes under {path!r}, but that of {name} goes from "
+            f"{before.get(name)} to {after.get(name)}."
+        )
+    return {name: jnp.asarray(leaf, old[name].dtype) for name, leaf in new.items()}

@@ -2,21 +2,23 @@
 
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 import optax
 
-from fscil_jax.backbones import Backbone
 from fscil_jax.console import progress
-from fscil_jax.data.order import BalancedOrder, Order, RepeatedOrder
+from fscil_jax.data.augment import Chain, Transform
+from fscil_jax.data.order import Balanced, Order
 from fscil_jax.data.pipeline import Loader, prefetched
 from fscil_jax.errors import UserError
-from fscil_jax.interface.method import Stage, Tree
+from fscil_jax.interface import Network, Stage, Tree
+from fscil_jax.interface.network import Embed
 from fscil_jax.interface.optimisers import summing_squares
 from fscil_jax.seeds import generator
 from fscil_jax.training import devices, partition, signals
@@ -38,13 +40,15 @@ class Snapshot(NamedTuple):
 class Observer:
     """Is told how training goes. This one ignores it all."""
 
+    saves_every_epoch = False
+
     def resume(self) -> Snapshot | None:
         return None
 
     def save(self, snapshot: Snapshot) -> None:
         pass
 
-    def log(self, step: int, scalars: dict[str, float]) -> None:
+    def log(self, stage: str | None, step: int, scalars: dict[str, float]) -> None:
         pass
 
     def watch(self, step: int, params: Tree) -> None:
@@ -53,44 +57,67 @@ class Observer:
 
 @dataclass(frozen=True, kw_only=True)
 class Trainer:
-    """Trains one stage, on images or, when given, on their `cached` features."""
+    """Trains one stage, on images or, when given, on their `cached` features.
+
+    Attributes:
+        transforms: those that the stage falls back on.
+        device_count: how many of this host's to use, if not all.
+    """
 
     stage: Stage
     number: int
-    backbone: Backbone
+    network: Network
+    embed: Embed
     backbone_rate: float
     loader: Loader
+    transforms: tuple[Transform, ...]
     cached: CachedFeatures | None
     seed: int
     observer: Observer
+    device_count: int | None = None
 
     @property
     def order(self) -> Order:
-        examples, per_class = self.stage.examples, self.stage.images_per_class
-        views = self.stage.views
-        common = len(examples), views * self.stage.training.batch_size, self.seed
-        if per_class is None:
-            return RepeatedOrder(*common, views)
-        return BalancedOrder(*common, tuple(examples.positions_by_class().values()), per_class)
+        stage, draw, size = self.stage, self.stage.order, self.stage.training.batch_size
+        if per_class := stage.images_per_class:
+            groups = tuple(stage.examples.positions_by_class().values())
+            draw = Balanced(groups, size // per_class, per_class)
+        return Order(
+            len(stage.examples), size, self.seed, draw, stage.view_count, stage.steps_per_epoch
+        )
+
+    @property
+    def optimiser(self) -> optax.GradientTransformation:
+        training, own, steps = self.stage.training, self.stage.optimiser, self.order.steps_per_epoch
+        chosen = own(training.rate(steps)) if callable(own) else own or training.optimiser(steps)
+        return optax.chain(
+            optax.clip_by_global_norm(training.clip_norm)
+            if training.clip_norm
+            else optax.identity(),
+            chosen,
+            optax.masked(
+                optax.scale(self.backbone_rate),
+                lambda leaves: {path: partition.below(path, ["backbone"]) for path in leaves},
+            ),
+        )
 
     def start(
         self, params: Tree, optimiser: optax.GradientTransformation | None = None
     ) -> tuple[Any, State, partition.Leaves]:
         """The mapped step, its first state and the frozen leaves, the last two on the host."""
-        optimiser = optimiser or self.stage.training.optimiser(self.order.steps_per_epoch)
-        trainable, _ = partition.split(params, self.stage.trainable)
-        moving = ["batch_stats"] if self.cached is None and self.stage.update_statistics else []
-        statistics, _ = partition.split(params, moving)
-        _, frozen = partition.split(params, [*self.stage.trainable, *moving])
-        step = make_step(self.stage, optimiser, self.backbone, self.loader.view, self.backbone_rate)
-        return step, State(trainable, statistics, jax.jit(optimiser.init)(trainable)), frozen
+        stage, optimiser = self.stage, optimiser or self.optimiser
+        measures = self.cached is None and stage.update_statistics
+        carried, others = partition.split(params, [*stage.carry, *["batch_stats"] * measures])
+        trainable, frozen = partition.split(partition.merge(others), stage.trainable)
+        step = make_step(stage, optimiser, self.network, self.embed, self.loader.view)
+        return step, State(trainable, carried, jax.jit(optimiser.init)(trainable)), frozen
 
     def inputs(self, steps: range, stop: signals.Request) -> Iterator[Inputs]:
         order, examples, cached = self.order, self.stage.examples, self.cached
-        share, count = devices.host_slice(order.batch_size), devices.local_count()
+        share, count = devices.host_slice(order.rows), self.device_count or devices.local_count()
         batches: Any
         if cached is None:
-            batches = self.loader.training_batches(examples, order, steps, share)
+            batches = self.loader.training_batches(examples, order, steps, share, self._by_view)
         else:
             batches = prefetched(
                 lambda s: (cached[order[s][share]], examples.labels[order[s][share]]), steps
@@ -100,13 +127,20 @@ class Trainer:
                 key = generator(self.seed, "loss", step).integers(2**32, size=2, dtype=np.uint32)
                 stopping = np.full(count, stop.made, np.float32)
                 parts: Any = seen, labels, order[step][share], np.tile(key, (count, 1)), stopping
-                yield devices.shard(Inputs(*parts))
+                yield devices.shard(Inputs(*parts), count)
+
+    @property
+    def _by_view(self) -> tuple[Transform, ...]:
+        own = self.stage.augment
+        if own is None:
+            return (Chain(self.transforms),) if self.transforms else ()
+        return tuple(Chain((each,)) for each in (own if isinstance(own, tuple) else (own,)))
 
     def squared_gradients(self, params: Tree, max_batches: int) -> Tree:
         """Their mean over the first batches of an epoch, all at these same parameters."""
         steps = range(min(max_batches, self.order.steps_per_epoch))
         step, state, frozen = self.start(params, summing_squares())
-        state, frozen = devices.replicate((state, frozen))
+        state, frozen = devices.replicate((state, frozen), self.device_count)
         for inputs in self.inputs(steps, signals.Request()):
             state, _ = jax.block_until_ready(step(state, frozen, inputs))
         total: Any = devices.first_copy(state.optimiser)
@@ -120,35 +154,38 @@ class Trainer:
             )
         per_epoch = self.order.steps_per_epoch
         steps = range(resumed.step if resumed else 0, self.stage.training.epochs * per_epoch)
-        state, frozen_on_devices = devices.replicate((state, frozen))
+        state, frozen_on_devices = devices.replicate((state, frozen), self.device_count)
 
         def snapshot(done: int) -> Snapshot:
-            trainable, statistics, optimiser = devices.first_copy(state)
-            if not all(
-                np.isfinite(leaf).all() for leaf in jax.tree.leaves((trainable, statistics))
-            ):
+            trainable, carried, optimiser = devices.first_copy(state)
+            if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves((trainable, carried))):
                 raise _diverged(done)
             return Snapshot(
                 self.number,
                 done,
-                partition.merge(frozen, statistics, trainable),
+                partition.merge(frozen, carried, trainable),
                 jax.tree.leaves(optimiser),
             )
 
         clock = _SaveClock()
         with (
             signals.deferred() as stop,
-            progress("Training", steps.stop, unit="step", done=steps.start) as bar,
+            progress(
+                f"Training {self.stage.name or ''}".strip(),
+                steps.stop,
+                unit="step",
+                done=steps.start,
+            ) as bar,
             closing(self.inputs(steps, stop)) as batches,  # type: ignore[type-var]
         ):
-            readings = _Readings(self.observer, bar)
+            readings = _Readings(partial(self.observer.log, self.stage.name), bar)
             for done, inputs in enumerate(batches, start=steps.start + 1):
                 state, terms = step(state, frozen_on_devices, inputs)
                 epoch_over = done % per_epoch == 0
                 stopping = readings.add(done, terms, flush=done == steps.stop)
                 if epoch_over:  # The hosts are about to confer, which must not overlap a step.
                     jax.block_until_ready((state, terms))
-                if stopping or (epoch_over and clock.due()):
+                if stopping or (epoch_over and (self.observer.saves_every_epoch or clock.due())):
                     self.observer.save(snapshot(done))
                 if stopping:
                     raise signals.Stopped(stop.signal)
@@ -166,8 +203,8 @@ class _Readings:
 
     LOG_EVERY = 20
 
-    def __init__(self, observer: Observer, bar: Any) -> None:
-        self._observer, self._bar = observer, bar
+    def __init__(self, log: Callable[[int, dict[str, float]], None], bar: Any) -> None:
+        self._log, self._bar = log, bar
         self._lag = 4 if devices.accelerated() else 1
         self._pending: deque[tuple[int, Any]] = deque()
         self._window: list[dict[str, float]] = []
@@ -186,7 +223,7 @@ class _Readings:
             self._bar.update()
             if step % self.LOG_EVERY == 0 or (flush and not self._pending):
                 means = {name: float(np.mean([v[name] for v in self._window])) for name in values}
-                self._observer.log(step, means)
+                self._log(step, means)
                 self._bar.set_postfix(loss=f"{means['loss']:.3f}", refresh=False)
                 self._window.clear()
         return stop

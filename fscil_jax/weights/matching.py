@@ -3,12 +3,12 @@
 from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple
 
-import jax
 import numpy as np
 from flax.traverse_util import flatten_dict, unflatten_dict
 
 from fscil_jax import backbones
 from fscil_jax.backbones import Architecture
+from fscil_jax.backbones.outline import Outline
 from fscil_jax.errors import UserError
 from fscil_jax.trees import Tree
 from fscil_jax.weights.files import Tensors
@@ -29,10 +29,7 @@ class Slot(NamedTuple):
 
 def shapes(architecture: Architecture, image_size: int) -> dict[Path, Shape]:
     """Of every leaf in the `backbone` and `batch_stats` branches."""
-    blank = jax.ShapeDtypeStruct((1, image_size, image_size, 3), np.float32)
-    variables = jax.eval_shape(
-        lambda x: backbones.build(architecture).init(jax.random.key(0), x, train=False), blank
-    )
+    variables = Outline(backbones.build(architecture), image_size).variables
     branches = {"backbone": variables["params"], "batch_stats": variables.get("batch_stats", {})}
     return {path: leaf.shape for path, leaf in flatten_dict(branches).items()}
 

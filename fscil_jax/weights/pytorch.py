@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fscil_jax.backbones import Architecture
+from fscil_jax.backbones.convnets import SMALL_IMAGES
 from fscil_jax.errors import UserError
 from fscil_jax.trees import Tree
 from fscil_jax.weights import matching, transformers
@@ -143,7 +144,7 @@ def _convnet(tensors: Tensors, image_size: int, source: str) -> tuple[Architectu
                 f"{source} is a ResNet of bottleneck blocks, such as ResNet-50. Only basic blocks "
                 "are supported: ResNet-18, 20 and 34."
             )
-        twelve = {"family": "resnet12", "widths": widths, "small_images": image_size < 64}
+        twelve = {"family": "resnet12", "widths": widths, "small_images": image_size < SMALL_IMAGES}
         return twelve, partial(_convnet_slot, "0." if depths[0] else "")
     return {
         "family": "resnet",

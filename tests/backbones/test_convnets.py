@@ -39,7 +39,7 @@ def test_the_cpu_convolution_is_a_convolution(side, size, stride, inputs, output
     ],
 )
 def test_sizes(name, size, patches, parameters):
-    network = backbones.build(backbones.from_scratch(size)[name])
+    network = backbones.build(backbones.from_scratch(name, size))
     images = jax.ShapeDtypeStruct((2, size, size, 3), np.float32)
     features, variables = jax.eval_shape(
         lambda x: network.init_with_output(jax.random.key(0), x, train=False), images

@@ -13,7 +13,7 @@ from fscil_jax import UserError, backbones
 from fscil_jax.training import partition
 from fscil_jax.weights import loading
 from tests.fixtures.record_pytorch import HUB
-from tests.support import FIXTURES, assert_identical, assert_same_to_rounding, run
+from tests.support import FIXTURES, assert_identical, assert_same_to_rounding, flax_variables, run
 
 MODELS = FIXTURES / "pretrained"
 TINY = ["resnet", "swin", "dinov2", "vit"]
@@ -24,9 +24,7 @@ def assert_matches_transformers(name, loaded, size):
     photo = Image.open(MODELS / "photo.png").resize((size, size), Image.Resampling.BILINEAR)
     images = np.asarray(photo, np.float32)[None] / 127.5 - 1
     apply = jax.jit(backbones.build(architecture).apply, static_argnames="train")
-    (patches,), pooled = apply(
-        partition.backbone_variables(partition.complete(params)), images, train=False
-    )
+    (patches,), pooled = apply(flax_variables(partition.complete(params)), images, train=False)
     sample = np.concatenate([pooled, patches[np.array([0, 5, len(patches) // 2, -1])]])
     assert_same_to_rounding(sample, np.load(MODELS / "expected.npz")[name], params["backbone"])
 
@@ -161,7 +159,7 @@ def test_a_new_run_takes_the_models_preprocessing_and_keeps_it(photos, tmp_path)
     images = (np.asarray(seen)[None] / 255 - described["image_mean"]) / described["image_std"]
     network = backbones.build(loading.load(str(model), 32).architecture)
     expected = jax.jit(network.apply, static_argnums=2)(
-        partition.backbone_variables(learner.params), images, False
+        flax_variables(learner.params), images, False
     )
     np.testing.assert_allclose(learner.patches(file), expected.patches, atol=1e-4)
 

@@ -14,7 +14,7 @@ from fscil_jax import UserError, backbones
 from fscil_jax.training import partition
 from fscil_jax.weights import loading
 from tests.fixtures.record_pytorch import photo, tensor
-from tests.support import FIXTURES, assert_identical, assert_same_to_rounding, run
+from tests.support import FIXTURES, assert_identical, assert_same_to_rounding, flax_variables, run
 
 RECORDED = json.loads((FIXTURES / "pretrained/pytorch.json").read_text())
 
@@ -33,7 +33,7 @@ def save(tmp_path):
 
 def apply(weights, images):
     network = jax.jit(backbones.build(weights.architecture).apply, static_argnums=2)
-    return network(partition.backbone_variables(partition.complete(weights.params)), images, False)
+    return network(flax_variables(partition.complete(weights.params)), images, False)
 
 
 def release(name="resnet12"):

@@ -258,7 +258,7 @@ def test_a_mini_imagenet_with_other_names_says_so(server, tmp_path, capsys):
     copy = write_episodic(tmp_path / "mini", "folders")
     for file in list(copy.rglob("*.jpg")):
         file.rename(file.with_name(f"{file.parent.name}_{file.stem[-2:]}.JPEG"))
-    with pytest.raises(UserError, match=r"has other file names.*named like n00000000_00\.JPEG"):
+    with pytest.raises(UserError, match=r"has other file names.*named like n0000000\d_00\.JPEG"):
         mini_plan(copy, shot_lists=str(tmp_path / "site"))
     assert mini_plan(copy).shots == "seeded"
     assert "SPLIT IS SEEDED" in capsys.readouterr().err

@@ -11,7 +11,7 @@ from pytest import approx
 from sklearn.decomposition import PCA
 
 from fscil_jax.backbones import Features
-from fscil_jax.data.order import BalancedOrder
+from fscil_jax.data.order import Balanced, Order
 from fscil_jax.estimators import neural_gas, pca
 from fscil_jax.interface.optimisers import Training
 from fscil_jax.methods import Batch
@@ -103,7 +103,7 @@ def test_adam_decays_through_the_gradient():
 def test_balanced_batches():
     labels = np.repeat(np.arange(5), [9, 9, 9, 9, 2])
     groups = tuple(np.flatnonzero(labels == label) for label in range(5))
-    batches = [BalancedOrder(38, 12, 0, groups, 4)[step] for step in range(200)]
+    batches = [Order(38, 12, 0, Balanced(groups, 3, 4))[step] for step in range(200)]
     for batch in batches:
         assert sorted(np.unique(labels[batch], return_counts=True)[1]) == [4, 4, 4]
         assert len(set(batch)) == (10 if 4 in labels[batch] else 12)

@@ -12,7 +12,7 @@ from scipy.special import log_softmax, softmax
 from sklearn.linear_model import Ridge
 
 from fscil_jax import UserError
-from fscil_jax.data.order import Order, RepeatedOrder
+from fscil_jax.data.order import Order
 from fscil_jax.heads import ranpac
 from fscil_jax.heads.fecam import Fecam
 from fscil_jax.heads.teen import Teen
@@ -150,7 +150,7 @@ def test_closers_loss():
 
 
 def test_views_are_neighbours_and_leave_the_epoch_as_it_was():
-    repeated, plain = RepeatedOrder(20, 12, 0, 3), Order(20, 4, 0)
+    repeated, plain = Order(20, 4, 0, views=3), Order(20, 4, 0)
     assert repeated.steps_per_epoch == 5
     assert (repeated[7].reshape(4, 3) == plain[7][:, None]).all()
 

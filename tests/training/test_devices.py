@@ -93,7 +93,7 @@ def test_the_real_step_lowers_for_accelerators(platform):
     examples = Examples.of(
         Decoded(np.zeros((128, 32, 32, 3), np.uint8), 32), np.arange(128) % 60, [""] * 128
     )
-    params, session = model.random_params(), model.session([60], examples)
+    params, session = model.random_params(), model.session([range(60)], examples)
     params["method"] = model.method.begin(params, session)
     trainer = model.trainer(params, model.method.stages(params, session)[0], 0, 0, Observer())
     step, state, frozen = trainer.start(params)

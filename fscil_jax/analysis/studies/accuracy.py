@@ -1,19 +1,17 @@
 """How accuracy moves from session to session, and where the mistakes go."""
 
 import csv
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import zip_longest
 from typing import Any
 
 import numpy as np
 
 from fscil_jax.analysis.run import Run
-from fscil_jax.analysis.tables import Table
+from fscil_jax.analysis.tables import Style, Table
 from fscil_jax.data.sources.benchmarks import BENCHMARKS
 from fscil_jax.errors import UserError
 from fscil_jax.resources import THIRD_PARTY
-
-PUBLISHED, NOVEL = "published: ", ": novel"  # In columns' names, these choose a line's style.
 
 
 def overview(*runs: Run) -> Table:
@@ -51,7 +49,7 @@ def accuracy_by_session(*runs: Run, with_published: bool = True) -> Table:
     elif papers:
         curves += [(name, papers[0][name]) for name in papers[0].columns[1:]]
         note += f" {papers[0].note}" + "".join(map(_budget, runs))
-    return by_session("Accuracy by session", note, curves)
+    return by_session("Accuracy by session", note, curves, papers[0].styles if papers else {})
 
 
 def published(run: Run) -> Table:
@@ -85,10 +83,12 @@ def published(run: Run) -> Table:
             "test set."
         )
         curves = [
-            (PUBLISHED + row["method"], list(map(float, row["accuracy_by_session"].split())))
+            (f"published: {row['method']}", list(map(float, row["accuracy_by_session"].split())))
             for row in rows
         ]
-        return by_session("Published accuracy", note, curves)
+        return by_session(
+            "Published accuracy", note, curves, {name: "published" for name, _ in curves}
+        )
     raise UserError(f"No published curve is comparable with {run.name}: its {unlike}.")
 
 
@@ -99,7 +99,9 @@ def base_and_novel(*runs: Run) -> Table:
         for kind in ("base", "novel")
     ]
     note = "On the images of base classes, and of novel ones, choosing among all classes so far."
-    return by_session("Base against novel accuracy", note, curves)
+    return by_session(
+        "Base against novel accuracy", note, curves, {name: "companion" for name, _ in curves[1::2]}
+    )
 
 
 def forgetting(run: Run) -> Table:
@@ -153,10 +155,22 @@ def commonest_mistakes(confusions: Table, count: int = 10) -> Table:
     )
 
 
-def by_session(title: str, note: str, curves: Sequence[tuple[str, Sequence[Any]]]) -> Table:
+def by_session(
+    title: str,
+    note: str,
+    curves: Sequence[tuple[str, Sequence[Any]]],
+    styles: Mapping[str, Style] | None = None,
+) -> Table:
     names, values = zip(*curves, strict=True)
     rows = [[session, *row] for session, row in enumerate(zip_longest(*values))]
-    return Table(title=title, note=note, columns=["session", *names], rows=rows, chart="lines")
+    return Table(
+        title=title,
+        note=note,
+        columns=["session", *names],
+        rows=rows,
+        chart="lines",
+        styles=styles or {},
+    )
 
 
 def _budget(run: Run) -> str:

@@ -17,6 +17,7 @@ Axis = dict[str, Fields]  # A label for each step, and the fields or recipe keys
 
 MAX_RUNS = 10_000
 _RECIPE_KEYS = {field.name for field in fields(Recipe)}
+_CHOOSE_PARTS = {*_RECIPE_KEYS, "view.transforms", "data.name"}
 _SEEDS = {"seed": "--seeds", "protocol.seed": "--draws"}
 
 
@@ -87,7 +88,7 @@ def make_cells(
         }
         settings = read_settings(config, common | chosen)
         caveats = settings.without_effect(chosen)
-        if caveats and not chosen.keys() & _RECIPE_KEYS:  # Other methods may use the field.
+        if caveats and not chosen.keys() & _CHOOSE_PARTS:  # Other cells may use the field.
             raise UserError(caveats[0])
         for seed, draw in product(range(settings.seed, settings.seed + seeds), range(draws)):
             # A seed's first draw is the one that `fscil run` makes, and no two seeds share one.

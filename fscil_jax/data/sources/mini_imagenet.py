@@ -31,9 +31,9 @@ def read(root: Path) -> Dataset | None:
 
 
 def _from_csvs(root: Path) -> dict[str, list[Entry]]:
-    if not (root / "images").is_dir():
+    tables = root / "split" if (root / "split/train.csv").is_file() else root
+    if tables == root and not (root / "images").is_dir():
         return {}
-    tables = root / "split" if (root / "split").is_dir() else root
     return {
         name: [entry for _, entry in spreadsheets.entries(file, root / "images")]
         for name, file in _splits(

@@ -5,22 +5,44 @@ from pathlib import Path
 from typing import Literal
 
 from etils import epath
-from pydantic import NonNegativeInt, PositiveInt
+from pydantic import Field, NonNegativeInt, PositiveInt
 
 from fscil_jax import paths
 from fscil_jax.data.dataset import Dataset
 from fscil_jax.data.sources import digits, downloads, folders, spreadsheets
+from fscil_jax.data.sources.base import DataSource
 from fscil_jax.data.sources.benchmarks import BENCHMARKS
 from fscil_jax.errors import UserError
 from fscil_jax.options import Fraction, Incidental, Options, Seed
+from fscil_jax.registry import REGISTRY
+
+
+class Files(DataSource):
+    """Any of the layouts that `read` tells apart."""
+
+    def open(self, location: epath.Path | None, seed: int) -> Dataset:
+        assert location is not None
+        return read(location)
+
+
+class Digits(Files):
+    """Generated, unless `data.path` names a prepared copy."""
+
+    needs_path = False
+
+    def open(self, location: epath.Path | None, seed: int) -> Dataset:
+        return digits.make(seed) if location is None else read(location)
+
+
+REGISTRY.add_built_in(
+    dict.fromkeys(("folder", *BENCHMARKS, "imagenet_subset"), Files) | {"digits": Digits}
+)
 
 
 class Data(Options):
     """`name` says which data it is, and `path` where, in any of the layouts."""
 
-    name: Literal["folder", "digits", "cifar100", "cub200", "mini_imagenet", "imagenet_subset"] = (
-        "folder"
-    )
+    name: str = "folder"
     path: Incidental[str | None] = None
     shot_lists: Incidental[str | None] = None
     official_split: Literal["auto"] | bool = "auto"
@@ -30,10 +52,15 @@ class Data(Options):
     test_per_class: PositiveInt | None = None
     workers: Incidental[NonNegativeInt | None] = None
     cache_mb: Incidental[NonNegativeInt] = 1024
+    configured: DataSource | None = Field(default=None, exclude=True)  # With its section's fields.
+
+    @property
+    def source(self) -> DataSource:
+        return self.configured or REGISTRY.get("data source", self.name)()
 
     @property
     def generated(self) -> bool:
-        return self.name == "digits" and not self.path
+        return not (self.source.needs_path or self.path)
 
     @property
     def location(self) -> epath.Path:
@@ -48,9 +75,11 @@ class Data(Options):
 
 def open_dataset(data: Data) -> Dataset:
     if data.generated:
-        return digits.make(data.split_seed)
+        return data.source.open(None, data.split_seed)
     location, benchmark = data.location, BENCHMARKS.get(data.name)
     if not location.exists():
+        if not isinstance(data.source, Files):
+            raise UserError(f"There is no {location}. Set --config.data.path to the data.")
         if benchmark is None:
             raise UserError(
                 f"There is no {location}. Set --config.data.path to a folder that holds one folder "
@@ -64,7 +93,7 @@ def open_dataset(data: Data) -> Dataset:
         ):
             raise UserError(f"{location} is missing. {benchmark.advice}")
         downloads.archive(data.name, Path(location), benchmark.advice)
-    return read(location)
+    return data.source.open(location, data.split_seed)
 
 
 def read(location: epath.Path) -> Dataset:

@@ -3,11 +3,15 @@
 docs/comp-plus.md derives it, and says what else was tried.
 """
 
+from collections.abc import Mapping
+from typing import Any
+
 from jaxtyping import Array, Float
 from pydantic import NonNegativeFloat
 
 from fscil_jax.heads.whitened import CompPlusHead
-from fscil_jax.interface.method import Batch, Scalars, Session, Tree
+from fscil_jax.interface import Batch, Scalars, Session, Tree
+from fscil_jax.interface.method import RecipeChoice
 from fscil_jax.methods.closer import closeness
 from fscil_jax.methods.comp.training import CompTraining
 from fscil_jax.scores.pooled import cosine
@@ -21,6 +25,15 @@ class CompPlus(CompTraining, CompPlusHead):
     composition_weight: NonNegativeFloat = 1.5
     reuse_weight: NonNegativeFloat = 0.0
     closeness_weight: NonNegativeFloat = 1.0
+
+    @classmethod
+    def fields_for(cls, choice: RecipeChoice, config: Mapping[str, Any]) -> dict[str, Any]:
+        """The benchmark's settings for `comp`, with reuse's weight on composition."""
+        comp = {name: config["comp"][name] for name in CompTraining.model_fields}
+        return comp | {
+            "composition_weight": comp["composition_weight"] + comp["reuse_weight"],
+            "reuse_weight": 0.0,
+        }
 
     def begin(self, params: Tree, session: Session) -> Tree:
         return super().begin(params, session) if session.training.epochs else params["method"]

@@ -4,8 +4,7 @@ import numpy as np
 from jaxtyping import Float
 
 from fscil_jax.backbones import Features
-from fscil_jax.interface import tables
-from fscil_jax.interface.method import FeatureStream, Tree
+from fscil_jax.interface import FeatureStream, Tree, tables
 
 
 def from_mean_maps(stream: FeatureStream) -> Tree:

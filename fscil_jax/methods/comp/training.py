@@ -8,16 +8,15 @@ import numpy as np
 from jaxtyping import Array, Float
 from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
 
-from fscil_jax.interface import tables
-from fscil_jax.interface.base_only import BaseOnly
-from fscil_jax.interface.method import (
+from fscil_jax.interface import (
+    BaseOnly,
     Batch,
     FeatureStream,
     Scalars,
     Session,
     Stage,
     Tree,
-    cross_entropy,
+    tables,
 )
 from fscil_jax.methods.comp import primitives
 from fscil_jax.scores.composition import composition_score
@@ -92,7 +91,7 @@ class CompTraining(BaseOnly):
             logits["reuse"] = table["scale"] * composition_score(
                 patches, reused, self.power if self.power_in_reuse else 1.0
             )
-        terms = {name: cross_entropy(value, batch.labels) for name, value in logits.items()}
+        terms = {name: batch.cross_entropy(value) for name, value in logits.items()}
         right = logits.get("composition", logits["pooled"]).argmax(axis=1) == batch.labels
         return self._weighted(terms, self.reuse_weight), terms | {"accuracy": right.mean()}
 

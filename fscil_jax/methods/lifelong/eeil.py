@@ -7,7 +7,7 @@ import optax
 from jaxtyping import Array, Float
 from pydantic import PositiveFloat
 
-from fscil_jax.interface.method import Batch, Scalars, Session, Stage, Tree, cross_entropy
+from fscil_jax.interface import Batch, Scalars, Session, Stage, Tree
 from fscil_jax.methods.lifelong.finetune import logits_of_all, previous_logits
 from fscil_jax.methods.lifelong.memory import Rehearsal
 from fscil_jax.options import SessionField
@@ -26,12 +26,12 @@ class Eeil(Rehearsal):
             return (stage,)
         gentler = {"learning_rate": self.session_rate / 10, "epochs": -(-self.session_epochs // 2)}
         training = stage.training.model_copy(update=gentler)
-        return stage, replace(stage, training=training, images_per_class=1)
+        return stage, replace(stage, training=training, images_per_class=1, name="balanced")
 
     def loss(self, params: Tree, batch: Batch) -> tuple[Float[Array, ""], Scalars]:
         logits = logits_of_all(params, batch)
         terms = {
-            "classification": cross_entropy(logits, batch.labels),
+            "classification": batch.cross_entropy(logits),
             "distillation": distillation(logits, previous_logits(params, batch)),
         }
         return terms["classification"] + self.session_weight * terms["distillation"], terms

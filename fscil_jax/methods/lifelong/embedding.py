@@ -19,7 +19,7 @@ from pydantic import (
 )
 
 from fscil_jax.errors import UserError
-from fscil_jax.interface.method import Batch, Method, Scalars, Session, Stage, Tree
+from fscil_jax.interface import Batch, Method, Scalars, Session, Stage, Tree
 from fscil_jax.methods.lifelong.finetune import Finetune
 from fscil_jax.methods.lifelong.softmax import Softmax, copy_of_layers, linear
 from fscil_jax.options import BatchSize, SessionField
@@ -136,6 +136,7 @@ class Embedding(Softmax):
 
     def _stage(self, loss: Any, session: Session, epochs: int, rate: float) -> Stage:
         return Stage(
+            name="embedding",
             loss=loss,
             trainable=("backbone", "method/projection"),
             examples=session.examples,

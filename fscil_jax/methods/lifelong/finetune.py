@@ -8,15 +8,14 @@ from pydantic import NonNegativeInt, PositiveFloat
 
 from fscil_jax.backbones import Features
 from fscil_jax.data.dataset import Examples
-from fscil_jax.interface import tables
-from fscil_jax.interface.method import (
+from fscil_jax.interface import (
     Batch,
     Method,
     Scalars,
     Session,
     Stage,
     Tree,
-    cross_entropy,
+    tables,
 )
 from fscil_jax.methods.lifelong.softmax import Softmax, copy_of_layers, linear, random_classifier
 from fscil_jax.options import BatchSize, SessionField
@@ -31,6 +30,7 @@ class Finetune(Softmax):
     """
 
     default_head = "finetune"
+    needs_training = True
     explained = "classifier"
 
     session_epochs: SessionField[NonNegativeInt] = 20
@@ -80,7 +80,7 @@ class Finetune(Softmax):
         return session.examples
 
     def loss(self, params: Tree, batch: Batch) -> tuple[Float[Array, ""], Scalars]:
-        return cross_entropy(logits_of_all(params, batch), batch.labels), {}
+        return batch.cross_entropy(logits_of_all(params, batch)), {}
 
     @property
     def headline(self) -> str:
@@ -96,8 +96,7 @@ class Finetune(Softmax):
         return linear_terms(features.patches, head["weights"], head["bias"])
 
     def _layers(self, session: Session) -> tuple[str, ...]:
-        chosen = session.layers if self.session_layers == "all" else session.backbone.last_block
-        return tuple(name for name in chosen if name in session.layers)
+        return session.layers if self.session_layers == "all" else session.last_layers(1)
 
 
 class Joint(Finetune):

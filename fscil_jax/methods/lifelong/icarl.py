@@ -7,7 +7,7 @@ from jaxtyping import Array, Float, Int
 from pydantic import PositiveFloat
 
 from fscil_jax.backbones import Features
-from fscil_jax.interface.method import Batch, Scalars, Session, Tree
+from fscil_jax.interface import Batch, Scalars, Session, Tree
 from fscil_jax.methods.lifelong.finetune import logits_of_all, previous_logits
 from fscil_jax.methods.lifelong.memory import Rehearsal, recall
 from fscil_jax.options import SessionField

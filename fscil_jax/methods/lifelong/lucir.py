@@ -7,7 +7,7 @@ from jaxtyping import Array, Float, Int
 from pydantic import PositiveFloat
 
 from fscil_jax.backbones import Features
-from fscil_jax.interface.method import Batch, Scalars, Session, Tree, cross_entropy
+from fscil_jax.interface import Batch, Scalars, Session, Tree
 from fscil_jax.methods.lifelong.finetune import previous_pooled
 from fscil_jax.methods.lifelong.memory import Rehearsal
 from fscil_jax.options import SessionField
@@ -40,7 +40,7 @@ class Lucir(Rehearsal):
         branch, pooled = params["method"], batch.features.pooled
         old, new = (cosine(pooled, branch[name]["weights"]) for name in ("classifier", "new"))
         terms = {
-            "classification": cross_entropy(branch["scale"] * jnp.hstack([old, new]), batch.labels),
+            "classification": batch.cross_entropy(branch["scale"] * jnp.hstack([old, new])),
             "less_forgetting": less_forgetting(
                 pooled, previous_pooled(params, batch), old.shape[1], new.shape[1]
             ),

@@ -5,8 +5,7 @@ from jaxtyping import Float, Int
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt
 
 from fscil_jax.data.dataset import Examples
-from fscil_jax.interface import tables
-from fscil_jax.interface.method import Session, Tree
+from fscil_jax.interface import Session, Tree, tables
 from fscil_jax.methods.lifelong.finetune import Finetune
 from fscil_jax.options import BatchSize, SessionField
 from fscil_jax.scores.transforms import normalise

@@ -3,7 +3,7 @@
 from jaxtyping import Array, Float
 
 from fscil_jax.backbones import Features
-from fscil_jax.interface.method import Session, Tree
+from fscil_jax.interface import Session, Tree
 from fscil_jax.methods.lifelong.embedding import Embedding, embed
 from fscil_jax.scores.pooled import squared_distance
 

@@ -4,8 +4,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from fscil_jax.interface import tables
-from fscil_jax.interface.method import (
+from fscil_jax.interface import (
     Batch,
     Head,
     Method,
@@ -13,7 +12,7 @@ from fscil_jax.interface.method import (
     Session,
     Stage,
     Tree,
-    cross_entropy,
+    tables,
 )
 
 
@@ -21,6 +20,8 @@ class Softmax(Method, Head):
     """Its first stage trains the backbone under a linear `classifier`, by cross-entropy."""
 
     stands_alone = False
+    lifelong = True
+    reads = ("pooled",)
 
     def first_classifier(self, params: Tree, session: Session) -> Tree:
         borrowed = params["method"].get("classifier")
@@ -30,7 +31,7 @@ class Softmax(Method, Head):
         def loss(params: Tree, batch: Batch) -> tuple[Float[Array, ""], Scalars]:
             logits = linear(params["method"]["classifier"], batch.features.pooled)
             right = logits.argmax(axis=1) == batch.labels
-            return cross_entropy(logits, batch.labels), {"accuracy": right.mean()}
+            return batch.cross_entropy(logits), {"accuracy": right.mean()}
 
         return Stage(
             loss=loss,

@@ -15,8 +15,7 @@ from pydantic import NonNegativeFloat, PositiveFloat
 
 from fscil_jax.estimators import neural_gas
 from fscil_jax.estimators.neural_gas import Nodes, Points
-from fscil_jax.interface import tables
-from fscil_jax.interface.method import Batch, Scalars, Session, Stage, Tree
+from fscil_jax.interface import Batch, Scalars, Session, Stage, Tree, tables
 from fscil_jax.methods.lifelong.finetune import logits_of_all
 from fscil_jax.methods.lifelong.memory import Rehearsal, stored
 from fscil_jax.options import SessionField

@@ -1,0 +1,20 @@
+"""Backbones on the Hugging Face hub."""
+
+from fscil_jax.backbones.base import Pretrained
+
+
+class ResNet18ImageNet(Pretrained):
+    weights = "microsoft/resnet-18"
+    rectified = True
+
+
+class SwinTiny(Pretrained):
+    weights = "microsoft/swin-tiny-patch4-window7-224"
+
+
+class Dinov2Small(Pretrained):
+    weights = "facebook/dinov2-small"
+
+
+class VitBase(Pretrained):
+    weights = "google/vit-base-patch16-224"

@@ -1,0 +1,39 @@
+"""What an augmentation is."""
+
+from abc import abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+from PIL import Image
+
+from fscil_jax.errors import UserError
+from fscil_jax.options import Options
+from fscil_jax.registry import REGISTRY, wrong_signature
+
+Transform = Callable[[Image.Image, np.random.Generator], Image.Image | np.ndarray]
+
+
+@REGISTRY.base_class("augmentation", lambda part: wrong_signature(part, Augmentation, "__call__"))
+class Augmentation(Options):
+    @abstractmethod
+    def __call__(self, image: Image.Image, rng: np.random.Generator) -> Image.Image | np.ndarray:
+        """Another RGB image of the same size. All chance must come from `rng`."""
+
+
+@dataclass(frozen=True)
+class Chain:
+    """Several, one after another."""
+
+    transforms: tuple[Transform, ...]
+
+    def __call__(self, image: Image.Image, rng: np.random.Generator) -> Image.Image:
+        for transform in self.transforms:
+            pixels, shape = np.asarray(transform(image, rng)), (image.height, image.width, 3)
+            if pixels.shape != shape or pixels.dtype != np.uint8:
+                raise UserError(
+                    f"The augmentation {transform!r} must return an RGB image or a uint8 array of "
+                    f"shape {list(shape)}, not {pixels.dtype} {list(pixels.shape)}."
+                )
+            image = Image.fromarray(pixels)
+        return image

@@ -1,0 +1,85 @@
+"""What a data source is."""
+
+import os
+from collections import Counter
+from collections.abc import Iterable
+from pathlib import Path
+from typing import ClassVar, Literal, NamedTuple
+
+import numpy as np
+from etils import epath
+
+from fscil_jax import paths
+from fscil_jax.data.dataset import Dataset, Examples, Listed
+from fscil_jax.data.images import ImageLike
+from fscil_jax.data.sources.folders import canonical
+from fscil_jax.errors import UserError
+from fscil_jax.options import Options
+from fscil_jax.registry import REGISTRY, wrong_signature
+
+
+class Sample(NamedTuple):
+    """One labelled image.
+
+    Attributes:
+        image: a path, a PIL image or a uint8 array. A path is opened only when it is needed.
+        split: None for all samples, if the library is to split them.
+        id: names the image in a run folder. By default it is the sample's number.
+    """
+
+    image: ImageLike
+    label: str | int
+    split: Literal["train", "test"] | None = None
+    id: str | None = None
+
+
+def _breach(part: type["DataSource"]) -> str | None:
+    if part.samples is DataSource.samples and part.open is DataSource.open:
+        return f"{part.__name__} does not define samples"
+    return wrong_signature(part, DataSource, "samples")
+
+
+@REGISTRY.base_class("data source", _breach)
+class DataSource(Options):
+    needs_path: ClassVar[bool] = True  # If not, it gets None unless `data.path` is set.
+
+    def samples(self, path: Path | None) -> Iterable[Sample]:
+        """The same ones in the same order, each time."""
+        raise NotImplementedError
+
+    def open(self, location: epath.Path | None, seed: int) -> Dataset:
+        path = location if location is None or paths.is_remote(location) else Path(location)
+        samples = list(self.samples(path))
+        if fault := _fault(samples):
+            raise UserError(f"The data source {type(self).__name__} {fault}.")
+        return _assemble(samples)
+
+
+def _fault(samples: list[Sample]) -> str | None:
+    if not samples:
+        return "gave no samples"
+    if wrong := [sample for sample in samples if not isinstance(sample, Sample)]:
+        return f"must give Sample(image, label), not {type(wrong[0]).__name__}"
+    if wrong := [s for s in samples if not isinstance(s.label, str | int | np.integer)]:
+        return f"must give text or whole numbers as labels, not {type(wrong[0].label).__name__}"
+    splits = {sample.split for sample in samples}
+    if splits not in ({None}, {"train"}, {"train", "test"}):
+        return f"must give 'train' and 'test' as splits, or none, not {sorted(map(str, splits))}"
+    ((name, count),) = Counter(_ids(samples)).most_common(1)
+    return f"gave {count} samples the id {name!r}" if count > 1 else None
+
+
+def _ids(samples: list[Sample]) -> list[str]:
+    return [f"{row:08d}" if s.id is None else canonical(str(s.id)) for row, s in enumerate(samples)]
+
+
+def _assemble(samples: list[Sample]) -> Dataset:
+    """Classes are in the order of their numbers, or else of their names."""
+    labels = [canonical(str(sample.label)) for sample in samples]
+    numbered = not any(isinstance(sample.label, str) for sample in samples)
+    names = sorted(set(labels), key=int if numbered else str)
+    number = {name: index for index, name in enumerate(names)}
+    images = [os.fspath(s.image) if isinstance(s.image, os.PathLike) else s.image for s in samples]
+    examples = Examples.of(Listed(images), [number[label] for label in labels], _ids(samples))
+    tested = np.array([sample.split == "test" for sample in samples])
+    return Dataset(tuple(names), examples[~tested], examples[tested] if tested.any() else None)

@@ -1,0 +1,99 @@
+"""The backbone, as a method calls it."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+from jaxtyping import Array, PRNGKeyArray
+
+from fscil_jax.backbones import Backbone, Features, Images
+from fscil_jax.backbones.outline import Outline
+from fscil_jax.errors import UserError, unknown
+from fscil_jax.trees import Tree
+
+
+@dataclass
+class Network:
+    """Lives for one step or one batch, and gathers the batch statistics of its passes.
+
+    Attributes:
+        training: the mode of a call that names none.
+        fixed_until: the last of the layers that never leave inference mode.
+        statistics: the running ones, as the passes so far have left them.
+    """
+
+    backbone: Backbone
+    outline: Outline
+    training: bool = False
+    key: PRNGKeyArray | None = None
+    fixed_until: str | None = None
+    statistics: Tree | None = None
+    _passes: int = 0
+
+    @property
+    def layers(self) -> tuple[str, ...]:
+        """Their names, in order."""
+        return self.outline.layers
+
+    def __call__(
+        self,
+        params: Tree,
+        x: Array,
+        *,
+        after: str | None = None,
+        until: str | None = None,
+        train: bool | None = None,
+        remember: bool = True,
+    ) -> Any:
+        """The `Features` of normalised images.
+
+        Args:
+            params: whose `backbone` and `batch_stats` branches are read.
+            after: a layer's name. `x` is then that layer's output, and the pass starts after it.
+            until: a layer's name. The result is then that layer's output.
+            train: whether batch norm uses the batch's statistics, and stochastic layers draw.
+            remember: whether a pass in training mode updates the running statistics.
+        """
+        start, stop = self._depth(after, 0), self._depth(until, math.inf)
+        fixed = self._depth(self.fixed_until, 0)
+        if start >= stop:
+            raise UserError(f"The layer {until!r} does not come after {after!r}.")
+        variables = {"params": params["backbone"], "batch_stats": params["batch_stats"]}
+        if not (self.training if train is None else train) or stop <= fixed:
+            return self.backbone.apply(variables, x, False, after, until)
+        if start < fixed:
+            x, after = self(params, x, after=after, until=self.fixed_until), self.fixed_until
+        variables["batch_stats"] = self.statistics or params["batch_stats"]
+        y, updated = self.backbone.apply(
+            variables, x, True, after, until, mutable=["batch_stats"], rngs=self._keys()
+        )
+        if remember:
+            self.statistics = updated.get("batch_stats")
+        return y
+
+    def _depth(self, layer: str | None, otherwise: float) -> float:
+        if layer is not None and layer not in self.layers:
+            raise unknown("layer", layer, self.layers)
+        return otherwise if layer is None else self.layers.index(layer) + 1
+
+    def _keys(self) -> dict[str, PRNGKeyArray]:
+        if self.key is None:
+            return {}
+        self._passes += 1
+        shared, axis = jax.random.fold_in(self.key, self._passes), self.backbone.axis_name
+        own = jax.random.fold_in(shared, 1 + (jax.lax.axis_index(axis) if axis else 0))
+        return {"rows": shared, "dropout": own}
+
+
+Embed = Callable[[Tree, Network, Images], Features]
+
+
+def mirrored(embed: Embed) -> Embed:
+    """The mean of an image's features and its mirror image's, place by place."""
+
+    def both(params: Tree, net: Network, images: Images) -> Features:
+        return embed(params, net, images).with_mirrored(embed(params, net, images[:, :, ::-1]))
+
+    return both

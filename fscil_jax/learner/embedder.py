@@ -1,0 +1,53 @@
+"""The backbone under a method's `embed`: all that a model compiles and caches, its head aside."""
+
+from collections import defaultdict
+from typing import Any
+
+import jax
+import numpy as np
+
+from fscil_jax import backbones
+from fscil_jax.backbones import Architecture
+from fscil_jax.backbones.outline import Outline
+from fscil_jax.config.settings import Settings
+from fscil_jax.data.cache import RowCache
+from fscil_jax.data.pipeline import Loader
+from fscil_jax.interface import Network, Tree
+from fscil_jax.interface.network import mirrored
+from fscil_jax.training import partition
+from fscil_jax.training.features import Extractor
+
+
+class Embedder:
+    def __init__(self, settings: Settings, architecture: Architecture) -> None:
+        method, self.backbone = settings.chosen_method, backbones.build(architecture)
+        self.outline = Outline(self.backbone, settings.view.size)
+        self.loader = Loader(settings.view, settings.data.workers)
+        self.cache = RowCache(settings.data.cache_mb * 2**20)
+        self.paths = "backbone", "batch_stats", *method.embeds_with * method.has_own_embed
+        common = self.paths, Network(self.backbone, self.outline), self.loader, self.cache
+        self.plain, self.mirrored = (
+            Extractor(e, *common) for e in (method.embed, mirrored(method.embed))
+        )
+        self._siblings: dict[Extractor, dict[str, Extractor]] = {
+            extractor: defaultdict(extractor.sibling) for extractor in (self.plain, self.mirrored)
+        }
+
+    @staticmethod
+    def key(settings: Settings, architecture: Architecture) -> tuple[Any, ...]:
+        """Equal for runs that can share one, such as those that differ in their head or seeds."""
+        own = settings.chosen_method if settings.chosen_method.has_own_embed else None
+        return architecture, settings.data, settings.view, settings.backbone, own
+
+    def sibling(self, extractor: Extractor, name: str) -> Extractor:
+        """For the weights that a head's `other_backbones` gives this name."""
+        return self._siblings[extractor][name]
+
+    def random_params(self, key: jax.Array) -> Tree:
+        blank = np.zeros((1, self.outline.image_size, self.outline.image_size, 3), np.float32)
+        variables = jax.jit(lambda key: self.backbone.init(key, blank, train=False))(key)
+        branches = {
+            "backbone": variables["params"],
+            "batch_stats": variables.get("batch_stats", {}),
+        }
+        return partition.complete(jax.device_get(branches))

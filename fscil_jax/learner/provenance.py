@@ -1,0 +1,47 @@
+"""Which plug-ins a run used. Its folder names them, and never says where to find them."""
+
+from collections.abc import Iterator
+
+from fscil_jax.backbones import Architecture
+from fscil_jax.console import warn
+from fscil_jax.errors import UserError
+from fscil_jax.registry import ADVICE, REGISTRY, Role
+from fscil_jax.storage.run_folder import Manifest, RunFolder
+from fscil_jax.trees import Tree
+
+
+def code_hashes(config: Tree, architecture: Architecture) -> dict[str, str]:
+    hashes = {
+        f"{role} {name}": REGISTRY.code_hash(role, name)
+        for role, name in _parts(config, architecture)
+    }
+    return {part: code for part, code in hashes.items() if code}
+
+
+def check(manifest: Manifest, folder: RunFolder, *, needs_data: bool = True) -> None:
+    """Refuse a run whose parts are not all registered, and warn of those that have been edited."""
+    used = [
+        part
+        for part in _parts(manifest.config, manifest.architecture)
+        if needs_data or part[0] != "data source"
+    ]
+    if missing := [
+        f"the {role} {name!r}" for role, name in used if name not in REGISTRY.parts(role)
+    ]:
+        verb = "is" if len(missing) == 1 else "are"
+        raise UserError(
+            f"{folder} uses {' and '.join(missing)}, which {verb} not built in. {ADVICE}"
+        )
+    for role, name in used:
+        recorded, now = manifest.plugins.get(f"{role} {name}"), REGISTRY.code_hash(role, name)
+        if recorded and recorded != now:
+            warn(f"The file that defines the {role} {name!r} has changed since {folder} began.")
+
+
+def _parts(config: Tree, architecture: Architecture) -> Iterator[tuple[Role, str]]:
+    yield "method", config["method"]
+    yield "head", config["head"]
+    if "registered" in architecture:
+        yield "backbone", architecture["registered"]
+    yield from (("augmentation", name) for name in config["view"].get("transforms", ()))
+    yield "data source", config["data"]["name"]

@@ -1,0 +1,15 @@
+"""The outcome of one check."""
+
+from typing import NamedTuple
+
+
+class Finding(NamedTuple):
+    """`passed` is None where the check does not apply."""
+
+    check: str
+    passed: bool | None
+    detail: str = ""
+
+    def __str__(self) -> str:
+        mark = {True: "ok", False: "FAILED", None: "skipped"}[self.passed]
+        return f"{mark:8}{self.check}" + f": {self.detail}" * bool(self.detail)

@@ -1,0 +1,187 @@
+"""The checks that train: three small sessions, watched from the inside."""
+
+import copy
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from fscil_jax import paths
+from fscil_jax.config import Recipe
+from fscil_jax.config.reading import override
+from fscil_jax.config.settings import Settings
+from fscil_jax.experiment import origins
+from fscil_jax.experiment.evaluation import Evaluator
+from fscil_jax.interface import Session, Stage, Tree
+from fscil_jax.learner.model import Model
+from fscil_jax.registry import Role
+from fscil_jax.storage import checkpoints
+from fscil_jax.testing import textures
+from fscil_jax.testing.finding import Finding
+from fscil_jax.training import devices, partition
+from fscil_jax.training.trainer import Observer, Snapshot, Trainer
+
+LEAST_GAIN = 20  # Points of base accuracy, over the same method with no step taken.
+LEAST_NOVEL = 40  # Percent of the added classes' test images. Chance is 8.
+MOST_DRIFT = 0.05  # Of an epoch's movement. Rounding alone stays far below.
+
+
+def small_settings(role: Role, name: str, fields: Mapping[str, Any]) -> Settings:
+    keys = {"method": "prototype", "backbone": fields.get("backbone.name", "convnet5")}
+    keys |= {role: name} if role in ("method", "head", "backbone") else {}
+    train = {"epochs": 16, "batch_size": 32, "learning_rate": 0.05, "precision": "float32"}
+    config = Recipe(**keys).config(
+        {"train": train, "view": {"augment": "none", "normalisation": "half"}}
+    )
+    config.view.size = config.view.size if role == "backbone" else 16
+    config.view.transforms = (name,) if role == "augmentation" else ()
+    config.data.name = name if role == "data source" else "folder"
+    for path, value in fields.items():
+        override(config, path, value)
+    return Settings.of(config)
+
+
+@dataclass
+class _Recorder(Observer):
+    """Keeps a session's losses, and the first two snapshots of each stage."""
+
+    saves_every_epoch = True
+    losses: dict[int, list[float]] = field(default_factory=dict)
+    snapshots: dict[int, list[Snapshot]] = field(default_factory=dict)
+    stages: list[Stage] = field(default_factory=list)
+
+    def save(self, snapshot: Snapshot) -> None:
+        if len(kept := self.snapshots.setdefault(snapshot.stage, [])) < 2:
+            kept.append(copy.deepcopy(snapshot))
+
+    def log(self, stage: str | None, step: int, scalars: dict[str, float]) -> None:
+        self.losses.setdefault(len(self.stages), []).append(scalars["loss"])
+
+
+@dataclass
+class _OneEpoch(Observer):
+    """Resumes from a snapshot, and stops at the next."""
+
+    saves_every_epoch = True
+    snapshot: Snapshot
+
+    def resume(self) -> Snapshot:
+        return self.snapshot
+
+    def save(self, snapshot: Snapshot) -> None:
+        self.snapshot = snapshot
+        raise InterruptedError
+
+
+class _Watched(Model):
+    device_count: int | None = None
+
+    def trainer(
+        self, params: Tree, stage: Stage, session: int, number: int, observer: Observer
+    ) -> Trainer:
+        trainer = super().trainer(params, stage, session, number, observer)
+        if isinstance(observer, _Recorder):
+            observer.stages.append(trainer.stage)
+        return replace(trainer, device_count=self.device_count)
+
+
+@dataclass(frozen=True)
+class _Taught:
+    session: Session
+    before: Tree
+    after: Tree
+    recorder: _Recorder
+
+
+def findings(settings: Settings) -> Iterator[Finding]:
+    origin, tasks = origins.untrained(settings), textures.tasks(settings.view.size)
+    model, history = _Watched(origin.settings, origin.architecture), list[_Taught]()
+    evaluate, params = Evaluator(model, tasks), origin.params or model.random_params()
+    for index in range(len(tasks)):
+        *earlier, own = (task.train for task in tasks[: index + 1])
+        session = model.session([task.class_names for task in tasks[: index + 1]], own, earlier)
+        before, recorder = copy.deepcopy(params), _Recorder()
+        params = model.learn(copy.deepcopy(params), session, recorder)
+        history.append(_Taught(session, before, params, recorder))
+
+    base = history[0]
+    yield _loss_falls(base.recorder)
+    yield _only_trainable_leaves_move(model, history)
+    untrained = model.conclude(model.begin(copy.deepcopy(base.before), base.session), base.session)
+    worse, better = (evaluate(p, 0).figures["accuracy"] for p in (untrained, base.after))
+    yield Finding(
+        "training beats no training",
+        better >= worse + LEAST_GAIN,
+        f"{better:.0f} % against {worse:.0f} %",
+    )
+    last = evaluate(params, len(tasks) - 1).figures
+    novel = last["novel_accuracy"]
+    yield Finding(
+        "added classes are predicted", novel >= LEAST_NOVEL, f"{novel:.0f} % of their images"
+    )
+    reloaded = evaluate(partition.complete(_through_a_checkpoint(params)), len(tasks) - 1).figures
+    yield Finding("a checkpoint gives the same results", reloaded == last)
+    yield _repeats("a stopped run resumes", model, history, devices.local_count())
+    if devices.local_count() == 1:
+        yield Finding("one device equals several", None, "this process has one")
+    else:
+        yield _repeats("one device equals several", model, history, 1)
+
+
+def _loss_falls(base: _Recorder) -> Finding:
+    losses = next((losses for losses in base.losses.values() if len(losses) > 1), None)
+    if not losses:
+        return Finding("the loss falls", False, "no stage of the base session takes over 20 steps")
+    return Finding(
+        "the loss falls", losses[-1] < losses[0], f"from {losses[0]:.3g} to {losses[-1]:.3g}"
+    )
+
+
+def _only_trainable_leaves_move(model: Model, history: list[_Taught]) -> Finding:
+    check = "only trainable leaves move"
+    for taught in history:
+        free = ["method", "head", *model.method.rewrites]
+        for stage in taught.recorder.stages:
+            free += [*stage.trainable, *stage.carry, *["batch_stats"] * stage.update_statistics]
+        before, after = (
+            partition.split(params, free)[1] for params in (taught.before, taught.after)
+        )
+        if moved := [
+            path for path, leaf in before.items() if not np.array_equal(leaf, after.get(path, ()))
+        ]:
+            return Finding(check, False, f"{moved[0]} changed in session {taught.session.index}")
+    return Finding(check, True)
+
+
+def _repeats(check: str, model: _Watched, history: list[_Taught], device_count: int) -> Finding:
+    """Whether each stage's second epoch comes out the same, from its first one's checkpoint."""
+    model.device_count, drifts = device_count, []
+    for taught in history[:2]:
+        for first, second in (
+            pair for pair in taught.recorder.snapshots.values() if len(pair) == 2
+        ):
+            again = _OneEpoch(first._replace(params=_through_a_checkpoint(first.params)))
+            with suppress(InterruptedError):
+                model.learn(copy.deepcopy(taught.before), taught.session, again)
+            moved = _distance(first.params, second.params)
+            drifts.append(_distance(again.snapshot.params, second.params) / (moved or 1))
+    if not drifts:
+        return Finding(check, None, "no stage has two epochs")
+    return Finding(
+        check, max(drifts) <= MOST_DRIFT, f"an epoch's change differs by {100 * max(drifts):.2g} %"
+    )
+
+
+def _distance(params: Tree, other: Tree) -> float:
+    ours, theirs = (partition.split(tree, ["backbone", "method"])[0] for tree in (params, other))
+    gaps = (np.asarray(leaf, float) - theirs[path] for path, leaf in ours.items())
+    return float(np.sqrt(sum(np.square(gap).sum() for gap in gaps)))
+
+
+def _through_a_checkpoint(params: Tree) -> Tree:
+    with tempfile.TemporaryDirectory() as scratch:
+        checkpoints.save(folder := paths.locate(scratch) / "checkpoint", params)
+        return checkpoints.load(folder)
