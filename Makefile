@@ -1,13 +1,16 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-long lint
+.PHONY: demo test test-all test-long lint
 
 demo: .venv/ready
 	$(BIN)/python launch/run.py --config=configs/demo.py
 
 test: .venv/ready
 	$(BIN)/pytest --numprocesses=2
+
+test-all: .venv/ready
+	$(BIN)/pytest --numprocesses=2 -m "not long"
 
 test-long: .venv/ready
 	JAX_DISABLE_MOST_OPTIMIZATIONS=0 $(BIN)/pytest -m long

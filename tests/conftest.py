@@ -1,5 +1,6 @@
 import os
 import socket
+import sys
 import tempfile
 from pathlib import Path
 
@@ -33,6 +34,24 @@ def _only_loopback(request, monkeypatch):
 
     monkeypatch.setattr(socket, "getaddrinfo", guarded)
     monkeypatch.setenv("no_proxy", "127.0.0.1")
+
+
+@pytest.fixture
+def registry(monkeypatch):
+    """Forgets afterwards what the test registers."""
+    import fscil_jax.config  # noqa: F401
+    from fscil_jax.registry import REGISTRY
+
+    built_in = {role: dict(parts) for role, parts in REGISTRY._parts.items()}
+
+    def forget():
+        for role, parts in built_in.items():
+            REGISTRY._parts[role] = dict(parts)
+
+    monkeypatch.setattr(REGISTRY, "forget", forget, raising=False)
+    monkeypatch.setattr("sys.path", list(sys.path))
+    yield REGISTRY
+    forget()
 
 
 @pytest.fixture(scope="session")

@@ -143,7 +143,11 @@ def test_resnet12_for_three_steps():
 
 
 def test_resnet20_for_two_steps():
-    check_backbone_and_steps("resnet20", (1e-5, 1e-3))
+    """Rounding decides the sign of a few ReLU inputs, so the first gradient varies by processor.
+
+    The next test holds the second loss to 1e-6, where rounding cannot do that.
+    """
+    check_backbone_and_steps("resnet20", (1e-5, 1e-2))
 
 
 def test_resnet20_for_three_steps_in_double_precision(monkeypatch):

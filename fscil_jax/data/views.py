@@ -81,7 +81,7 @@ class View(Options):
     def mean_and_deviation(self) -> Float[np.ndarray, "2 3"]:
         named = isinstance(self.normalisation, str)
         values = NORMALISATIONS[str(self.normalisation)] if named else self.normalisation
-        return np.reshape(values, (2, 3)).astype(np.float32)
+        return np.reshape(values, (2, 3))
 
     def for_testing(self, image: Image.Image) -> Image.Image:
         if self.fit == "stretch":

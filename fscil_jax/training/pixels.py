@@ -8,8 +8,8 @@ from fscil_jax.data.pipeline import RawImages
 from fscil_jax.data.views import SHIFT, View
 
 
-def prepare(pictures: RawImages, view: View) -> Float[Array, "B H W 3"]:
-    pixels, jitter = jnp.asarray(pictures.pixels), pictures.jitter
+def prepare(raw: RawImages, view: View) -> Float[Array, "B H W 3"]:
+    pixels, jitter = jnp.asarray(raw.pixels), raw.jitter
     if view.shifts:
         padded = jnp.pad(pixels, ((0, 0), (SHIFT, SHIFT), (SHIFT, SHIFT), (0, 0)))
         shape = pixels.shape[1:]
@@ -19,5 +19,5 @@ def prepare(pictures: RawImages, view: View) -> Float[Array, "B H W 3"]:
         pixels = crop(padded, SHIFT + jitter[:, 0], SHIFT + jitter[:, 1])
     if view.flips:
         pixels = jnp.where(jitter[:, 2, None, None, None] == 1, pixels[:, :, ::-1], pixels)
-    mean, deviation = view.mean_and_deviation[:, None, None, None]
+    mean, deviation = map(jnp.asarray, view.mean_and_deviation[:, None, None, None])
     return (pixels / 255 - mean) / deviation

@@ -37,7 +37,7 @@ def test_prepared_in_a_bucket(tmp_path, bucket, kind):
         source = write_classes(tmp_path / "data", splits=[("", 7)])
     records.write(open_dataset(Data(path=str(source))), bucket / kind)
     plans = [
-        make_plan(Data(path=str(path)), Protocol(), 0).splits for path in (source, bucket / kind)
+        make_plan(Data(path=str(path)), Protocol(), 0).tasks for path in (source, bucket / kind)
     ]
     assert fingerprint(plans[0]) == fingerprint(plans[1])
     workers = int(kind == "cifar")

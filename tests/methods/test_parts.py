@@ -2,12 +2,12 @@ import numpy as np
 import pytest
 
 import fscil_jax
-from fscil_jax import composition_score, methods
+from fscil_jax import composition_score
 from fscil_jax.backbones import Features
 from fscil_jax.config import stepped
 from fscil_jax.interface.optimisers import Training
 from fscil_jax.methods.comp import primitives
-from tests.support import ROOT, run
+from tests.support import run
 
 
 def test_milestones_follow_the_epochs():
@@ -67,14 +67,3 @@ def test_recipes_and_ablations_learn(photos, tmp_path, keys, fields, headline):
     assert summary["first_accuracy"] > 75  # Chance is 25.
     if keys == "recipe=paper":
         assert fscil_jax.load(tmp_path).params["head"]["scale"] == 16
-
-
-def test_the_manual_s_own_head(photos, finished, tmp_path, monkeypatch):
-    example = (ROOT / "docs/extending.md").read_text().split("```python\n")[1].split("```")[0]
-    monkeypatch.setitem(methods.REGISTRY, "nearest", None)
-    exec(example, {"__name__": "example"})
-    results = run(photos, tmp_path, "head=nearest", init_from=str(finished))
-    assert results["summary"]["headline"] == "distance" and results["summary"]["last_accuracy"] > 50
-    del methods.REGISTRY["nearest"]
-    with pytest.raises(fscil_jax.UserError, match="'nearest', which is not built in"):
-        fscil_jax.load(tmp_path)

@@ -16,6 +16,7 @@ from fscil_jax.data.order import Order
 from fscil_jax.heads import ranpac
 from fscil_jax.heads.fecam import Fecam
 from fscil_jax.heads.teen import Teen
+from fscil_jax.interface.optimisers import Training
 from fscil_jax.methods import Batch, nc_fscil
 from fscil_jax.methods.clom import Clom
 from fscil_jax.methods.closer import Closer
@@ -35,7 +36,9 @@ def scores_of(head, **more):
 
 
 def initial(method, classes=3):
-    session = SimpleNamespace(key=jax.random.key(1), new_classes=classes, feature_shape=(4, 6))
+    session = SimpleNamespace(
+        key=jax.random.key(1), new_classes=classes, feature_shape=(4, 6), training=Training()
+    )
     return jax.tree.map(np.asarray, method.initial(session))
 
 

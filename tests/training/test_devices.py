@@ -89,7 +89,8 @@ def test_sigterm_to_one_host_stops_both_and_another_layout_resumes(photos, tmp_p
 @pytest.mark.parametrize("platform", ["tpu", "cuda"])
 def test_the_real_step_lowers_for_accelerators(platform):
     settings = Settings.of(read_config("cifar:backbone=resnet20", {"train.precision": "bfloat16"}))
-    model = Model(settings, origins.untrained(settings).architecture)
+    origin = origins.untrained(settings)
+    model = Model(origin.settings, origin.architecture)
     examples = Examples.of(
         Decoded(np.zeros((128, 32, 32, 3), np.uint8), 32), np.arange(128) % 60, [""] * 128
     )

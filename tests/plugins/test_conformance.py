@@ -1,0 +1,127 @@
+"""Every built-in part conforms, and each check fails a part that deserves it."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from fscil_jax import testing
+from fscil_jax.backbones.convnets import ConvNet5
+from fscil_jax.cli import main
+from fscil_jax.heads.prototype import PrototypeHead
+from fscil_jax.methods.prototype import CosineTraining
+from fscil_jax.plugins import Augmentation, register
+from fscil_jax.registry import REGISTRY
+from fscil_jax.testing import learning, parts
+
+SMALL = {"backbone.name": "two_layers", "ranpac.width": 200, "nc_fscil.dimensions": 16}
+LEARNS_NO_NEW_CLASS = pytest.mark.xfail(
+    strict=True, reason="a known fault of its sessions", raises=AssertionError
+)
+KNOWN = dict.fromkeys(("finetune", "joint"), LEARNS_NO_NEW_CLASS)
+EVERYDAY = ("comp", "comp_plus", "prototype")
+
+
+class TwoLayers(ConvNet5):
+    widths: tuple[int, ...] = (16, 32)
+    strides: tuple[int, ...] = (1, 4)
+
+
+@pytest.fixture(autouse=True)
+def _quick_to_compile(registry):
+    register("two_layers", TwoLayers)
+
+
+def failures(part, **fields):
+    register("mine", part)
+    return {f.check for f in testing.examine("mine", SMALL | fields) if f.passed is False}
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(
+            name,
+            marks=[*[pytest.mark.slow] * (name not in EVERYDAY), *filter(None, [KNOWN.get(name)])],
+        )
+        for name in REGISTRY.parts("method") | REGISTRY.parts("head")
+    ],
+)
+def test_a_method_or_a_head(name):
+    findings = testing.examine(name, SMALL)
+    assert [str(finding) for finding in findings if not finding.passed] == []
+
+
+@pytest.mark.parametrize("name", REGISTRY.parts("augmentation"))
+def test_an_augmentation(name, capsys):
+    assert main(["conform", name]) == 0
+    assert capsys.readouterr().out.count("ok  ") == 3
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["convnet5", *(pytest.param(f"resnet{n}", marks=pytest.mark.slow) for n in (12, 18, 20))],
+)
+def test_a_backbone_splits(name):
+    findings = parts.backbone(learning.small_settings("backbone", name, {}))
+    assert [finding.passed for finding in findings] == [True, True]
+
+
+def test_zero_epochs_fail():
+    with pytest.raises(AssertionError, match=r"the loss falls.*\n.*training beats no training"):
+        testing.check("comp_plus", SMALL | {"train.epochs": 0})
+
+
+def test_a_frozen_leaf_that_moves_fails():
+    class Meddles(CosineTraining):
+        def finish(self, params, session):
+            if session.index:
+                params["backbone"]["layer1"]["bias"] = params["backbone"]["layer1"]["bias"] + 1e-6
+            return params["method"]
+
+    assert failures(Meddles) == {"only trainable leaves move"}
+
+
+def test_learning_no_new_class_fails():
+    class Deaf(PrototypeHead):
+        def enrol(self, params, session):
+            rows = super().enrol(params, session)["prototypes"]
+            return {"prototypes": rows * (np.arange(len(rows)) < session.class_counts[0])[:, None]}
+
+    assert failures(Deaf) == {"added classes are predicted"}
+
+
+@pytest.mark.slow
+def test_mixing_within_a_device_fails():
+    class Local(CosineTraining):
+        def stage(self, session):
+            def forward(params, net, batch):
+                return batch.replace(features=net(params, batch.images + 0.3 * batch.images[::-1]))
+
+            return replace(super().stage(session), forward=forward)
+
+    assert failures(Local) == {"one device equals several"}
+
+
+@pytest.mark.slow
+def test_chance_from_elsewhere_fails():
+    rng = np.random.default_rng(0)
+
+    class Unseeded(CosineTraining):
+        def stage(self, session):
+            return replace(super().stage(session), order=lambda *_: rng.integers(192, size=32))
+
+    assert "a stopped run resumes" in failures(Unseeded)
+
+
+def test_a_careless_augmentation_fails(capsys):
+    rng = np.random.default_rng(0)
+
+    class Careless(Augmentation):
+        def __call__(self, image, _):
+            image.putpixel((0, 0), int(rng.integers(255)))
+            return image
+
+    assert failures(Careless) == {"all of its chance comes from rng", "it leaves its input alone"}
+    assert main(["conform", "mine"]) == 1
+    assert "fails 2 of 3 checks" in capsys.readouterr().err
