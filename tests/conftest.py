@@ -1,3 +1,4 @@
+import gc
 import os
 import socket
 import sys
@@ -12,6 +13,9 @@ os.environ["JAX_NUM_CPU_DEVICES"] = "2"
 os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")  # Tiny runs are mostly compiling.
 if os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] == "1":
     os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")
+os.environ["JAX_TRACEBACK_IN_LOCATIONS_LIMIT"] = "0"
+os.environ["OPENBLAS_NUM_THREADS"] = "1"  # Each core has a worker already.
+gc.set_threshold(100_000)  # Tracing makes many small objects.
 if "FSCIL_TEST_SCRATCH" not in os.environ:
     _scratch = tempfile.TemporaryDirectory(prefix="fscil-tests-")
     os.environ["FSCIL_TEST_SCRATCH"] = _scratch.name

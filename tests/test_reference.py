@@ -25,10 +25,11 @@ from fscil_jax.training.step import Inputs, State, make_step
 BASE_FIELDS = ("power", "pooled_power", "composition_weight", "reuse_weight", "sharpness")
 
 
-@pytest.fixture(params=["cross", "gram"], autouse=True)
+@pytest.fixture(params=["cross", "gram"])
 def contraction(request, monkeypatch):
     monkeypatch.setattr(composition, "cheaper_contraction", lambda *shapes: request.param)
-    jax.clear_caches()
+    for compiled in (Comp._rivals, Comp._descend):
+        compiled.clear_cache()
 
 
 def recorded(file, case=None):
@@ -53,14 +54,14 @@ def table_of(case, prefix=""):
 
 
 @pytest.mark.parametrize("name", ["wide", "narrow", "plain", "one_primitive"])
-def test_score(name):
+def test_score(name, contraction):
     case = recorded("score", name)
     score = jax.jit(composition_score)(case["patches"], case["primitives"], case["power"])
     assert_within(score, case["score"], 1e-5)
 
 
 @pytest.mark.parametrize("head", ["distance", "cosine"])
-def test_base_loss_gradients_and_predictions(head):
+def test_base_loss_gradients_and_predictions(head, contraction):
     case = recorded("base_loss", head)
     comp = Comp(pooled_head=head, **{k: float(case[k]) for k in (*BASE_FIELDS, "pooled_scale")})
 
@@ -85,7 +86,7 @@ def test_base_loss_gradients_and_predictions(head):
 
 
 @pytest.mark.parametrize("name", ["distance", "distance_reuse", "cosine"])
-def test_whole_incremental_session(name):
+def test_whole_incremental_session(name, contraction):
     case = recorded("session", name)
     comp = Comp(
         pooled_head=name.removesuffix("_reuse"),
@@ -142,6 +143,7 @@ def test_resnet12_for_three_steps():
     check_backbone_and_steps("resnet12", (1e-5, 1e-3, 1e-2))
 
 
+@pytest.mark.slow
 def test_resnet20_for_two_steps():
     """Rounding decides the sign of a few ReLU inputs, so the first gradient varies by processor.
 
@@ -150,7 +152,8 @@ def test_resnet20_for_two_steps():
     check_backbone_and_steps("resnet20", (1e-5, 1e-2))
 
 
-def test_resnet20_for_three_steps_in_double_precision(monkeypatch):
+@pytest.mark.slow
+def test_resnet20_for_three_steps_in_double_precision(monkeypatch, contraction):
     """In float32, changing the weights by a rounding error moves the third loss by up to 2 %."""
     monkeypatch.setattr(jnp, "float32", jnp.float64)
     with jax.enable_x64():

@@ -2,9 +2,14 @@
 
 import os
 
+from fscil_jax.backbones.convnets import ConvNet5
 from fscil_jax.config import Recipe
 from fscil_jax.learner.model import Model
 from fscil_jax.training import devices, trainer
+
+# Tracing and compiling are most of a test, so at 16 px two layers stand in for the five. A run
+# stores these fields, and so opens without this file.
+ConvNet5.fields_for = lambda size: {"widths": (16, 32), "strides": (2, 2)} if size == 16 else {}
 
 
 def get_config(keys=""):

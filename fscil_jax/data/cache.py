@@ -5,6 +5,7 @@ import tempfile
 import threading
 import weakref
 from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 from jaxtyping import Int, Shaped
@@ -15,7 +16,7 @@ class Rows:
 
     def __init__(self, batches: Iterable[np.ndarray], count: int, *, memory_bytes: int) -> None:
         self._array: np.ndarray | None = None
-        self._lock = threading.Lock()
+        self._lock, self._count = threading.Lock(), count
         filled = 0
         for batch in batches:
             if filled == 0:
@@ -34,6 +35,10 @@ class Rows:
             # Not a memory map: pages read through one count as the process's memory.
             self._file = tempfile.TemporaryFile()  # noqa: SIM115
             weakref.finalize(self, self._file.close)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """An input worker gets its own copy, as a plain array."""
+        return np.asarray, (self[np.arange(self._count)],)
 
     @property
     def memory_bytes(self) -> int:

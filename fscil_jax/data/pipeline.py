@@ -26,6 +26,7 @@ T = TypeVar("T")
 
 _MAX_DECODED_SIZE = 64  # Pixels. Up to here, decoding costs more than the training step.
 _WORTH_WORKERS = 5000  # Images. Workers take seconds to start.
+_COPIED_BYTES = 2**30  # Of decoded images, over all workers: each needs its own copy.
 
 
 class RawImages(NamedTuple):
@@ -65,8 +66,7 @@ class Loader:
                 pixels = np.stack([transformed(image, step, row) for image, row in rows])
             return RawImages(pixels, jitter), batch.labels[share]
 
-        cheap = self._is_decoded(examples) and not transforms
-        return self._prefetched(read, steps, len(steps) * order.rows, cheap=cheap)
+        return self._prefetched(read, steps, examples, len(steps) * order.rows, bool(transforms))
 
     def single_pass(
         self, examples: Examples, batch_size: int, augment_seed: int | None = None
@@ -85,7 +85,7 @@ class Loader:
             return RawImages(*map(np.concatenate, zip(*singles, strict=True)))
 
         starts = range(0, len(examples), batch_size)
-        return self._prefetched(read, starts, len(examples), cheap=self._is_decoded(examples))
+        return self._prefetched(read, starts, examples, len(examples))
 
     def preload(self, examples: Examples, cache: RowCache) -> Examples:
         """Meet any bad file now, not hours in; and keep small images decoded."""
@@ -145,12 +145,20 @@ class Loader:
         return RawImages(np.stack([np.asarray(crop) for crop in crops]), jitter)
 
     def _prefetched(
-        self, read: Callable[[int], T], numbers: range, image_count: int, *, cheap: bool
+        self,
+        read: Callable[[int], T],
+        numbers: range,
+        examples: Examples,
+        image_count: int,
+        transforms: bool = False,
     ) -> Iterator[T]:
-        cores = machine.cores()
+        cores, decoded = machine.cores(), self._is_decoded(examples)
         workers = max(0, min(cores - 2, 32)) if self.workers is None else self.workers
+        cheap = decoded and not transforms
         if cheap or (self.workers is None and image_count < _WORTH_WORKERS):
             workers = 0
+        elif decoded:
+            workers = min(workers, _COPIED_BYTES // (3 * self.view.size**2 * len(examples)))
         # Pillow releases the interpreter lock, so threads serve where workers are not worth it.
         return prefetched(
             read, numbers, threads=1 if cheap or workers else min(cores, 8), workers=workers

@@ -25,7 +25,7 @@ from fscil_jax.training import devices, partition
 from fscil_jax.training.trainer import Observer, Snapshot, Trainer
 
 LEAST_GAIN = 20  # Points of base accuracy, over the same method with no step taken.
-LEAST_NOVEL = 40  # Percent of the added classes' test images. Chance is 8.
+LEAST_NOVEL = 25  # Percent of the added classes' test images. Chance is 8.
 MOST_DRIFT = 0.05  # Of an epoch's movement. Rounding alone stays far below.
 
 

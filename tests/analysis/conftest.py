@@ -10,9 +10,9 @@ from fscil_jax.config import read_config
 
 @pytest.fixture(scope="session")
 def demo():
-    """The demo at a third of its size, trained once for all workers. Tests must not change it."""
+    """Two sessions from the demo's shipped base, once for all workers. Tests must not change it."""
     folder = Path(os.environ["FSCIL_TEST_SCRATCH"]) / "demo"
-    fields = {"protocol.base_classes": 24, "protocol.sessions": 2, "train.epochs": 5}
+    fields = {"protocol.sessions": 2, "comp.session_steps": 10, "init_from": "zoo:demo-comp"}
     with FileLock(f"{folder}.lock"):
-        fscil_jax.run(read_config("demo", fields | {"data.test_per_class": 10}), folder)
+        fscil_jax.run(read_config("demo", fields), folder)
     return folder

@@ -37,7 +37,7 @@ def test_confusion_is_scikit_learns(opened, images):
 def test_an_earlier_session_has_its_own_classes_and_accuracy(demo):
     early = analysis.Run(demo, session=1)
     counts = np.array([row[1:] for row in analysis.confusion(early).rows])
-    assert counts.shape == (29, 29)
+    assert counts.shape == (65, 65)
     assert 100 * np.trace(counts) / counts.sum() == pytest.approx(early.sessions[1]["accuracy"])
 
 

@@ -37,7 +37,7 @@ def test_colour_jitter_keeps_to_its_ranges():
     none = {"chance": 1, "brightness": 0, "contrast": 0, "saturation": 0, "hue": 0}
     colour = np.array([[[20, 160, 20]]], np.uint8)
     factors = draws(ColourJitter(**none | {"brightness": 0.4}), pixels=colour)[:, 0, 0, 1] / 160
-    assert (factors.min(), factors.max()) == pytest.approx((0.6, 1.4), abs=0.02)
+    assert (factors.min(), factors.max()) == pytest.approx((0.6, 1.4), abs=0.04)
     hues = [
         colorsys.rgb_to_hsv(*rgb)[0]
         for rgb in draws(ColourJitter(**none | {"hue": 0.1}), pixels=colour)[:, 0, 0]

@@ -67,6 +67,7 @@ def squared_gaps(x, centres):
 
 
 @pytest.mark.parametrize("method", METHODS)
+@pytest.mark.slow
 def test_runs_resumes_reloads_and_adds_classes(photos, folder_of, tmp_path, monkeypatch, method):
     folder = folder_of(method)
     results, first, learner = read(folder), fscil_jax.load(folder, 0), fscil_jax.load(folder)
@@ -83,7 +84,7 @@ def test_runs_resumes_reloads_and_adds_classes(photos, folder_of, tmp_path, monk
         for name, layer in first.params["backbone"].items()
         if (layer["kernel"] != learner.params["backbone"][name]["kernel"]).any()
     }
-    assert moved == (set(first.params["backbone"]) if method in ("fsc", "sdc") else {"layer5"})
+    assert moved == (set(first.params["backbone"]) if method in ("fsc", "sdc") else {"layer2"})
 
     save = RunFolder.save_snapshot
 
@@ -172,6 +173,7 @@ def test_no_old_image_is_read_or_kept(
     assert not any(leaf.shape[-3:] == (16, 16, 3) for leaf in leaves)
 
 
+@pytest.mark.slow
 def test_triplets_span_the_devices(photos, folder_of, tmp_path):
     flags = (
         "--config.method=sdc",
@@ -180,7 +182,7 @@ def test_triplets_span_the_devices(photos, folder_of, tmp_path):
     )
     finish(start(photos, tmp_path, *flags, environment={"JAX_NUM_CPU_DEVICES": "1"}))
     start_, one, two = (
-        fscil_jax.load(folder, 0).params["backbone"]["layer5"]["kernel"]
+        fscil_jax.load(folder, 0).params["backbone"]["layer2"]["kernel"]
         for folder in (folder_of("finetune"), tmp_path, folder_of("sdc"))
     )
     assert abs(one - two).mean() < 0.01 * abs(start_ - two).mean()

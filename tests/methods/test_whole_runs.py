@@ -21,13 +21,6 @@ def assert_it_reloads_and_adds_classes(photos, folder, results):
     assert fscil_jax.load(more).class_names == [*learner.class_names, "heron"]
 
 
-@pytest.mark.parametrize("method", ["comp_plus", "clom", "closer", "nc_fscil"])
-def test_a_method(photos, tmp_path, method):
-    fields = {"nc_fscil__dimensions": 16, "train__epochs": 8}
-    results = run(photos, tmp_path / "run", f"method={method}", **fields)
-    assert_it_reloads_and_adds_classes(photos, tmp_path / "run", results)
-
-
 @pytest.mark.parametrize("head", ["comp_plus", "teen", "fecam", "ranpac"])
 def test_a_head_on_anothers_base_session(photos, finished, tmp_path, head):
     results = run(photos, tmp_path / "run", f"head={head}", init_from=finished, ranpac__width=100)

@@ -14,12 +14,16 @@ from fscil_jax.plugins import Augmentation, register
 from fscil_jax.registry import REGISTRY
 from fscil_jax.testing import learning, parts
 
-SMALL = {"backbone.name": "two_layers", "ranpac.width": 200, "nc_fscil.dimensions": 16}
+SMALL = {
+    "backbone.name": "two_layers",
+    "ranpac.width": 200,
+    "nc_fscil.dimensions": 16,
+    "eeil.session_epochs": 40,
+}
 LEARNS_NO_NEW_CLASS = pytest.mark.xfail(
     strict=True, reason="a known fault of its sessions", raises=AssertionError
 )
-KNOWN = dict.fromkeys(("finetune", "joint"), LEARNS_NO_NEW_CLASS)
-EVERYDAY = ("comp", "comp_plus", "prototype")
+KNOWN = dict.fromkeys(("finetune", "joint", "topic"), LEARNS_NO_NEW_CLASS)
 
 
 class TwoLayers(ConvNet5):
@@ -40,10 +44,7 @@ def failures(part, **fields):
 @pytest.mark.parametrize(
     "name",
     [
-        pytest.param(
-            name,
-            marks=[*[pytest.mark.slow] * (name not in EVERYDAY), *filter(None, [KNOWN.get(name)])],
-        )
+        pytest.param(name, marks=KNOWN.get(name, ()))
         for name in REGISTRY.parts("method") | REGISTRY.parts("head")
     ],
 )

@@ -11,6 +11,7 @@ import pytest
 
 import fscil_jax
 from fscil_jax import plugins, testing
+from fscil_jax.backbones.convnets import ConvNet5
 from fscil_jax.cli import main
 from fscil_jax.storage.run_folder import RunFolder
 from fscil_jax.training import signals, trainer
@@ -19,10 +20,9 @@ from tests.support import (
     ROOT,
     TINY,
     assert_same_checkpoints,
-    finish,
     picture,
+    run,
     save,
-    start,
 )
 
 BLOCKS = re.findall(
@@ -119,18 +119,24 @@ def test_it_sweeps_resumes_predicts_and_adds_a_class(
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", CHOSEN_BY)
-def test_it_conforms(name, tmp_path, registry):
+def test_it_conforms(name, tmp_path, registry, monkeypatch):
+    monkeypatch.setattr(ConvNet5, "fields_for", lambda size: {})  # All five layers, as users have.
     registry.load(saved(name, tmp_path).removeprefix("--plugin="))
     testing.check(name, {"data.path": str(write_npz(tmp_path / "data.npz"))})
 
 
 @pytest.mark.slow
-def test_input_workers_can_run_an_augmentation(photos, tmp_path):
-    flags = saved("noise", tmp_path), "--config.view.transforms=noise", "--config.train.epochs=2"
+def test_input_workers_can_run_an_augmentation(photos, tmp_path, registry):
+    registry.load(saved("noise", tmp_path).removeprefix("--plugin="))
     for workers in (0, 1):
-        finish(start(photos, tmp_path / str(workers), *flags, f"--config.data.workers={workers}"))
-    results = [(tmp_path / workers / "results.json").read_text() for workers in "01"]
-    assert results[0] == results[1]
+        run(
+            photos,
+            tmp_path / str(workers),
+            view__transforms="noise",
+            train__epochs=2,
+            data__workers=workers,
+        )
+    assert_same_checkpoints(tmp_path / "0", tmp_path / "1")
 
 
 def test_the_released_manuals_config_file_runs_unchanged(photos, finished, tmp_path, registry):

@@ -26,7 +26,8 @@ from fscil_jax.plugins import (
 
 
 class NoScores(Head):
-    headline: str = "x"
+    @property
+    def headline(self): ...
 
     def enrol(self, params, session): ...
 

@@ -46,6 +46,7 @@ def on_two(photos, tmp_path_factory):
 
 
 @pytest.mark.parametrize("count", [1, 4])
+@pytest.mark.slow
 def test_the_first_step_is_the_same_on_any_devices(photos, on_two, tmp_path, count):
     _, err = finish(start(photos, tmp_path, *FLAGS, environment=on_devices(count)))
     assert f"Running on {count} x cpu" in err
@@ -53,6 +54,7 @@ def test_the_first_step_is_the_same_on_any_devices(photos, on_two, tmp_path, cou
     assert (tmp_path / "results.json").read_text() == (on_two / "results.json").read_text()
 
 
+@pytest.mark.slow
 def test_that_fails_without_synchronised_batch_norm(photos, on_two, tmp_path):
     finish(
         start(
@@ -62,6 +64,7 @@ def test_that_fails_without_synchronised_batch_norm(photos, on_two, tmp_path):
     assert distance(tmp_path, on_two) > 1e-2
 
 
+@pytest.mark.slow
 def test_two_processes_do_what_one_does(photos, on_two, tmp_path):
     (table, err), (silence, _) = map(finish, start_two_hosts(photos, tmp_path, *FLAGS))
     assert "on 2 hosts" in err and "accuracy*" in table and "accuracy*" not in silence
@@ -72,6 +75,7 @@ def test_two_processes_do_what_one_does(photos, on_two, tmp_path):
     assert len(list((tmp_path / "tensorboard").iterdir())) == 1
 
 
+@pytest.mark.slow
 def test_sigterm_to_one_host_stops_both_and_another_layout_resumes(photos, tmp_path, capsys):
     hosts = start_two_hosts(photos, tmp_path, "--config.train.epochs=60", TEST_SAVE_EVERY_EPOCH="1")
     try:

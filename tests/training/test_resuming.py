@@ -58,6 +58,7 @@ def damage(checkpoint):
     file.write_bytes(data)
 
 
+@pytest.mark.slow
 def test_sigterm_saves_and_a_second_command_is_refused_meanwhile(photos, finished, tmp_path):
     process = start(photos, tmp_path, environment=OFTEN)
     try:
@@ -74,6 +75,7 @@ def test_sigterm_saves_and_a_second_command_is_refused_meanwhile(photos, finishe
     assert_same_run(tmp_path, finished)
 
 
+@pytest.mark.slow
 def test_ctrl_c_reaches_the_workers_too_and_still_saves(photos, tmp_path):
     flags = (
         "--config.view.augment=crop_flip",
@@ -97,6 +99,7 @@ def unfinished_saves(folder):
 
 
 @pytest.mark.parametrize("kills", [3, pytest.param(20, marks=pytest.mark.long)])
+@pytest.mark.slow
 def test_kill_9_at_random_moments(photos, finished, tmp_path, kills):
     rng, landed, during_save = np.random.default_rng(kills), 0, 0
     folder = tmp_path / "run"
@@ -124,6 +127,7 @@ def test_kill_9_at_random_moments(photos, finished, tmp_path, kills):
     assert_same_run(folder, finished)
 
 
+@pytest.mark.slow
 def test_a_full_disk_loses_nothing(photos, finished, tmp_path, monkeypatch, capsys):
     crash_after_snapshots(3, monkeypatch, photos, tmp_path)
     # A limit on the size of files fails writes as a full disk does, and needs no privileges.
