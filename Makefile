@@ -10,6 +10,7 @@ test: .venv/ready
 	$(BIN)/pytest --numprocesses=2
 
 test-all: .venv/ready
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[torch]"
 	$(BIN)/pytest --numprocesses=2 -m "not long"
 
 test-long: .venv/ready

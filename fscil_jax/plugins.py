@@ -1,7 +1,7 @@
 """All that a plug-in imports. docs/extending.md is the guide."""
 
 from fscil_jax.backbones import Backbone, Features, Pretrained
-from fscil_jax.data.augment import Augmentation
+from fscil_jax.data.augment import Augmentation, augmentations
 from fscil_jax.data.dataset import Examples
 from fscil_jax.data.sources.base import DataSource, Sample
 from fscil_jax.errors import UserError
@@ -44,6 +44,7 @@ __all__ = [
     "Training",
     "UserError",
     "appended",
+    "augmentations",
     "cosine",
     "cross_entropy",
     "pooled_means",

@@ -144,8 +144,11 @@ def wrong_signature(part: type, base: type, *names: str) -> str | None:
     """The first of these methods that could not be called as the base class's is."""
     for name in names:
         _, *arguments = inspect.signature(getattr(base, name)).parameters
+        own = [None] * inspect.isfunction(
+            inspect.getattr_static(part, name)
+        )  # Not a static method.
         try:
-            inspect.signature(getattr(part, name)).bind_partial(None, *arguments)
+            inspect.signature(getattr(part, name)).bind(*own, *arguments)
         except TypeError:
             return f"{part.__name__}.{name} must take (self, {', '.join(arguments)})"
     return None

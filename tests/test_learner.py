@@ -41,15 +41,15 @@ def test_adding_classes_changes_no_old_score(photos, finished, tmp_path, head):
     run(photos, tmp_path / "old", f"head={head}", init_from=str(finished), protocol__sessions=0)
     old, stored = fscil_jax.load(tmp_path / "old"), contents(tmp_path / "old")
     params = copy.deepcopy(old.params)
-    shots = {"heron": [picture(7, i) for i in range(7)], "鷺": picture(5, 0)}
+    shots = {"heron": [picture(6, i) for i in range(7)], "鷺": picture(5, 0)}
     old.add_classes(shots).save(tmp_path / "new")
-    new, images = fscil_jax.load(tmp_path / "new"), [picture(7, 50), picture(5, 0), picture(1, 50)]
+    new, images = fscil_jax.load(tmp_path / "new"), [picture(6, 50), picture(5, 0), picture(1, 50)]
     assert new.class_names == [*old.class_names, "heron", "鷺"]
     assert new.predict(images[:2]) == ["heron", "鷺"]
     np.testing.assert_allclose(new.scores(images)[:, :4], old.scores(images), rtol=0, atol=1e-6)
     assert_identical(old.params, params)
     assert contents(tmp_path / "old") == stored
-    assert len(new.add_classes({"more": picture(6, 0)}).class_names) == 7
+    assert len(new.add_classes({"more": picture(7, 0)}).class_names) == 7
 
 
 @pytest.mark.parametrize(

@@ -28,7 +28,7 @@ BASE_FIELDS = ("power", "pooled_power", "composition_weight", "reuse_weight", "s
 @pytest.fixture(params=["cross", "gram"])
 def contraction(request, monkeypatch):
     monkeypatch.setattr(composition, "cheaper_contraction", lambda *shapes: request.param)
-    for compiled in (Comp._rivals, Comp._descend):
+    for compiled in (Comp()._rivals, Comp()._descend):
         compiled.clear_cache()
 
 

@@ -101,6 +101,7 @@ class Backbone(nn.Module, kw_only=True):
 
     def residual_drop(self, train: bool, depth: float) -> Drop:
         """Stochastic depth, for a branch that lies this far (up to 1) along the network."""
+        self.sow("intermediates", "residual_depths", depth)
         rate, axis = self.stochastic_depth * depth, self.axis_name
         if not (train and rate):
             return lambda branch: branch

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +12,13 @@ from fscil_jax.errors import UserError
 from fscil_jax.trees import Tree
 
 
+class _Trace(NamedTuple):
+    layers: tuple[str, ...]
+    output: Any
+    variables: Tree
+    drops_residuals: bool
+
+
 @dataclass(frozen=True)
 class Outline:
     backbone: Backbone
@@ -19,16 +26,20 @@ class Outline:
 
     @property
     def layers(self) -> tuple[str, ...]:
-        return self._whole[0]
+        return self._whole.layers
 
     @property
     def features(self) -> Features:
         """The shapes for one image."""
-        return self._whole[1]
+        return self._whole.output
 
     @property
     def variables(self) -> Tree:
-        return self._whole[2]
+        return self._whole.variables
+
+    @property
+    def drops_residuals(self) -> bool:
+        return self._whole.drops_residuals
 
     def check(self) -> None:
         """Refuse a backbone that cannot take these images, or that gives no `Features`."""
@@ -40,12 +51,13 @@ class Outline:
 
     def parameters_after(self, layer: str | None) -> tuple[str, ...]:
         """The keys of the `backbone` branch that belong to later layers: all, if there is none."""
-        earlier = self._traced(layer)[2].get("params", {}) if layer else {}
+        earlier = self._traced(layer).variables.get("params", {}) if layer else {}
         return tuple(name for name in self.variables["params"] if name not in earlier)
 
     @cached_property
-    def _whole(self) -> tuple[tuple[str, ...], Features, Tree]:
-        names, features, variables = self._traced(None)
+    def _whole(self) -> _Trace:
+        trace = self._traced(None)
+        names, features = trace.layers, trace.output
         kind = type(self.backbone).__name__
         if len(set(names)) < len(names):
             raise UserError(f"The layers of {kind} need different names: {', '.join(names)}.")
@@ -55,19 +67,22 @@ class Outline:
                 f"{kind}.to_features must return Features(patches [B, n, d], pooled [B, d]), "
                 f"not {shapes or type(features).__name__}."
             )
-        return names, features, variables
+        return trace
 
-    def _traced(self, until: str | None) -> tuple[tuple[str, ...], Any, Tree]:
+    def _traced(self, until: str | None) -> _Trace:
         names: list[str] = []
+        residuals: list[float] = []
 
         def initialise(images: jax.Array) -> tuple[Any, Tree]:
             output, variables = self.backbone.init_with_output(
                 jax.random.key(0), images, False, until=until, mutable=True
             )
             variables = dict(variables)
-            names.extend(variables.pop("intermediates")["layer_names"])
+            sown = variables.pop("intermediates")
+            names.extend(sown["layer_names"])
+            residuals.extend(sown.get("residual_depths", ()))
             return output, variables
 
         blank = jax.ShapeDtypeStruct((1, self.image_size, self.image_size, 3), jnp.float32)
         output, variables = jax.eval_shape(initialise, blank)
-        return tuple(names), output, variables
+        return _Trace(tuple(names), output, variables, bool(residuals))

@@ -115,7 +115,7 @@ class Settings(Common):
         """With nothing left open: as the weights' makers have it, or else as is usual."""
         normalisation = "cifar" if self.data.name == "cifar100" else "imagenet"
         usual = dict(View()) | {"size": self.view.size, "normalisation": normalisation}
-        backbone = self.backbone.model_copy(update={"revision": revision})
+        backbone = self.backbone.model_copy(update={"revision": self.backbone.revision or revision})
         filled = self.view.following(usual | dict(view or {}))
         return self.model_copy(update={"view": filled, "backbone": backbone})
 
@@ -164,7 +164,9 @@ class Settings(Common):
             elif section in idle:
                 caveats.append(f"{field} has no effect under method={self.method}.")
             elif field == "view.transforms" and self.view.transforms and self.backbone.frozen:
-                caveats.append(f"{field} has no effect on the features of a frozen backbone.")
+                caveats.append(
+                    f"{field} has no effect on the cached features of a frozen backbone."
+                )
         return caveats
 
     def differences(self, other: "Settings") -> dict[str, tuple[Any, Any]]:

@@ -61,6 +61,10 @@ class View(Options):
         return self.model_copy(update=filled)
 
     @property
+    def is_open(self) -> bool:
+        return "auto" in (self.fit, self.interpolation, self.normalisation)
+
+    @property
     def enlarged(self) -> int:
         """The size before a centre crop: by default 96 for 84, and 256 for 224."""
         return self.resize or round(self.size * 8 / 7)

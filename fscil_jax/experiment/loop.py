@@ -69,6 +69,8 @@ def run_in(folder: RunFolder, settings: Settings, reused: LastUsed) -> dict[str,
     # Everything that can fail on bad input does so before the folder is touched.
     if recorded and newest:
         origin = origins.resumed(settings, recorded, newest[1])
+    elif recorded:
+        origin = origins.begun(settings, recorded, plan, reused)
     else:
         origin = origins.fresh(settings, plan, reused)
     settings = origin.settings
@@ -148,7 +150,8 @@ class _Experiment:
             observer = SessionObserver(self.writer, index, partial(self._accuracy, session))
             params = self.model.learn(params, session, observer, 0 if index else origin.stages_done)
         # Each host finished the session by itself. All must go on from what is saved.
-        return params | devices.from_primary({key: params[key] for key in ("method", "head")})
+        written = {"method", "head", *(path.split("/")[0] for path in self.model.method.rewrites)}
+        return params | devices.from_primary({branch: params[branch] for branch in written})
 
     def _accuracy(self, session: Session, params: Tree) -> float:
         return self.evaluate(self.model.conclude(params, session), session.index).figures[
@@ -170,6 +173,7 @@ def _manifest(plan: Plan, origin: origins.Origin, reused: LastUsed) -> Manifest:
     return Manifest(
         config=origin.settings.to_json(),
         architecture=origin.architecture,
+        weights_commit=origin.weights_commit,
         plugins=provenance.code_hashes(origin.settings.to_json(), origin.architecture),
         shots=plan.shots,
         split_hash=fingerprint(plan.tasks),

@@ -1,6 +1,6 @@
 """What a run starts from: nothing, pretrained weights, or another run's base session."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum, auto
 
 from fscil_jax import backbones
@@ -44,12 +44,22 @@ class Origin:
     work: Work = Work.TRAIN
     stages_done: int = 0
     base_config: Tree | None = None
+    weights_commit: str | None = None
 
 
 def resumed(settings: Settings, manifest: Manifest, params: Tree) -> Origin:
     return Origin(
         settings, manifest.architecture, complete(params), Work.NOTHING, 0, manifest.base_config
     )
+
+
+def begun(settings: Settings, manifest: Manifest, plan: Plan, reused: LastUsed) -> Origin:
+    """Stopped within its base session. It keeps what it recorded, whatever is the default now."""
+    pinned = settings.backbone.model_copy(
+        update={"revision": manifest.weights_commit or settings.backbone.revision}
+    )
+    origin = fresh(settings.model_copy(update={"backbone": pinned}), plan, reused)
+    return replace(origin, settings=settings, architecture=manifest.architecture)
 
 
 def fresh(settings: Settings, plan: Plan, reused: LastUsed) -> Origin:
@@ -68,7 +78,9 @@ def untrained(settings: Settings, base_classes: int | None = None) -> Origin:
     source, size = settings.backbone.weights, settings.view.size
     if not source:
         return Origin(settings.settled(), backbones.from_scratch(settings.backbone.name, size))
-    weights = loading.load(source, size, settings.backbone.revision)
+    weights = loading.load(
+        source, size, settings.backbone.revision, needs_view=settings.view.is_open
+    )
     if settings.data.name == "mini_imagenet" and not weights.from_fscil:
         warn(
             "miniImageNet is part of ImageNet, so a pretrained backbone has probably seen its "
@@ -84,7 +96,8 @@ def untrained(settings: Settings, base_classes: int | None = None) -> Origin:
     if unused := [name for name in weights.spare if name not in used]:
         say(f"Left over in {source}, and not used: {matching.listed(unused)}.")
     params = complete(weights.params | {"method": taken})
-    return Origin(settings.settled(weights.view, weights.revision), weights.architecture, params)
+    settled = settings.settled(weights.view, weights.revision)
+    return Origin(settled, weights.architecture, params, weights_commit=weights.revision)
 
 
 def base_pixel_hash(settings: Settings, plan: Plan, reused: LastUsed) -> str | None:
@@ -135,6 +148,7 @@ def _from_run(donor: RunFolder, settings: Settings, plan: Plan, reused: LastUsed
         Work.NOTHING if shared.head else Work.ENROL if shared.whole else Work.TRAIN,
         shared.stages,
         manifest.base_config or manifest.config,
+        manifest.weights_commit,
     )
 
 
@@ -146,9 +160,13 @@ def _other_images(donor: Manifest, settings: Settings, plan: Plan, reused: LastU
     if donor.sessions[0].class_names != base.class_names:
         return "it has other base classes. Check protocol.base_classes and data.path."
     if donor.base_hash != fingerprint([base]):
+        changed = Settings.of(donor.config, needs_data=False).differences(settings)
+        causes = [
+            f"{name} was {old!r}" for name, (old, _) in changed.items() if name.startswith("data.")
+        ]
         return (
             "its base classes have another train/test split, so its training images could be test "
-            "images here. Check the data.* fields."
+            f"images here. Check the data.* fields{': its ' * bool(causes)}{', '.join(causes)}."
             + " A copy of CIFAR-100 under other names must be whole and lossless."
             * bool(pixels)
         )

@@ -64,9 +64,10 @@ def compare(settings: Settings, donor: Settings) -> Sharing:
         return [name for name in found if settings.affects(name) in affecting]
 
     own, view = within("method", settings.method), within("view", *settings.view.transforms)
-    common = (*within("seed"), *view, *within("backbone", "train"))
+    common = (*within("seed", settings.data.name), *view, *within("backbone", "train"))
     whole = not (stages and (own or view))
     other_head = within("head", settings.head, affecting=(Affects.BASE, Affects.HEAD))
+    other_head += within(settings.method, affecting=(Affects.HEAD,))
     return Sharing(
         whole=whole,
         stages=stages,

@@ -8,9 +8,13 @@ from fscil_jax.interface.batch import Batch
 from fscil_jax.interface.method import Method
 from fscil_jax.interface.session import Session
 from fscil_jax.interface.stage import Scalars, Stage
+from fscil_jax.registry import REGISTRY, wrong_signature
 from fscil_jax.trees import Tree
 
 
+@REGISTRY.base_class(
+    "method", lambda part: wrong_signature(part, BaseOnly, "initial", "loss", "stage")
+)
 class BaseOnly(Method):
     @abstractmethod
     def initial(self, session: Session) -> Tree:

@@ -9,6 +9,7 @@ import optax
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from fscil_jax.backbones import Features
+from fscil_jax.interface.network import Network
 from fscil_jax.scores.reuse import MapRows, on_one_device
 from fscil_jax.trees import Tree
 
@@ -28,7 +29,8 @@ class Batch(NamedTuple):
         positions: of these images among the stage's examples.
         gather: from this device's rows to every device's, for a loss that relates images.
         features_under: the same images' features with some of the backbone's layers replaced.
-            They carry no gradient.
+            Gradients reach those layers alone.
+        net: the one that `Stage.forward` gets, for a loss that makes passes of its own.
         rows: of these images in the whole batch.
         extras: whatever `Stage.forward` hands on to the loss and to `Stage.carry`.
     """
@@ -43,6 +45,7 @@ class Batch(NamedTuple):
     features_under: Callable[[Tree], Features] = _OUTSIDE_A_STEP
     rows: Int[Array, " B"] = _OUTSIDE_A_STEP
     extras: Mapping[str, Any] = {}
+    net: Network = _OUTSIDE_A_STEP
     label_smoothing: float = 0.0
 
     def replace(self, **fields: Any) -> "Batch":

@@ -1,11 +1,14 @@
 """What trains the backbone."""
 
+import inspect
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, ClassVar
 
 from fscil_jax.backbones import Features, Images, Pretrained
-from fscil_jax.interface.network import Network
+from fscil_jax.console import warn
+from fscil_jax.interface.network import Embed, Network
 from fscil_jax.interface.session import Session
 from fscil_jax.interface.stage import Stage
 from fscil_jax.options import Options
@@ -23,10 +26,21 @@ class RecipeChoice:
 
 
 def _breach(part: type["Method"]) -> str | None:
-    if not isinstance(getattr(part, "default_head", None), str):
+    if not hasattr(part, "default_head") and "default_head" not in part.model_fields:
         return f'{part.__name__} must name its head, as in default_head = "prototype"'
-    hooks = "begin", "stages", "finish", "embed", "start_session", "end_session"
-    return wrong_signature(part, Method, *hooks)
+    if not _takes_net(part.embed):
+        warn(
+            f"{part.__name__}.embed has no argument named net, so it does not replace Method.embed."
+        )
+    if part.stages is Method.stages and callable(getattr(part, "stage", None)):
+        return f"{part.__name__} must define stages, as only BaseOnly calls stage"
+    hooks = "begin", "stages", "finish", "start_session", "end_session"
+    return wrong_signature(part, Method, *hooks, *["embed"] * _takes_net(part.embed))
+
+
+def _takes_net(embed: Any) -> bool:
+    """Plug-ins that are older than the hook may have a helper of its name."""
+    return callable(embed) and "net" in inspect.signature(embed).parameters
 
 
 @REGISTRY.base_class("method", _breach)
@@ -71,7 +85,11 @@ class Method(Options):
 
     @property
     def has_own_embed(self) -> bool:
-        return type(self).embed is not Method.embed
+        return type(self).embed is not Method.embed and _takes_net(self.embed)
+
+    @property
+    def inference(self) -> Embed:
+        return self.embed if self.has_own_embed else partial(Method.embed, self)
 
     def start_session(self, params: Tree, session: Session) -> Tree:
         """All branches before the stages, for a method that must write more than its own."""

@@ -62,12 +62,24 @@ class Stage:
             raise UserError(f"Stage.trainable is a tuple of paths. Write ({self.trainable!r},).")
         if self.order and self.images_per_class:
             raise UserError("A stage has order or images_per_class, and not both.")
-        if self.images_per_class and self.training.batch_size % self.images_per_class:
-            raise UserError("A stage's images_per_class must divide its batch_size.")
+        if not all(map(callable, self.augments)):
+            raise UserError(
+                'Stage.augment takes functions. For built-in ones, write augmentations("cutout").'
+            )
         if isinstance(self.augment, tuple) and len(self.augment) != self.view_count:
             raise UserError(
                 f"Stage.augment has {len(self.augment)} functions for {self.view_count} views."
             )
+
+    @property
+    def augments(self) -> tuple[Transform, ...]:
+        return (
+            self.augment
+            if isinstance(self.augment, tuple)
+            else (self.augment,)
+            if self.augment
+            else ()
+        )
 
     @property
     def view_count(self) -> int:

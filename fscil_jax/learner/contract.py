@@ -1,10 +1,13 @@
 """What a method and a head return, checked where the cause is still plain."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import jax
 import numpy as np
 
+from fscil_jax.backbones.outline import Outline
+from fscil_jax.config.settings import Settings
 from fscil_jax.errors import UserError
 from fscil_jax.interface import Head, Method, Stage, Tree
 from fscil_jax.training.partition import BRANCHES
@@ -20,6 +23,10 @@ def parameters(part: Method | Head, hook: str, params: Any) -> Tree:
     for branch in ("method", "head"):
         if params[branch] is None:
             raise UserError(f"{owner}.{hook} must return the {branch} branch, and returned None.")
+        if isinstance(params[branch], dict) and params[branch].keys() >= set(BRANCHES):
+            raise UserError(
+                f"{owner}.{hook} must return the {branch} branch, and not all of params."
+            )
         for path, leaf in jax.tree.leaves_with_path(params[branch]):
             if not isinstance(leaf, jax.Array) and np.asarray(leaf).dtype.kind in "OSU":
                 raise UserError(
@@ -30,11 +37,25 @@ def parameters(part: Method | Head, hook: str, params: Any) -> Tree:
 
 
 def stages(method: Method, given: Any) -> tuple[Stage, ...]:
-    if not isinstance(given, tuple | list) or not all(isinstance(stage, Stage) for stage in given):
+    found = tuple(given) if isinstance(given, Iterable) else (None,)
+    if not all(isinstance(stage, Stage) for stage in found):
         raise UserError(
             f"{type(method).__name__}.stages must return a tuple of Stage, as in (stage,) or ()."
         )
-    return tuple(given)
+    return found
+
+
+def ignored_fields(stage: Stage, settings: Settings, outline: Outline) -> list[str]:
+    """A sentence for each field of the config that this stage makes idle."""
+    reasons = {
+        "view.transforms": "the method has its own"
+        * bool(settings.view.transforms and stage.augment),
+        "train.views": "the method has its own"
+        * (settings.train.views not in (1, stage.view_count)),
+        "train.stochastic_depth": "the backbone has no residual branch to drop"
+        * bool(settings.train.stochastic_depth and not outline.drops_residuals),
+    }
+    return [f"{field} has no effect, as {reason}." for field, reason in reasons.items() if reason]
 
 
 def scores(head: Head, given: Any, images: int) -> Tree:

@@ -27,7 +27,7 @@ class Embedder:
         self.paths = "backbone", "batch_stats", *method.embeds_with * method.has_own_embed
         common = self.paths, Network(self.backbone, self.outline), self.loader, self.cache
         self.plain, self.mirrored = (
-            Extractor(e, *common) for e in (method.embed, mirrored(method.embed))
+            Extractor(e, *common) for e in (method.inference, mirrored(method.inference))
         )
         self._siblings: dict[Extractor, dict[str, Extractor]] = {
             extractor: defaultdict(extractor.sibling) for extractor in (self.plain, self.mirrored)

@@ -13,6 +13,7 @@ from jaxtyping import Float
 
 from fscil_jax.backbones import Architecture, Features
 from fscil_jax.config.settings import Settings
+from fscil_jax.console import warn
 from fscil_jax.data.dataset import Examples
 from fscil_jax.errors import UserError
 from fscil_jax.interface import FeatureStream, Head, Network, Session, Stage, Tree
@@ -134,6 +135,9 @@ class Model:
             stages = contract.stages(
                 self.method, self.method.stages(params, self._for_method(session))
             )
+            if stages and not session.index:
+                for caveat in contract.ignored_fields(stages[0], self.settings, self.outline):
+                    warn(caveat)
             if resumed := observer.resume() if stages else None:
                 params = partition.complete(resumed.params)
             for number, stage in enumerate(stages):
@@ -167,9 +171,6 @@ class Model:
     ) -> Trainer:
         partition.check_paths("trainable path", stage.trainable, params)
         partition.check_paths("carried path", stage.carry, params)
-        devices.check_batch_sizes(
-            {"A stage's batch_size": stage.training.batch_size * stage.view_count}
-        )
         chosen, training = self.settings.backbone, stage.training
         stage = self._within_trainable_layers(stage, params)
         halved = training.precision == "bfloat16" or (
@@ -192,7 +193,7 @@ class Model:
             stage=stage,
             number=number,
             network=Network(backbone, self.outline, fixed_until=fixed_until),
-            embed=self.method.embed,
+            embed=self.method.inference,
             backbone_rate=chosen.rate_factor if stage.slows_backbone else 1,
             loader=self.loader,
             transforms=self.settings.chosen_transforms,

@@ -35,7 +35,10 @@ def check(manifest: Manifest, folder: RunFolder, *, needs_data: bool = True) -> 
     for role, name in used:
         recorded, now = manifest.plugins.get(f"{role} {name}"), REGISTRY.code_hash(role, name)
         if recorded and recorded != now:
-            warn(f"The file that defines the {role} {name!r} has changed since {folder} began.")
+            warn(
+                f"The file that defines the {role} {name!r} has changed since {folder} began. "
+                "Its results came from the earlier code. To start again, use another --workdir."
+            )
 
 
 def _parts(config: Tree, architecture: Architecture) -> Iterator[tuple[Role, str]]:

@@ -40,6 +40,7 @@ class Manifest(Options):
     versions: dict[str, str] = pydantic.Field(default_factory=_versions)
     config: Tree
     architecture: Tree
+    weights_commit: str | None = None  # On the hub.
     plugins: dict[str, str] = pydantic.Field(default_factory=dict)  # Their files' hashes.
     shots: str
     split_hash: str

@@ -7,12 +7,14 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import jax
 import numpy as np
 
 from fscil_jax import paths
 from fscil_jax.config import Recipe
 from fscil_jax.config.reading import override
 from fscil_jax.config.settings import Settings
+from fscil_jax.data.protocol import Task
 from fscil_jax.experiment import origins
 from fscil_jax.experiment.evaluation import Evaluator
 from fscil_jax.interface import Session, Stage, Tree
@@ -46,7 +48,7 @@ def small_settings(role: Role, name: str, fields: Mapping[str, Any]) -> Settings
 
 @dataclass
 class _Recorder(Observer):
-    """Keeps a session's losses, and the first two snapshots of each stage."""
+    """Keeps a session's losses, and each stage's start and first two epochs."""
 
     saves_every_epoch = True
     losses: dict[int, list[float]] = field(default_factory=dict)
@@ -54,7 +56,7 @@ class _Recorder(Observer):
     stages: list[Stage] = field(default_factory=list)
 
     def save(self, snapshot: Snapshot) -> None:
-        if len(kept := self.snapshots.setdefault(snapshot.stage, [])) < 2:
+        if len(kept := self.snapshots.setdefault(snapshot.stage, [])) < 3:
             kept.append(copy.deepcopy(snapshot))
 
     def log(self, stage: str | None, step: int, scalars: dict[str, float]) -> None:
@@ -85,6 +87,8 @@ class _Watched(Model):
         trainer = super().trainer(params, stage, session, number, observer)
         if isinstance(observer, _Recorder):
             observer.stages.append(trainer.stage)
+            optimiser = jax.tree.leaves(jax.device_get(trainer.start(params)[1].optimiser))
+            observer.save(Snapshot(number, 0, params, optimiser))
         return replace(trainer, device_count=self.device_count)
 
 
@@ -122,8 +126,7 @@ def findings(settings: Settings) -> Iterator[Finding]:
     yield Finding(
         "added classes are predicted", novel >= LEAST_NOVEL, f"{novel:.0f} % of their images"
     )
-    reloaded = evaluate(partition.complete(_through_a_checkpoint(params)), len(tasks) - 1).figures
-    yield Finding("a checkpoint gives the same results", reloaded == last)
+    yield _reloads(model, params, tasks, last)
     yield _repeats("a stopped run resumes", model, history, devices.local_count())
     if devices.local_count() == 1:
         yield Finding("one device equals several", None, "this process has one")
@@ -156,29 +159,46 @@ def _only_trainable_leaves_move(model: Model, history: list[_Taught]) -> Finding
     return Finding(check, True)
 
 
+def _reloads(model: Model, params: Tree, tasks: list[Task], figures: Tree) -> Finding:
+    check = "a checkpoint gives the same results"
+    evaluate = Evaluator(Model(Settings.of(model.settings.to_json()), model.architecture), tasks)
+    stored = partition.complete(_through_a_checkpoint(params))
+    try:
+        return Finding(check, evaluate(stored, len(tasks) - 1).figures == figures)
+    except (LookupError, AttributeError) as error:  # What it relies on was not stored.
+        return Finding(check, False, repr(error))
+
+
 def _repeats(check: str, model: _Watched, history: list[_Taught], device_count: int) -> Finding:
-    """Whether each stage's second epoch comes out the same, from its first one's checkpoint."""
+    """Whether an epoch of each stage comes out the same, from the checkpoint before it."""
     model.device_count, drifts = device_count, []
     for taught in history[:2]:
-        for first, second in (
-            pair for pair in taught.recorder.snapshots.values() if len(pair) == 2
-        ):
+        for *_, first, second in taught.recorder.snapshots.values():
             again = _OneEpoch(first._replace(params=_through_a_checkpoint(first.params)))
             with suppress(InterruptedError):
                 model.learn(copy.deepcopy(taught.before), taught.session, again)
-            moved = _distance(first.params, second.params)
-            drifts.append(_distance(again.snapshot.params, second.params) / (moved or 1))
+            moved, gaps = (
+                _squared_gaps(other.params, second.params) for other in (first, again.snapshot)
+            )
+            drift = (sum(gaps.values()) / (sum(moved.values()) or 1)) ** 0.5
+            drifts.append(
+                (drift, f"{max(gaps, key=gaps.__getitem__)} in session {taught.session.index}")
+            )
     if not drifts:
-        return Finding(check, None, "no stage has two epochs")
-    return Finding(
-        check, max(drifts) <= MOST_DRIFT, f"an epoch's change differs by {100 * max(drifts):.2g} %"
+        return Finding(check, None, "nothing trains")
+    drift, where = max(drifts)
+    detail = f"an epoch's change differs by {drift:.2%}" + f", most at {where}" * (
+        drift > MOST_DRIFT
     )
+    return Finding(check, drift <= MOST_DRIFT, detail)
 
 
-def _distance(params: Tree, other: Tree) -> float:
+def _squared_gaps(params: Tree, other: Tree) -> dict[str, float]:
     ours, theirs = (partition.split(tree, ["backbone", "method"])[0] for tree in (params, other))
-    gaps = (np.asarray(leaf, float) - theirs[path] for path, leaf in ours.items())
-    return float(np.sqrt(sum(np.square(gap).sum() for gap in gaps)))
+    return {
+        path: float(np.square(np.asarray(leaf, float) - theirs[path]).sum())
+        for path, leaf in ours.items()
+    }
 
 
 def _through_a_checkpoint(params: Tree) -> Tree:

@@ -45,4 +45,5 @@ def check_paths(kind: str, paths: Iterable[str], params: Tree) -> None:
     for path in (path for path in paths if path not in known):
         parent = path.rpartition("/")[0]
         siblings = [other for other in known if other.rpartition("/")[0] == parent]
+        siblings = [other for other in known if other.endswith(f"/{path}")] or siblings
         raise unknown(kind, path, siblings or [other for other in known if other.count("/") < 2])

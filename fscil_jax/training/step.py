@@ -64,8 +64,8 @@ def make_step(
             if images is None:
                 return seen
             # XLA finds the layers that both networks share, and computes them once.
-            other = params | {"backbone": params["backbone"] | layers}
-            return jax.lax.stop_gradient(embed(other, replace(network), images))
+            held = jax.lax.stop_gradient(params)
+            return embed(held | {"backbone": held["backbone"] | layers}, replace(network), images)
 
         return Batch(
             features=seen if images is None else None,  # type: ignore[arg-type]
@@ -77,6 +77,7 @@ def make_step(
             gather=devices.gather,
             features_under=features_under,
             rows=devices.own_rows(len(inputs.labels)),
+            net=replace(network),
             label_smoothing=stage.training.label_smoothing,
         )
 
@@ -85,6 +86,7 @@ def make_step(
         batch: Any = first_batch(params, inputs)
         key = jax.random.fold_in(batch.key, _NETWORK_STREAM)
         net = replace(network, training=stage.update_statistics, key=key)
+        batch = batch.replace(net=net)
         if stage.forward:
             batch = _checked_batch(stage.forward(params, net, batch))
         elif batch.images is not None:

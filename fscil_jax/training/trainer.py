@@ -79,12 +79,12 @@ class Trainer:
     @property
     def order(self) -> Order:
         stage, draw, size = self.stage, self.stage.order, self.stage.training.batch_size
+        steps = stage.steps_per_epoch
         if per_class := stage.images_per_class:
             groups = tuple(stage.examples.positions_by_class().values())
-            draw = Balanced(groups, size // per_class, per_class)
-        return Order(
-            len(stage.examples), size, self.seed, draw, stage.view_count, stage.steps_per_epoch
-        )
+            steps = steps or max(1, len(stage.examples) // size)
+            draw, size = Balanced(groups, size // per_class, per_class), size - size % per_class
+        return Order(len(stage.examples), size, self.seed, draw, stage.view_count, steps)
 
     @property
     def optimiser(self) -> optax.GradientTransformation:
@@ -106,6 +106,7 @@ class Trainer:
     ) -> tuple[Any, State, partition.Leaves]:
         """The mapped step, its first state and the frozen leaves, the last two on the host."""
         stage, optimiser = self.stage, optimiser or self.optimiser
+        devices.check_batch_sizes({"A stage's batch size": self.order.rows})
         measures = self.cached is None and stage.update_statistics
         carried, others = partition.split(params, [*stage.carry, *["batch_stats"] * measures])
         trainable, frozen = partition.split(partition.merge(others), stage.trainable)
@@ -131,10 +132,9 @@ class Trainer:
 
     @property
     def _by_view(self) -> tuple[Transform, ...]:
-        own = self.stage.augment
-        if own is None:
+        if self.stage.augment is None:
             return (Chain(self.transforms),) if self.transforms else ()
-        return tuple(Chain((each,)) for each in (own if isinstance(own, tuple) else (own,)))
+        return tuple(Chain((each,)) for each in self.stage.augments)
 
     def squared_gradients(self, params: Tree, max_batches: int) -> Tree:
         """Their mean over the first batches of an epoch, all at these same parameters."""
@@ -243,6 +243,12 @@ class _SaveClock:
 
 
 def _diverged(step: int) -> UserError:
+    if step == 1:
+        return UserError(
+            "Training diverged at step 1: the loss or its gradient is not finite. If the method is "
+            "your own, check that the logits have a column for every label: they are numbered "
+            "across all sessions. Otherwise, lower train.learning_rate and use a new --workdir."
+        )
     return UserError(
         f"Training diverged: the loss or the weights were not finite at step {step}. "
         "Lower train.learning_rate or raise train.warmup_steps (after the base session, lower the "

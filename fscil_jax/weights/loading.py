@@ -9,6 +9,7 @@ import numpy as np
 from etils import epath
 
 from fscil_jax.backbones import Architecture
+from fscil_jax.console import warn
 from fscil_jax.errors import UserError
 from fscil_jax.storage.files import read_json
 from fscil_jax.trees import Tree
@@ -41,7 +42,9 @@ class Weights:
     revision: str | None = None
 
 
-def load(source: str, image_size: int, revision: str | None = None) -> Weights:
+def load(
+    source: str, image_size: int, revision: str | None = None, *, needs_view: bool = True
+) -> Weights:
     """`source` is a file, a folder or a name on the Hugging Face hub."""
     if files.names_a_file(source):
         return _from_file(source, image_size)
@@ -54,7 +57,7 @@ def load(source: str, image_size: int, revision: str | None = None) -> Weights:
         view, spare = preprocessing.of_timm(config["pretrained_cfg"], image_size), list(unused)
     else:
         architecture, params, spare = transformers.convert(config, tensors, image_size, source)
-        if processor := repository.optional_file("preprocessor_config.json"):
+        if needs_view and (processor := _processor(repository)):
             view = preprocessing.of_processor(read_json(epath.Path(processor)), image_size)
         else:
             view = preprocessing.usual(config["model_type"], image_size)
@@ -65,6 +68,14 @@ def load(source: str, image_size: int, revision: str | None = None) -> Weights:
         spare=[name for name in spare if not re.search(_NO_WEIGHTS, name)],
         revision=repository.revision,
     )
+
+
+def _processor(repository: files.Repository) -> Path | None:
+    try:
+        return repository.optional_file("preprocessor_config.json")
+    except UserError:  # Offline, with only the weights in the hub's cache.
+        warn(f"The preprocessing of {repository.source} cannot be fetched. Using the usual one.")
+        return None
 
 
 def _from_file(source: str, image_size: int) -> Weights:

@@ -71,8 +71,8 @@ def test_the_grids_cells_are_the_closest_patches(opened, images):
     name = opened.class_names[-1]
     grid = analysis.primitive_grid(opened, [name], each=2)
     assert grid.columns[0] == name
-    assert set(grid.columns[1:]) <= set(opened.class_names[:24])
-    patches = (opened.learner.patches(images[-10:]) ** 0.8).reshape(-1, 32)
+    assert set(grid.columns[1:]) <= set(opened.class_names[:60])
+    patches = (opened.learner.patches(images[-30:]) ** 0.8).reshape(-1, 32)
     for label, value in zip(grid.rows, grid.values[:, 0], strict=True):
         primitive = opened.params["head"]["primitives"][-1, int(label.split("#")[1])]
         closest = np.nanmax(np.abs(np.corrcoef(primitive, patches)[0, 1:]))
@@ -99,7 +99,7 @@ def test_a_score_that_sees_signs_gets_no_negated_stand_in():
 def test_reused_classes_against_correlations(opened):
     primitives = opened.params["head"]["primitives"]
     count, width = primitives.shape[1:]
-    alike = abs(np.corrcoef(primitives[-1], primitives[:24].reshape(-1, width))[:count, count:])
+    alike = abs(np.corrcoef(primitives[-1], primitives[:60].reshape(-1, width))[:count, count:])
     weights = np.square(np.cov(primitives[-1])).sum(axis=0)
     weights /= weights.sum()
     votes = np.bincount(alike.argmax(axis=1) // count, weights)
@@ -112,7 +112,7 @@ def test_reused_classes_against_correlations(opened):
 def test_activation_maps_are_the_true_classes_explanations(opened, images):
     name = opened.class_names[-1]
     gallery = analysis.activation_maps(opened, classes=name)
-    expected = opened.learner.explain(images[-10], name).heat_map
+    expected = opened.learner.explain(images[-30], name).heat_map
     np.testing.assert_allclose(gallery.heat_maps[1][0], expected, atol=1e-5)
 
 

@@ -183,3 +183,23 @@ def test_a_run_records_the_hubs_revision_and_timms_preprocessing(photos, tmp_pat
     expected = json.loads((MODELS / "pytorch.json").read_text())[HUB]["pooled"]
     pooled = learner.patches(MODELS / "photo.png")[0].mean(axis=0)
     assert_same_to_rounding(pooled, expected, learner.params["backbone"])
+
+
+@pytest.mark.parametrize("revision", [None, "main", "as format 1"])
+def test_a_stopped_run_resumes_offline_from_the_hubs_cache(photos, tmp_path, monkeypatch, revision):
+    cached, commit = tmp_path / "hub/models--owner--tiny", "a" * 40
+    shutil.copytree(FIXTURES / "pretrained/resnet", cached / "snapshots" / commit)
+    (cached / "refs").mkdir()
+    (cached / "refs/main").write_text(commit)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(cached.parent))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    fields = {"backbone__weights": "owner/tiny", "view__size": 16, "protocol__sessions": 0}
+    fields["backbone__revision"] = "main" if revision == "main" else None
+    results = run(photos, folder := tmp_path / "run", "backbone=resnet18_imagenet", **fields)
+    manifest = json.loads((folder / "run.json").read_text())
+    assert manifest["weights_commit"] == commit
+    if revision == "as format 1":
+        del manifest["weights_commit"], manifest["config"]["backbone"]["revision"]
+        (folder / "run.json").write_text(json.dumps(manifest))
+    shutil.rmtree(folder / "checkpoints")
+    assert run(photos, folder, "backbone=resnet18_imagenet", **fields) == results

@@ -101,7 +101,11 @@ def test_importance_is_the_squared_gradient_of_the_whole_batch(photos, base, tmp
 
     def probed(network):
         variables = {"params": network["backbone"], "batch_stats": params["batch_stats"]}
-        pooled = backbones.build({"family": "convnet5"}).apply(variables, images, False).pooled
+        pooled = (
+            backbones.build(backbones.from_scratch("convnet5", 16))
+            .apply(variables, images, False)
+            .pooled
+        )
         return probe(pooled @ network["projection"]["weights"].T + network["projection"]["bias"])
 
     network = {"backbone": params["backbone"], "projection": params["method"]["projection"]}

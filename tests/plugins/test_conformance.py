@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from pydantic import PrivateAttr
 
 from fscil_jax import testing
 from fscil_jax.backbones.convnets import ConvNet5
@@ -18,17 +19,15 @@ SMALL = {
     "backbone.name": "two_layers",
     "ranpac.width": 200,
     "nc_fscil.dimensions": 16,
-    "eeil.session_epochs": 40,
+    "eeil.session_epochs": 40,  # Its 10 epochs are 30 steps on so few images.
 }
-LEARNS_NO_NEW_CLASS = pytest.mark.xfail(
-    strict=True, reason="a known fault of its sessions", raises=AssertionError
-)
-KNOWN = dict.fromkeys(("finetune", "joint", "topic"), LEARNS_NO_NEW_CLASS)
+LEARN_NO_NEW_CLASS = ("finetune", "joint", "topic")  # Known faults. Mending one fails its test.
 
 
 class TwoLayers(ConvNet5):
-    widths: tuple[int, ...] = (16, 32)
-    strides: tuple[int, ...] = (1, 4)
+    @classmethod
+    def fields_for(cls, image_size):
+        return {"widths": (16, 32), "strides": (1, 4)}
 
 
 @pytest.fixture(autouse=True)
@@ -41,16 +40,13 @@ def failures(part, **fields):
     return {f.check for f in testing.examine("mine", SMALL | fields) if f.passed is False}
 
 
-@pytest.mark.parametrize(
-    "name",
-    [
-        pytest.param(name, marks=KNOWN.get(name, ()))
-        for name in REGISTRY.parts("method") | REGISTRY.parts("head")
-    ],
-)
+@pytest.mark.parametrize("name", REGISTRY.parts("method") | REGISTRY.parts("head"))
 def test_a_method_or_a_head(name):
     findings = testing.examine(name, SMALL)
-    assert [str(finding) for finding in findings if not finding.passed] == []
+    expected = ["added classes are predicted"] * (name in LEARN_NO_NEW_CLASS)
+    assert [finding.check for finding in findings if not finding.passed] == expected, findings
+    if expected:
+        pytest.xfail("its sessions learn too little of a new class")
 
 
 @pytest.mark.parametrize("name", REGISTRY.parts("augmentation"))
@@ -93,6 +89,21 @@ def test_learning_no_new_class_fails():
 
 
 @pytest.mark.slow
+def test_state_outside_the_parameters_fails():
+    class Remembers(PrototypeHead):
+        _kept: dict = PrivateAttr(default_factory=dict)
+
+        def enrol(self, params, session):
+            self._kept["scale"] = 2.0
+            return super().enrol(params, session)
+
+        def scores(self, head, features):
+            return {"prototype": self._kept["scale"] * super().scores(head, features)["prototype"]}
+
+    assert failures(Remembers) == {"a checkpoint gives the same results"}
+
+
+@pytest.mark.slow
 def test_mixing_within_a_device_fails():
     class Local(CosineTraining):
         def stage(self, session):
@@ -109,8 +120,15 @@ def test_chance_from_elsewhere_fails():
     rng = np.random.default_rng(0)
 
     class Unseeded(CosineTraining):
-        def stage(self, session):
-            return replace(super().stage(session), order=lambda *_: rng.integers(192, size=32))
+        def stages(self, params, session):
+            if session.index == 0:
+                return super().stages(params, session)
+            training = session.training.steady(epochs=1, batch_size=4, learning_rate=1e-3)
+            own = {
+                "loss": lambda _, batch: (batch.features.pooled.mean(), {}),
+                "training": training,
+            }
+            return (replace(self.stage(session), order=lambda *_: rng.integers(10, size=4), **own),)
 
     assert "a stopped run resumes" in failures(Unseeded)
 

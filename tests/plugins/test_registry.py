@@ -3,6 +3,7 @@ import sys
 import numpy as np
 import pytest
 
+import fscil_jax
 from fscil_jax import UserError
 from fscil_jax.cli import main
 from fscil_jax.config import read_config
@@ -21,8 +22,11 @@ from fscil_jax.plugins import (
     Method,
     Sample,
     SessionField,
+    Stage,
+    cross_entropy,
     register,
 )
+from tests.support import run
 
 
 class NoScores(Head):
@@ -37,6 +41,16 @@ class NoHead(Method): ...
 
 class ShortBegin(CosineTraining):
     def begin(self, params): ...
+
+
+class Singular(Method):
+    default_head = "prototype"
+
+    def stage(self, session): ...
+
+
+class LongInitial(CosineTraining):
+    def initial(self, params, session): ...
 
 
 class NoDefault(CosineTraining):
@@ -59,6 +73,8 @@ class NoSamples(DataSource): ...
         ("mine", NoScores, "does not define scores"),
         ("mine", NoHead, "must name its head"),
         ("mine", ShortBegin, r"begin must take \(self, params, session\)"),
+        ("mine", Singular, "only BaseOnly calls"),
+        ("mine", LongInitial, r"initial must take \(self, session\)"),
         ("mine", NoDefault, "margin of NoDefault needs a default"),
         ("mine", NoLayers, "does not define build_layers"),
         ("mine", NoRng, r"must take \(self, image, rng\)"),
@@ -123,6 +139,49 @@ def test_annotations_and_not_names_decide_what_runs_share(registry):
     assert ignored("mine.later") == ignored("mine.enrolling") == ignored("mine.session_older") == ()
     assert ignored("cutout.side", **{"view.transforms": "cutout"}) == ("cutout.side",)
     assert ignored("cutout.side") == ()
+
+    class Turned(DataSource):
+        turns: int = 0
+
+        def samples(self, path): ...
+
+    register("turned", Turned)
+    assert ignored("turned.turns", **{"data.name": "turned"}) == ("turned.turns",)
+    donor, other = (
+        Settings.of(read_config("demo:method=mine", {"mine.enrolling": n})) for n in (0, 1)
+    )
+    assert sharing.compare(donor, donor).head and not sharing.compare(other, donor).head
+
+
+def test_a_method_in_the_style_of_the_first_release_still_trains(registry, photos, tmp_path):
+    class Older(Method):
+        default_head: str = "prototype"
+
+        def embed(self, branch, pooled):
+            return pooled @ branch["w"].T
+
+        @staticmethod
+        def begin(params, session):
+            return params["method"] or {"w": np.zeros((4, 32), np.float32)}
+
+        def stages(self, params, session):
+            def loss(params, batch):
+                return cross_entropy(
+                    self.embed(params["method"], batch.features.pooled), batch.labels
+                ), {}
+
+            if not session.index:
+                yield Stage(
+                    loss=loss,
+                    trainable=("method",),
+                    examples=session.examples,
+                    training=session.training,
+                    images_per_class=3,
+                )
+
+    register("older", Older)
+    run(photos, tmp_path, "method=older", train__epochs=1, protocol__sessions=0)
+    assert fscil_jax.load(tmp_path).params["method"]["w"].any()
 
 
 def test_no_built_in_field_leans_on_its_name(registry):

@@ -10,13 +10,16 @@ import pytest
 
 import fscil_jax
 from fscil_jax import UserError
+from fscil_jax.backbones.convnets import ConvNet5
+from fscil_jax.backbones.outline import Outline
 from fscil_jax.config import read_config
 from fscil_jax.config.settings import Settings
 from fscil_jax.data.dataset import Decoded, Examples
 from fscil_jax.interface.optimisers import descend
+from fscil_jax.learner import contract
 from fscil_jax.learner.model import Model
 from fscil_jax.methods.prototype import CosineTraining
-from fscil_jax.plugins import Features, Network, Stage, Training, register
+from fscil_jax.plugins import Features, Network, Stage, Training, augmentations, register
 from fscil_jax.training import signals
 from fscil_jax.training.trainer import Observer
 from tests.support import FIXTURES, TINY, assert_identical, picture, run
@@ -95,6 +98,20 @@ def test_carry_sees_the_updated_parameters_and_the_forward_pass(params):
         after["batch_stats"],
         net.statistics,
     )
+
+
+def test_a_loss_may_make_passes_of_its_own(params):
+    def loss(params, batch):
+        batch.net(params, batch.images)
+        return batch.features_under(params["method"]["adapter"]).pooled.mean(), {}
+
+    adapter = {"stem": params["backbone"]["stem"]}
+    start = params | {"method": {"adapter": adapter}}
+    after = trained(start, loss=loss, trainable=("backbone", "method"))
+    assert_identical(after["backbone"], params["backbone"])
+    assert (after["method"]["adapter"]["stem"]["bias"] != adapter["stem"]["bias"]).any()
+    once = trained(params)["batch_stats"]["stem"]["mean"]
+    np.testing.assert_allclose(after["batch_stats"]["stem"]["mean"], 1.9 * once, atol=1e-6)
 
 
 def test_only_the_last_blocks_train_and_the_others_keep_their_statistics(params):
@@ -186,6 +203,8 @@ def test_label_smoothing_reaches_the_loss(params):
             {"forward": lambda p, net, batch: net(p, batch.images, until="stm")},
             "Did you mean 'stem'",
         ),
+        ({"augment": "cutout"}, "takes functions"),
+        ({"trainable": ("stem",)}, "backbone/stem"),
         ({"order": lambda rng, step: [0, 1]}, "its batch_size of 8"),
         ({"augment": lambda image, rng: image.resize((3, 3))}, r"shape \[16, 16, 3\]"),
     ],
@@ -264,3 +283,12 @@ def test_the_optimisers_are_pytorchs(fields, name, options):
     ours = Training(schedule="milestones", weight_decay=0.3, **fields).optimiser(1)
     end = descend(lambda x: jnp.sin(x).sum(), jnp.array([3.0, -4.0]), ours, 5)
     np.testing.assert_allclose(end, theirs.detach(), rtol=1e-5)
+
+
+def test_fields_that_a_stage_makes_idle_are_named():
+    fields = {"view.transforms": "cutout", "train.views": 4, "train.stochastic_depth": 0.1}
+    model, own = model_of(**fields), {"views": 2, "augment": augmentations("greyscale")}
+    plain = Stage(loss=half_square, trainable=(), examples=EXAMPLES, training=model.settings.train)
+    assert contract.ignored_fields(plain, model.settings, model.outline) == []
+    idle = contract.ignored_fields(replace(plain, **own), model.settings, Outline(ConvNet5(), 16))
+    assert [sentence.split()[0] for sentence in idle] == list(fields)

@@ -1,11 +1,13 @@
 """What `view.transforms` can name. They run on the host, on images of the view's size."""
 
+from typing import Any
+
 from fscil_jax.data.augment.base import Augmentation, Chain, Transform
 from fscil_jax.data.augment.policies import AutoAugment, RandAugment
 from fscil_jax.data.augment.simple import ColourJitter, Cutout, Greyscale
 from fscil_jax.registry import REGISTRY
 
-__all__ = ["Augmentation", "Chain", "Transform"]
+__all__ = ["Augmentation", "Chain", "Transform", "augmentations"]
 
 REGISTRY.add_built_in(
     {
@@ -16,3 +18,10 @@ REGISTRY.add_built_in(
         "randaugment": RandAugment,
     }
 )
+
+
+def augmentations(*names: str, **fields: dict[str, Any]) -> Chain:
+    """Registered ones in a row. `fields` has a dict for each that leaves its defaults."""
+    return Chain(
+        tuple(REGISTRY.get("augmentation", name)(**fields.get(name, {})) for name in names)
+    )
