@@ -7,6 +7,8 @@ from typing import Any
 
 from tqdm import tqdm
 
+from fscil_jax.text import printable_lines
+
 _muted = False
 
 
@@ -28,7 +30,7 @@ def muted() -> Iterator[None]:
 
 def say(message: str) -> None:
     if not _muted:
-        tqdm.write(message, file=sys.stderr)
+        tqdm.write(printable_lines(message), file=sys.stderr)
 
 
 def warn(message: str) -> None:
@@ -43,6 +45,7 @@ def progress(description: str, total: int, *, unit: str, done: int = 0) -> "tqdm
         total=total,
         initial=done,
         unit=unit,
+        unit_scale=unit == "B",
         disable=_muted,
         delay=2,
         mininterval=interval,

@@ -1,7 +1,10 @@
 """The one exception that means "the input is wrong", as opposed to "the program is"."""
 
 import difflib
-from collections.abc import Iterable, Mapping
+import traceback
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -23,3 +26,21 @@ def look_up(kind: str, name: str, table: Mapping[str, T]) -> T:
     if name not in table:
         raise unknown(kind, name, table)
     return table[name]
+
+
+@contextmanager
+def users_code(file: Path) -> Iterator[None]:
+    """Turn what goes wrong in a config or a plug-in into a message that names its line."""
+    try:
+        yield
+    except UserError:
+        raise
+    except Exception as error:
+        lines = [
+            f.lineno for f in traceback.extract_tb(error.__traceback__) if f.filename == str(file)
+        ]
+        line = lines[-1] if lines else getattr(error, "lineno", None)
+        cause = error.msg if isinstance(error, SyntaxError) else error
+        raise UserError(
+            f"{file}{f', line {line}' * bool(line)}: {type(error).__name__}: {cause}"
+        ) from error

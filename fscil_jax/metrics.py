@@ -37,17 +37,24 @@ def session_figures(
 def summarise(sessions: Sequence[Figures]) -> Figures:
     """The figures of a whole run."""
     accuracies = [session["accuracy"] for session in sessions]
-    *earlier, last = (session["accuracy_by_session"] for session in sessions)
-    forgotten = [max(row[j] for row in earlier[j:]) - last[j] for j in range(len(earlier))]
+    matrix = [session["accuracy_by_session"] for session in sessions]
     return {
         "first_accuracy": accuracies[0],
         "last_accuracy": accuracies[-1],
         "average_accuracy": fmean(accuracies),
         "performance_drop": accuracies[0] - accuracies[-1],
         "harmonic_mean": sessions[-1]["harmonic_mean"],
-        "forgetting": fmean(forgotten) if forgotten else None,
-        "accuracy_matrix": [*earlier, last],
+        "forgetting": forgetting(matrix),
+        "accuracy_matrix": matrix,
     }
+
+
+def forgetting(matrix: Sequence[Sequence[Any]]) -> float | None:
+    """The mean fall from each earlier session's best, over those whose classes have test images."""
+    *earlier, last = matrix
+    tested = (j for j in range(len(earlier)) if last[j] is not None)
+    falls = [max(row[j] for row in earlier[j:]) - last[j] for j in tested]
+    return fmean(falls) if falls else None
 
 
 def _percent(right: Bool[np.ndarray, " T"]) -> float | None:

@@ -1,6 +1,10 @@
 """Paths that may be local or in a bucket."""
 
+import errno
 import os
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from etils import epath
@@ -10,6 +14,15 @@ from fscil_jax.errors import UserError
 
 def is_remote(path: str | os.PathLike[str]) -> bool:
     return "://" in os.fspath(path)
+
+
+def same(path: str | None, other: str | None) -> bool:
+    """Whether both are given, and are spellings of one place."""
+
+    def spelling(given: str) -> str:
+        return given.rstrip("/") if is_remote(given) else os.path.realpath(Path(given).expanduser())
+
+    return bool(path and other and spelling(path) == spelling(other))
 
 
 def locate(path: str | os.PathLike[str]) -> epath.Path:
@@ -25,3 +38,31 @@ def locate(path: str | os.PathLike[str]) -> epath.Path:
             f"Cannot reach {path}: {error}. Check its name and your credentials."
         ) from error
     return located
+
+
+@contextmanager
+def temporary_space() -> Iterator[None]:
+    """Around writes to temporary files, whose errors name no place."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise
+        raise UserError(
+            f"Cannot write a temporary file in {tempfile.gettempdir()}: {error.strerror}. "
+            "Make room there, or set TMPDIR to a folder on a larger disk."
+        ) from error
+
+
+def check_writable(path: str | os.PathLike[str]) -> None:
+    """Before the work, whether its result could be saved there."""
+    if is_remote(path):
+        return
+    place = Path(path).expanduser().absolute()
+    nearest = next(folder for folder in (place, *place.parents) if folder.exists())
+    try:
+        tempfile.TemporaryFile(
+            dir=nearest.parent if nearest == place and place.is_file() else nearest
+        ).close()
+    except OSError as error:
+        raise UserError(f"Cannot write {path}: {error.strerror} ({nearest}).") from error

@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any, Literal, TypeVar
 
 from fscil_jax.console import warn
-from fscil_jax.errors import UserError, unknown
+from fscil_jax.errors import UserError, unknown, users_code
 from fscil_jax.options import Options
 
 T = TypeVar("T", bound=type)
@@ -82,7 +82,8 @@ class Registry:
             raise UserError(f"A plug-in is a Python file, and {file} is not one.")
         sys.path.append(str(path.parent.resolve()))
         # Not left among the modules, so that input workers are sent its classes, not their names.
-        runpy.run_path(str(path), run_name="fscil_plugin")
+        with users_code(path):
+            runpy.run_path(str(path), run_name="fscil_plugin")
         if self._registered == before:
             warn(f'{file} registers nothing. It should end with register("name", YourClass).')
 

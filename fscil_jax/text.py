@@ -1,8 +1,11 @@
 """Keeping users' names as plain text, wherever they are written."""
 
+import re
 from collections.abc import Sequence
 from typing import Any
 
+# Control codes, line separators, marks that reorder text, and bytes that are not UTF-8.
+_CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 _LATEX = str.maketrans(
     {c: f"\\{c}" for c in "#$%&_{}"}
     | {c: f"{{{c}}}" for c in "[]*-`"}  # They could continue a row's `\\`, or form a ligature.
@@ -18,8 +21,12 @@ _LATEX = str.maketrans(
 
 
 def printable(name: str) -> str:
-    """A file name can hold a terminal's escape codes."""
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in name)
+    """A file name can hold a terminal's escape codes. Any script's spaces and joiners stay."""
+    return _CONTROLS.sub(lambda match: ascii(match[0])[1:-1], name)
+
+
+def printable_lines(message: str) -> str:
+    return "\n".join(map(printable, message.split("\n")))
 
 
 def for_spreadsheet(cell: str) -> str:
@@ -29,6 +36,11 @@ def for_spreadsheet(cell: str) -> str:
 
 def for_latex(text: str) -> str:
     return printable(text).translate(_LATEX)
+
+
+def latex_engine(source: str) -> str:
+    note = "% These names need XeLaTeX or LuaLaTeX, and a font that has their letters.\n"
+    return "" if source.isascii() else note
 
 
 def for_matplotlib(text: str) -> str:

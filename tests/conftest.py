@@ -37,7 +37,22 @@ def _only_loopback(request, monkeypatch):
         return look_up(host, *arguments, **options)
 
     monkeypatch.setattr(socket, "getaddrinfo", guarded)
+    monkeypatch.setattr("fscil_jax.data.sources.downloads.FIRST_WAIT_SECONDS", 0)
     monkeypatch.setenv("no_proxy", "127.0.0.1")
+
+
+@pytest.fixture
+def fscil(capsys):
+    """Runs a command in this process, and gives what it printed."""
+    from fscil_jax.cli import main
+
+    def call(*arguments, status=0):
+        found = main([str(argument) for argument in arguments])
+        printed = capsys.readouterr()
+        assert found == status, printed.err
+        return printed
+
+    return call
 
 
 @pytest.fixture

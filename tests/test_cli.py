@@ -9,21 +9,11 @@ import sys
 import pytest
 
 import fscil_jax
-from fscil_jax.cli import main
 from fscil_jax.config import read_config
 from fscil_jax.config.settings import Settings, field_names
 from fscil_jax.methods.lifelong.softmax import Softmax
 from fscil_jax.registry import REGISTRY
 from tests.support import ROOT, TINY, contents, picture, run, save
-
-
-@pytest.fixture
-def fscil(capsys):
-    def call(*arguments, status=0):
-        assert main([str(argument) for argument in arguments]) == status
-        return capsys.readouterr()
-
-    return call
 
 
 def test_help_imports_nothing_heavy():

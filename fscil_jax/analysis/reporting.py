@@ -60,7 +60,8 @@ def report(
     if page.suffix.lower() not in (".html", ".htm") or page.is_dir():
         page /= "report.html"
     for folder in filter(None, (page.parent, export and paths.locate(export))):
-        files.make_folder(folder)  # A bad path should not wait for the studies.
+        paths.check_writable(folder)  # A bad path should not wait for the studies.
+        files.make_folder(folder)
 
     sections: list[dict[str, Any]] = []
     left_out = defaultdict(list)

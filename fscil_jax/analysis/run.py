@@ -109,6 +109,11 @@ class Run:
         """The first test images of each class."""
         return _first_of_each(self.test, per_class, classes)
 
+    @cached_property
+    def tested_labels(self) -> list[int]:
+        """Of the classes that have test images."""
+        return list(self.test.positions_by_class())
+
     def labels(self, positions: Positions) -> Positions:
         return self.test.labels[positions]
 
@@ -155,4 +160,6 @@ def _first_of_each(
     if per_class is not None and per_class < 1:
         raise UserError(f"The number of images a class must be at least 1, not {per_class}.")
     groups = examples.positions_by_class()
-    return np.concatenate([groups[label][:per_class] for label in classes or groups])
+    if not (found := [groups[label][:per_class] for label in classes or groups if label in groups]):
+        raise UserError("These classes have no test images.")
+    return np.concatenate(found)

@@ -48,14 +48,15 @@ class Table:
         return out.getvalue()
 
     def to_latex(self) -> str:
-        """A `tabular` that needs no package."""
+        """A `tabular` that needs no package. Beyond ASCII, a comment says which engine it needs."""
 
         def line(row: Iterable[Any]) -> str:
             return " & ".join(text.for_latex(text.shown(x)) for x in row) + r" \\"
 
         sides = "".join("l" if self.is_text(i) else "r" for i in range(len(self.columns)))
         head = [rf"\begin{{tabular}}{{{sides}}}", r"\hline", line(self.columns), r"\hline"]
-        return "\n".join([*head, *map(line, self.rows), r"\hline", r"\end{tabular}", ""])
+        table = "\n".join([*head, *map(line, self.rows), r"\hline", r"\end{tabular}", ""])
+        return text.latex_engine(table) + table
 
     def is_text(self, column: int) -> bool:
         return any(isinstance(row[column], str) for row in self.rows)

@@ -35,6 +35,8 @@ _FAMILIES = {"convnet5": ConvNet5, "resnet": ResNet, "resnet12": ResNet12, "swin
 
 def build(architecture: Architecture, **common: Any) -> Backbone:
     fields = {name: _with_tuples(value) for name, value in architecture.items()}
+    if fields.get("family") not in _FAMILIES and "registered" not in fields:
+        raise UserError(f"The run's run.json is damaged: {architecture} is no architecture.")
     if "family" in fields:
         return _FAMILIES[fields.pop("family")](**fields, **common)
     kind = REGISTRY.get("backbone", name := fields.pop("registered"))

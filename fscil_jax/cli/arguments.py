@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from fscil_jax.cli import tuning
 from fscil_jax.errors import UserError
+from fscil_jax.text import printable_lines
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -15,10 +16,13 @@ def main(arguments: Sequence[str] | None = None) -> int:
     options = vars(parser.parse_args(arguments))
     command, plugins = options.pop("command"), options.pop("plugins")
     trains = command in ("run", "sweep")
-    if trains or command == "conform":
+    if trains or command in ("conform", "data", "prepare"):
         options["overrides"] = overrides
     elif overrides:
-        parser.error(f"--config.{next(iter(overrides))} is for `fscil run`, `sweep` and `conform`")
+        parser.error(
+            f"--config.{next(iter(overrides))} is for `fscil run`, `sweep`, `data`, `prepare` and "
+            "`conform`"
+        )
     tuning.tune()
     if isinstance(sys.stdout, io.TextIOWrapper):  # A class's name may be in any script.
         sys.stdout.reconfigure(errors="backslashreplace")
@@ -34,7 +38,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except BrokenPipeError:  # The reader, such as `head`, has seen enough.
         return 0
     except (UserError, OSError) as error:
-        print(f"fscil: error: {error}", file=sys.stderr)
+        print(printable_lines(f"fscil: error: {error}"), file=sys.stderr)
         return 1
     return 0
 
@@ -119,6 +123,26 @@ def _parser() -> argparse.ArgumentParser:
     )
     hosts.add_argument("--hosts", type=_positive, metavar="N", help="how many hosts there are")
     hosts.add_argument("--host-id", type=int, metavar="I", help="which one this is, from 0")
+
+    data = command(
+        "data",
+        "Show how a data set will be read, before any training.",
+        "State its layout with --config.data.FIELD=VALUE, and the protocol with "
+        "--config.protocol.FIELD=VALUE.",
+    )
+    data.add_argument("path", metavar="PATH", nargs="?", help="what data.path takes")
+    data.add_argument("--config", default="folder", metavar="NAME", help="default: folder")
+    data.add_argument(
+        "--open",
+        dest="opening",
+        action="store_true",
+        help="decode and compare every image that a run would use",
+    )
+    data.add_argument(
+        "--sheet",
+        metavar="FILE",
+        help="a new PNG file for the contact sheet (default: in the cache folder)",
+    )
 
     predict = command("predict", "Classify images with a saved run.")
     predict.add_argument("folder", metavar="RUN")

@@ -7,14 +7,17 @@ from typing import Any
 
 from etils import epath
 
-from fscil_jax import paths
-from fscil_jax.cli import printing
+from fscil_jax import machine, paths
+from fscil_jax.cli import printing, survey
 from fscil_jax.config import read_config
 from fscil_jax.config.settings import Settings
 from fscil_jax.console import say, warn
-from fscil_jax.data.dataset import Listed
+from fscil_jax.data import inspection
+from fscil_jax.data.dataset import Examples, Listed
 from fscil_jax.data.images import ImageLike
-from fscil_jax.data.sources import folders, opening
+from fscil_jax.data.plan import make_plan
+from fscil_jax.data.sources import opening, roles, tree
+from fscil_jax.data.sources.layout import Layout
 from fscil_jax.errors import UserError
 from fscil_jax.experiment import loop
 from fscil_jax.learner.learner import load
@@ -63,12 +66,32 @@ def predict(folder: str, images: list[str], top: int, layout: str, session: int 
     files = [path for given in images for path in _expanded(given)]
     devices.use_cpu_cores(min(len(files), 8))
     learner = load(folder, session)
-    ranked = printing.rank(files, learner.scores(files), learner.class_names, top)
-    print(printing.format_predictions(ranked, layout), end="")
+    faults = inspection.unreadable(Examples.of(Listed(files), [0] * len(files), files))
+    good = [file for position, file in enumerate(files) if position not in faults]
+    ranked = printing.rank(good, learner.scores(good), learner.class_names, top)
+    print(printing.format_predictions(ranked, layout) if good else "", end="")
+    if faults:
+        say("\n".join(faults.values()))
+        raise UserError(f"Images that could not be read: {len(faults):,} of {len(files):,}.")
+
+
+def data(
+    path: str | None, config: str, overrides: dict[str, str], opening: bool, sheet: str | None
+) -> None:
+    if sheet:
+        _check_new_file(sheet, "--sheet", ".png")
+    settings = Settings.of(read_config(config, overrides | ({"data.path": path} if path else {})))
+    plan = make_plan(settings.data, settings.protocol, settings.shot_seed)
+    print((found := survey.survey(plan, opening=opening)).text)
+    survey.draw_sheet(plan, file := Path(sheet or machine.cache_folder() / "contact-sheet.png"))
+    print(f"\nContact sheet: {file}")
+    if found.faults:
+        raise UserError("A run would stop at the unreadable images. Replace or remove them.")
 
 
 def add(folder: str, shots: str, out: str, session: int | None) -> None:
     RunFolder(out).check_vacant()
+    paths.check_writable(out)
     new_classes = _class_images(Path(shots).expanduser())
     learner = load(folder, session).add_classes(new_classes)
     learner.save(out)
@@ -88,13 +111,13 @@ def explain(
     as_json: bool,
     session: int | None,
 ) -> None:
-    # Never over a file that exists, which could be the photo itself.
-    if out and (Path(out).suffix.lower() not in (".png", ".pdf") or Path(out).exists()):
-        raise UserError(f"--out must name a new .png or .pdf file, which {out} is not.")
+    if out:
+        _check_new_file(out, "--out", ".png", ".pdf")
     why = load(folder, session).explain(image, class_name)
     if out:
         from fscil_jax import analysis  # matplotlib is slow to import.
 
+        Path(out).parent.mkdir(parents=True, exist_ok=True)
         analysis.plot(why).savefig(out, dpi=200)
     print(json.dumps(why.to_json(), indent=1) if as_json else printing.format_explanation(why, top))
 
@@ -142,11 +165,14 @@ def compare(folders: list[str]) -> None:
     print(printing.format_comparison(runs))
 
 
-def prepare(source: str, out: str) -> None:
+def prepare(source: str, out: str, overrides: dict[str, str]) -> None:
     from fscil_jax.data.sources import records  # TFDS is slow to import.
 
     by_name = source in REGISTRY.parts("data source") and not Path(source).exists()
-    data = opening.Data.model_validate({"name": source} if by_name else {"path": source})
+    data = Settings.of(
+        read_config("folder", overrides | {"data.name" if by_name else "data.path": source})
+    ).data
+    paths.check_writable(out)
     records.write(opening.open_dataset(data), paths.locate(out))
     say(f"Prepared. Use it with --config.data.path={out}")
 
@@ -161,8 +187,17 @@ def conform(name: str, overrides: dict[str, str]) -> None:
         raise UserError(f"{name} fails {len(failed)} of {len(findings)} checks.")
 
 
+def _check_new_file(path: str, flag: str, *suffixes: str) -> None:
+    # Never over a file that exists, which could be one of the photos.
+    if Path(path).suffix.lower() not in suffixes or Path(path).exists():
+        raise UserError(
+            f"{flag} must name a new {' or '.join(suffixes)} file, which {path} is not."
+        )
+    paths.check_writable(path)
+
+
 def _expanded(path: str) -> list[str]:
-    return list(map(str, folders.images_below(Path(path)))) if Path(path).is_dir() else [path]
+    return list(map(str, tree.images_below(Path(path)))) if Path(path).is_dir() else [path]
 
 
 def _class_images(path: Path) -> dict[str, list[ImageLike]]:
@@ -170,9 +205,14 @@ def _class_images(path: Path) -> dict[str, list[ImageLike]]:
         raise UserError(
             f"There is no {path}. Name a folder that holds one folder of images a new class."
         )
-    if path.is_dir() and not folders.holds_classes(path):
-        return {path.resolve().name: list(folders.images_below(path))}
-    dataset = opening.read(epath.Path(path))
+    root = tree.scan(path) if path.is_dir() else tree.Folder(str(path))
+    # A stray picture beside several fuller class folders does not make them one class.
+    stray = len(root.children) > 1 and len(root.images) < min(c.count() for c in root.children)
+    listed = any(tree.suffix(name) in (".csv", ".jsonl") for name in root.others)
+    if root.images and not (stray or listed or any(roles.plain(c.name) for c in root.children)):
+        return {path.resolve().name: list(tree.images_below(path))}
+    mixed = any(child.images and child.children for child in root.children)
+    dataset = opening.read(epath.Path(path), Layout(class_depth=1 if mixed else "auto"))
     if dataset.test is not None:
         warn(f"Learning from the training images in {path}, and not from its test images.")
     train = dataset.train.in_order()

@@ -1,28 +1,38 @@
 """Finding and running a config file, and applying `--config.FIELD=VALUE`."""
 
+import json
+import os
 import re
 import runpy
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import yaml
+from flax.traverse_util import flatten_dict
 from ml_collections import ConfigDict
 
+from fscil_jax.config.recipes import defaults, ensure_training
 from fscil_jax.config.settings import default_fields, field_names
-from fscil_jax.errors import UserError, unknown
+from fscil_jax.errors import UserError, unknown, users_code
 from fscil_jax.resources import CONFIGS
+from fscil_jax.storage.run_folder import RunFolder
+
+_DATA_SUFFIXES = (".json", ".yaml", ".yml")
 
 
-def read_config(spec: str, overrides: Mapping[str, Any] | None = None) -> ConfigDict:
+def read_config(
+    spec: str | os.PathLike[str], overrides: Mapping[str, Any] | None = None
+) -> ConfigDict:
     """Build the config `NAME_OR_PATH[:key=value,...]`, then set fields such as `"train.epochs"`."""
-    name, _, keys = spec.partition(":")
+    name, _, keys = os.fspath(spec).partition(":")
     file = _find(name)
-    namespace = runpy.run_path(str(file))
-    if "get_config" not in namespace:
-        raise UserError(f"{file} has no get_config function. configs/demo.py is a short example.")
-    config = namespace["get_config"](*filter(None, [keys]))
-    if not isinstance(config, ConfigDict):
-        raise UserError(f"get_config in {file} must return a ConfigDict, not {config!r}.")
+    with users_code(file):
+        config = (
+            _from_data(file, keys)
+            if file.suffix.lower() in _DATA_SUFFIXES
+            else _from_code(file, keys)
+        )
     for section, default in default_fields().items():
         if section not in config:
             config[section] = default
@@ -34,8 +44,35 @@ def read_config(spec: str, overrides: Mapping[str, Any] | None = None) -> Config
             "A backbone brings other fields along, so choose it with "
             f"--config={name}:backbone={preset}."
         )
+    if "method" in overrides and "train.epochs" not in overrides:
+        ensure_training(config, overrides["method"])
     for field, value in overrides.items():
         override(config, field, value)
+    return config
+
+
+def _from_code(file: Path, keys: str) -> ConfigDict:
+    namespace = runpy.run_path(str(file))
+    if "get_config" not in namespace:
+        raise UserError(f"{file} has no get_config function. configs/demo.py is a short example.")
+    config = namespace["get_config"](*filter(None, [keys]))
+    if not isinstance(config, ConfigDict):
+        raise UserError(f"get_config in {file} must return a ConfigDict, not {config!r}.")
+    return config
+
+
+def _from_data(file: Path, keys: str) -> ConfigDict:
+    """Fields over the defaults, or the config of a run.json."""
+    if keys:
+        raise UserError(f"{file} takes no recipe keys. Set fields with --config.FIELD=VALUE.")
+    parse = json.loads if file.suffix.lower() == ".json" else yaml.safe_load
+    if not isinstance(fields := parse(file.read_text(encoding="utf-8-sig")), dict):
+        raise UserError(f"{file} must hold sections of fields, as the config in a run.json does.")
+    if file.name == "run.json" and "format" in fields:
+        fields = RunFolder(file.parent).read_manifest().config
+    config = defaults()
+    for field, value in flatten_dict(fields.get("config", fields), sep=".").items():
+        override(config, field, tuple(value) if isinstance(value, list) else value)
     return config
 
 

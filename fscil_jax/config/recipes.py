@@ -76,9 +76,17 @@ class Recipe:
         choice = RecipeChoice(frozen, self.recipe == "paper", paper_weight)
         for name, method in REGISTRY.parts("method").items():
             config[name].update(method.fields_for(choice, config))
-            if name == self.method and method.needs_training and not config.train.epochs:
-                config.train.update(epochs=20, learning_rate=0.01)
+        ensure_training(config, self.method)
         return config
+
+
+def ensure_training(config: ConfigDict, method: str) -> None:
+    """A frozen backbone comes with no epochs, which would leave some methods' own layers random."""
+    if (
+        getattr(REGISTRY.parts("method").get(method), "needs_training", False)
+        and not config.train.epochs
+    ):
+        config.train.update(epochs=20, learning_rate=0.01)
 
 
 def _brought_by(backbone: Any) -> dict[str, Any]:

@@ -8,6 +8,7 @@ import pydantic
 from flax.traverse_util import flatten_dict
 from ml_collections import ConfigDict
 
+from fscil_jax import paths
 from fscil_jax.data.augment import Augmentation
 from fscil_jax.data.protocol import Protocol
 from fscil_jax.data.sources.opening import Data
@@ -61,7 +62,10 @@ class Settings(Common):
     @classmethod
     def of(cls, config: ConfigDict | Mapping[str, Any], *, needs_data: bool = True) -> "Settings":
         """Unless it `needs_data`, its data source may be a plug-in that is absent."""
-        fields = _plain(config)
+        if not isinstance(fields := _plain(config), dict):
+            raise UserError(
+                f"A config is a ConfigDict, a dict or the name of one, not {type(config).__name__}."
+            )
         given = {name: fields.pop(name) for name in list(fields) if name not in Common.model_fields}
         common = _validated(Common, fields)
 
@@ -100,11 +104,20 @@ class Settings(Common):
 
     def following(self, recorded: Mapping[str, Any]) -> "Settings":
         """With whatever it leaves open filled in from a run's `recorded` config."""
-        view, data = View.model_validate(recorded["view"]), Data.model_validate(recorded["data"])
-        backbone = BackboneSettings.model_validate(recorded["backbone"])
+        view, data = (
+            _validated(View, recorded["view"], "view"),
+            _validated(Data, recorded["data"], "data"),
+        )
+        backbone = _validated(BackboneSettings, recorded["backbone"], "backbone")
         filled: dict[str, Any] = {"view": self.view.following(dict(view))}
-        if self.data.official_split == "auto":
-            filled["data"] = self.data.model_copy(update={"official_split": data.official_split})
+        open_fields = (
+            name for name in ("official_split", "class_depth") if getattr(self.data, name) == "auto"
+        )
+        filled["data"] = self.data.model_copy(
+            update={name: getattr(data, name) for name in open_fields}
+        )
+        if paths.same(self.init_from, recorded.get("init_from")):
+            filled["init_from"] = recorded["init_from"]
         if self.backbone.revision is None and self.backbone.weights == backbone.weights:
             filled["backbone"] = self.backbone.model_copy(update={"revision": backbone.revision})
         return self.model_copy(update=filled)

@@ -10,6 +10,8 @@ from typing import Any
 import numpy as np
 from jaxtyping import Int, Shaped
 
+from fscil_jax.paths import temporary_space
+
 
 class Rows:
     """Equally shaped rows, written once and read in any order."""
@@ -22,7 +24,9 @@ class Rows:
             if filled == 0:
                 self._allocate(batch, count, memory_bytes)
             if self._array is None:
-                self._file.write(batch.tobytes())
+                with temporary_space():
+                    self._file.write(batch.tobytes())
+                    self._file.flush()
             else:
                 self._array[filled : filled + len(batch)] = batch
             filled += len(batch)

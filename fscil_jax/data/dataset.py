@@ -120,3 +120,4 @@ class Dataset:
     class_names: tuple[str, ...]
     train: Examples
     test: Examples | None
+    layout: str = ""  # How it was read, in words.

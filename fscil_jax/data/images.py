@@ -3,11 +3,12 @@
 import io
 import os
 import warnings
+from contextlib import suppress
 from typing import IO
 
 import numpy as np
 from etils import epath
-from PIL import Image, ImageOps
+from PIL import ExifTags, Image, PngImagePlugin
 
 from fscil_jax.errors import UserError
 
@@ -17,6 +18,23 @@ MAX_PIXELS = 120_000_000  # Above any camera's usual output; 360 MB once decoded
 
 # Our own limit is checked below; Pillow's warning about a lower one would only alarm.
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning, module="PIL")
+# Pillow would call a PNG damaged if its colour profile is over 1 MB.
+PngImagePlugin.MAX_TEXT_CHUNK = max(PngImagePlugin.MAX_TEXT_CHUNK, 2**25)
+
+_TURNS = dict(
+    enumerate(
+        (
+            "FLIP_LEFT_RIGHT",
+            "ROTATE_180",
+            "FLIP_TOP_BOTTOM",
+            "TRANSPOSE",
+            "ROTATE_270",
+            "TRANSVERSE",
+            "ROTATE_90",
+        ),
+        start=2,
+    )
+)
 
 
 def load(image: ImageLike, *, thumbnail: bool = False) -> Image.Image:
@@ -53,7 +71,7 @@ def decode(file: IO[bytes], name: str, *, thumbnail: bool = False) -> Image.Imag
             return _upright_rgb(image)
     except Image.DecompressionBombError:
         pass
-    except (OSError, SyntaxError, ValueError, EOFError) as error:
+    except Exception as error:  # A damaged file can make a decoder raise anything.
         reason = "unknown format" if isinstance(error, Image.UnidentifiedImageError) else error
         raise UserError(
             f"The image {name} is damaged or not an image ({reason}). Replace or remove it."
@@ -74,12 +92,20 @@ EXTENSIONS = frozenset(
 
 
 def _upright_rgb(image: Image.Image) -> Image.Image:
-    image = ImageOps.exif_transpose(image)
+    image.load()  # This turns a TIFF, and clears its tag.
+    # Not exif_transpose, which rewrites the other tags and fails on one of a wrong type.
+    with suppress(KeyError, SyntaxError, TypeError, ValueError):
+        image = image.transpose(Image.Transpose[_TURNS[image.getexif()[ExifTags.Base.Orientation]]])
     if image.mode.startswith("I"):
-        # Pillow would clip 16-bit values at 255 and turn the picture white.
-        image = Image.fromarray(np.rint(np.asarray(image).clip(0, 65535) / 257).astype(np.uint8))
+        # Pillow would clip at 255. Cameras and scanners leave 12-bit values in 16-bit files.
+        values = np.asarray(image).clip(0, 65535)
+        white = next(top for top in (255, 4095, 65535) if values.max() <= top)
+        image = Image.fromarray(np.rint(values * (255 / white)).astype(np.uint8))
     if image.mode == "F":
         raise UserError("floating-point pixels have no known range; save it with 8 or 16 bits")
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image.convert("RGB")
+    image = image.convert("RGB")
+    image.info.clear()  # Or its orientation would be applied again.
+    image.getexif().clear()
+    return image

@@ -27,7 +27,8 @@ def arrange(dataset: Dataset, data: Data, *, insist: bool, need_lists: bool) -> 
         return dataset
     try:
         files = [_split_file(split, data) for split in ("train", "test")]
-        return Dataset(dataset.class_names, *(_listed(dataset.train, file) for file in files))
+        train, test = (_listed(dataset.train, file) for file in files)
+        return replace(dataset, train=train, test=test)
     except UserError as reason:
         other_copy = isinstance(reason, MismatchError)
         if other_copy and insist:
@@ -59,7 +60,7 @@ def _split_file(split: str, data: Data) -> Path:
 def _listed(pool: Examples, file: Path) -> Examples:
     """The images that `file` names, under those names."""
     position = {file_key(image): at for at, image in enumerate(pool.ids)}
-    entries = [entry for _, entry in spreadsheets.entries(file, Path())]
+    entries = list(spreadsheets.entries(file, Path()))
     if absent := [entry.id for entry in entries if file_key(entry.id) not in position]:
         cause = "has other file names" if len(absent) == len(entries) else "is incomplete"
         raise MismatchError(

@@ -3,10 +3,12 @@
 from dataclasses import dataclass, replace
 from typing import Literal
 
+import numpy as np
+
 from fscil_jax.caching import LastUsed
 from fscil_jax.console import warn
 from fscil_jax.data import class_order, official, protocol, shot_lists
-from fscil_jax.data.dataset import Dataset
+from fscil_jax.data.dataset import Dataset, Examples
 from fscil_jax.data.protocol import Protocol, Task
 from fscil_jax.data.sources.benchmarks import BENCHMARKS
 from fscil_jax.data.sources.opening import Data, open_dataset
@@ -19,6 +21,7 @@ class Plan:
 
     tasks: list[Task]
     shots: Literal["official", "listed", "seeded", "all"]
+    summary: str = ""  # Of the data, as it was read.
 
     @property
     def classes(self) -> int:
@@ -36,13 +39,14 @@ class Plan:
             shot = len(later[0].train) / way
             text += f", then {len(later)} x {way}-way {shot:g}-shot with {self.shots} shots"
         tests = sum(len(task.test) for task in self.tasks)
-        return f"Protocol: {text}; {tests:,} images to test on."
+        return f"{self.summary}\nProtocol: {text}; {tests:,} images to test on."
 
 
 def make_plan(data: Data, rules: Protocol, shot_seed: int, reused: LastUsed | None = None) -> Plan:
     wishes = {"insist": _insists(data, rules), "need_lists": rules.shots != "seeded"}
     dataset = (reused or LastUsed()).get("data set", data, lambda: open_dataset(data))
-    dataset = official.arrange(dataset, data, **wishes)
+    layout, dataset = dataset.layout, official.arrange(dataset, data, **wishes)
+    summary = _summary(dataset, layout, data)
     usual_order, dataset = dataset.class_names, _ordered(dataset, rules)
     names, seed = dataset.class_names, data.split_seed
     counts = protocol.class_counts(rules, len(names))
@@ -66,7 +70,18 @@ def make_plan(data: Data, rules: Protocol, shot_seed: int, reused: LastUsed | No
             test=protocol.at_most(task.test, data.test_per_class, names, seed, "test"),
         )
 
-    return replace(plan, tasks=[limited(*numbered) for numbered in enumerate(plan.tasks)])
+    return replace(
+        plan, summary=summary, tasks=[limited(*numbered) for numbered in enumerate(plan.tasks)]
+    )
+
+
+def _summary(dataset: Dataset, layout: str, data: Data) -> str:
+    images = (
+        f"{len(dataset.train):,} images, of which {data.test_fraction:.0%} are held out for testing"
+    )
+    if dataset.test is not None:
+        images = f"{len(dataset.train):,} training and {len(dataset.test):,} test images"
+    return f"Data: {layout}; {len(dataset.class_names):,} classes; {images}."
 
 
 def _ordered(dataset: Dataset, rules: Protocol) -> Dataset:
@@ -140,3 +155,16 @@ def _from_lists(tasks: list[Task], data: Data, rules: Protocol) -> Plan:
     if changed := [shots.file for shots in lists if not shots.official]:
         warn(f"{changed[0]} differs from the official list. Published figures use other shots.")
     return Plan(tasks, "listed" if changed else "official")
+
+
+def used_images(plan: Plan) -> tuple[Examples, Examples]:
+    """All sessions' training images, and their test images."""
+
+    def joined(parts: list[Examples]) -> Examples:
+        rows, labels, ids = (
+            np.concatenate([getattr(part, name) for part in parts])
+            for name in ("rows", "labels", "ids")
+        )
+        return Examples(parts[0].source, rows, labels, ids)
+
+    return joined([task.train for task in plan.tasks]), joined([task.test for task in plan.tasks])

@@ -7,6 +7,7 @@ from typing import Annotated, Literal
 import numpy as np
 from pydantic import Field, NonNegativeInt, PositiveInt
 
+from fscil_jax.console import warn
 from fscil_jax.data.class_order import ClassOrder
 from fscil_jax.data.dataset import Dataset, Examples
 from fscil_jax.errors import UserError
@@ -86,15 +87,10 @@ def _unequal_counts(protocol: Protocol, available: int) -> list[int]:
 def hold_out(
     examples: Examples, names: Sequence[str], fraction: float, seed: int
 ) -> tuple[Examples, Examples]:
-    """Split each class into a part to train on and a `fraction` to test on."""
+    """Split each class of two images or more into a part to train on and a `fraction` to test."""
     examples = examples.in_order()
     held = np.zeros(len(examples), bool)
     for label, positions in examples.positions_by_class().items():
-        if len(positions) < 2:
-            raise UserError(
-                f"The class {names[label]!r} has one image, and needs at least one to train on "
-                "and one to test on. Add images, or teach it afterwards with `fscil add`."
-            )
         count = min(max(1, round(fraction * len(positions))), len(positions) - 1)
         held[generator(seed, "hold out", names[label]).permutation(positions)[:count]] = True
     return examples[~held], examples[held]
@@ -136,14 +132,18 @@ def divide(dataset: Dataset, counts: Sequence[int]) -> list[Task]:
             part[(part.labels >= first) & (part.labels < first + count)].in_order()
             for part in (dataset.train, dataset.test)
         )
-        for kind, part in (("training", train), ("test", test)):
-            if missing := set(range(first, first + count)) - set(part.labels.tolist()):
-                name = dataset.class_names[min(missing)]
-                raise UserError(
-                    f"The class {name!r} has no {kind} images. Add some, or remove the class."
-                )
+        if missing := set(range(first, first + count)) - set(train.labels.tolist()):
+            name = dataset.class_names[min(missing)]
+            raise UserError(
+                f"The class {name!r} has no training images. Add some, or remove the class."
+            )
+        if not (first or len(test)):
+            raise UserError("No base class has a test image. Add images, or check the split.")
         tasks.append(Task(dataset.class_names[first : first + count], train, test))
         first += count
+    if untested := sorted(set(range(first)) - set(dataset.test.labels.tolist())):
+        names = ", ".join(dataset.class_names[label] for label in untested[:10])
+        warn(f"Classes that are learnt but have no test image: {len(untested)} ({names}).")
     return tasks
 
 

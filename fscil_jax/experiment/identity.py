@@ -8,6 +8,20 @@ from fscil_jax.errors import UserError
 from fscil_jax.storage.run_folder import Manifest, RunFolder
 
 
+def default_folder(settings: Settings) -> RunFolder:
+    """`head=comp_plus` and `method=comp_plus` give one name. The later run gets a longer one."""
+    usual = RunFolder(f"runs/{settings.name or 'run'}")
+    longer = RunFolder(f"{usual.path}-method-{settings.method}-head-{settings.head}")
+    if usual.holds_run and not longer.holds_run:
+        config = usual.read_manifest().config
+        return (
+            longer
+            if config["head"] == settings.head and config["method"] != settings.method
+            else usual
+        )
+    return longer if longer.holds_run else usual
+
+
 def as_recorded(settings: Settings, folder: RunFolder) -> Settings:
     """What the config leaves open follows the folder's run, or else that of `init_from`."""
     if folder.holds_run:

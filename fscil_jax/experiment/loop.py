@@ -9,16 +9,20 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
-from fscil_jax import console
+from fscil_jax import console, paths
 from fscil_jax.caching import LastUsed
 from fscil_jax.config import read_config
 from fscil_jax.config.settings import Settings
+from fscil_jax.data import inspection
 from fscil_jax.data.identity import fingerprint, sample_colours
-from fscil_jax.data.plan import Plan
+from fscil_jax.data.plan import Plan, used_images
 from fscil_jax.data.protocol import Task
+from fscil_jax.data.sources.benchmarks import BENCHMARKS
+from fscil_jax.data.sources.opening import FromPython
+from fscil_jax.errors import UserError
 from fscil_jax.experiment import origins
 from fscil_jax.experiment.evaluation import Evaluator
-from fscil_jax.experiment.identity import as_recorded, check_folder, plan_of
+from fscil_jax.experiment.identity import as_recorded, check_folder, default_folder, plan_of
 from fscil_jax.experiment.origins import Work
 from fscil_jax.experiment.writer import RunWriter, SessionObserver
 from fscil_jax.interface import Session, Tree
@@ -32,7 +36,11 @@ _STEPS_TO_SETTLE = 100  # A running mean then keeps 0.9^100 of where it started.
 
 
 def run(
-    config: ConfigDict | Mapping[str, Any] | str, workdir: str | os.PathLike[str] | None = None
+    config: ConfigDict | Mapping[str, Any] | str | os.PathLike[str],
+    workdir: str | os.PathLike[str] | None = None,
+    *,
+    train: Any = None,
+    test: Any = None,
 ) -> dict[str, Any]:
     """Run every session of `config`, or whatever is left of them, and return `results.json`.
 
@@ -40,9 +48,22 @@ def run(
         config: a config, the `config` of a run.json, or what `--config` takes, such as
             `"demo:method=prototype"`.
         workdir: the run folder, local or `gs://`. The default is a named folder under `runs/`.
+        train: in place of the config's data, `(images, labels)` or a sequence of `(image, label)`.
+        test: the same. Without it, a part of `train` is held out.
     """
-    settings = Settings.of(read_config(config) if isinstance(config, str) else config)
-    return run_in(RunFolder(workdir or f"runs/{settings.name or 'run'}"), settings, LastUsed())
+    settings = Settings.of(read_config(config) if isinstance(config, str | os.PathLike) else config)
+    if train is not None:
+        given = {
+            "name": "python",
+            "path": None,
+            "train_path": None,
+            "test_path": None,
+            "configured": FromPython.of(train, test),
+        }
+        settings = settings.model_copy(update={"data": settings.data.model_copy(update=given)})
+    elif test is not None:
+        raise UserError("test needs train too.")
+    return run_in(RunFolder(workdir) if workdir else default_folder(settings), settings, LastUsed())
 
 
 def run_in(folder: RunFolder, settings: Settings, reused: LastUsed) -> dict[str, Any]:
@@ -67,6 +88,11 @@ def run_in(folder: RunFolder, settings: Settings, reused: LastUsed) -> dict[str,
         return results
 
     # Everything that can fail on bad input does so before the folder is touched.
+    paths.check_writable(folder.path)
+    if not (recorded or settings.data.name in BENCHMARKS or settings.data.name == "digits"):
+        reused.get(
+            "copies", (settings.data, settings.protocol.validation), lambda: _warn_of_copies(plan)
+        )
     if recorded and newest:
         origin = origins.resumed(settings, recorded, newest[1])
     elif recorded:
@@ -167,6 +193,11 @@ class _Experiment:
             f" After {steps} steps, batch norm's running statistics are still far from those that "
             f"the layers trained with. Train for at least {_STEPS_TO_SETTLE} steps."
         )
+
+
+def _warn_of_copies(plan: Plan) -> None:
+    if found := inspection.copies(*inspection.suspects(*used_images(plan))):
+        console.warn(inspection.describe_copies(found))
 
 
 def _manifest(plan: Plan, origin: origins.Origin, reused: LastUsed) -> Manifest:

@@ -68,8 +68,7 @@ def fresh(settings: Settings, plan: Plan, reused: LastUsed) -> Origin:
     if settings.chosen_method.needs_training and not settings.train.epochs:
         warn(
             f"The method {settings.method} has layers of its own, which train.epochs=0 leaves "
-            "random. Set train.epochs, or choose it with "
-            f"--config=NAME:method={settings.method}."
+            "random."
         )
     return untrained(settings, len(plan.tasks[0].class_names))
 

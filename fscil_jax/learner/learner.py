@@ -13,7 +13,8 @@ from fscil_jax.config.settings import Settings
 from fscil_jax.console import warn
 from fscil_jax.data.dataset import Examples, Listed
 from fscil_jax.data.images import ImageLike
-from fscil_jax.data.sources.folders import canonical, images_below
+from fscil_jax.data.sources.entries import canonical
+from fscil_jax.data.sources.tree import images_below
 from fscil_jax.errors import UserError, look_up
 from fscil_jax.interface import Tree
 from fscil_jax.learner import provenance
@@ -192,4 +193,8 @@ def _listed(images: Images) -> list[ImageLike]:
                 "first. Put the channels last, or pass a list of grey images."
             )
         return [array] if single and array.dtype.kind not in "OU" else list(array)
+    if not isinstance(images, Iterable) or isinstance(images, bytes | Mapping):
+        raise UserError(
+            f"Images are paths, PIL images or uint8 arrays, not {type(images).__name__}."
+        )
     return list(images)

@@ -47,4 +47,4 @@ def _parts(config: Tree, architecture: Architecture) -> Iterator[tuple[Role, str
     if "registered" in architecture:
         yield "backbone", architecture["registered"]
     yield from (("augmentation", name) for name in config["view"].get("transforms", ()))
-    yield "data source", config["data"]["name"]
+    yield "data source", config["data"].get("name", "folder")

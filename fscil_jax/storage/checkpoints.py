@@ -52,7 +52,7 @@ def save(folder: epath.Path, tree: dict[str, Any]) -> None:
 def load(folder: epath.Path) -> dict[str, Any]:
     with files.local_stand_in(folder) as local:
         try:
-            for name, checksum in files.read_json(folder / _CHECKSUMS).items():
+            for name, checksum in _checksums(folder).items():
                 if name.startswith("/") or ".." in name.split("/"):
                     raise UserError(f"{name} is outside it")
                 if local != folder:
@@ -65,6 +65,12 @@ def load(folder: epath.Path) -> dict[str, Any]:
             ) from error
         with _checkpointer() as orbax:
             return jax.tree.map(np.asarray, orbax.restore(local))
+
+
+def _checksums(folder: epath.Path) -> dict[str, str]:
+    if not (found := files.read_json(folder / _CHECKSUMS)) or not isinstance(found, dict):
+        raise UserError(f"{_CHECKSUMS} lists no files")
+    return found
 
 
 def _check_room(folder: epath.Path, size: int) -> None:

@@ -19,6 +19,7 @@ from fscil_jax.trees import Tree
 
 FORMAT = 2
 ZOO_PREFIX = "zoo:"
+_SAVING = ".saving"  # While it is there, the checkpoints are those of a save that did not finish.
 
 
 class SessionRecord(Options):
@@ -49,7 +50,35 @@ class Manifest(Options):
     sample_colours: tuple[float, ...]
     base_config: Tree | None = None  # Of the run that trained the base session, if another did.
     extended: bool = False  # Saved from a `Learner`, so it has that learner's checkpoint only.
-    sessions: tuple[SessionRecord, ...]
+    sessions: tuple[SessionRecord, ...] = pydantic.Field(min_length=1)
+
+
+class _Config(pydantic.BaseModel):
+    """What is read of a stored config before `Settings` checks it all."""
+
+    method: str
+    head: str
+    data: Tree
+    protocol: Tree
+    view: Tree
+    backbone: Tree
+    train: Tree
+
+
+class _Summary(pydantic.BaseModel):
+    headline: str
+    split_hash: str
+    last_accuracy: float
+
+
+class _Figures(pydantic.BaseModel):
+    accuracy: float
+    scores: dict[str, Tree]
+
+
+class _Results(pydantic.BaseModel):
+    summary: _Summary
+    sessions: list[_Figures] = pydantic.Field(min_length=1)
 
 
 class RunFolder:
@@ -78,9 +107,8 @@ class RunFolder:
         if self.path.exists() and not self.path.is_dir():
             raise UserError(f"{self} is a file. Choose a new folder.")
         # What a command killed before its first write leaves, and what file managers do.
-        if any(
-            n != f"run.json{files.PARTIAL}" and not n.startswith(".") for n in _names(self.path)
-        ):
+        ours = {f"run.json{files.PARTIAL}", *["checkpoints"] * (self.path / _SAVING).exists()}
+        if any(name not in ours and not name.startswith(".") for name in _names(self.path)):
             raise UserError(
                 f"{self} is not empty, and nothing in it will be overwritten. Choose a new folder."
             )
@@ -100,9 +128,11 @@ class RunFolder:
                     f"{self} has format {fields['format']}; this fscil-jax reads up to {FORMAT}. "
                     "Upgrade it."
                 )
-            if fields["format"] == 1:  # Copies of benchmarks were taken as they came.
-                fields["config"]["data"]["official_split"] = False
-            return Manifest.model_validate(fields)
+            if fields["format"] == 1:  # Data was taken as it came.
+                fields["config"]["data"] |= {"official_split": False, "class_depth": "any"}
+            manifest = Manifest.model_validate(fields)
+            _Config.model_validate(manifest.config)
+            return manifest
         except (pydantic.ValidationError, KeyError, TypeError) as error:
             raise UserError(
                 f"{self.path / 'run.json'} is damaged, or is not from fscil-jax."
@@ -113,7 +143,15 @@ class RunFolder:
 
     def read_results(self) -> Tree | None:
         file = self.path / "results.json"
-        return files.read_json(file) if file.exists() else None
+        if not file.exists():
+            return None
+        try:
+            _Results.model_validate(results := files.read_json(file))
+        except pydantic.ValidationError as error:
+            raise UserError(
+                f"{file} is damaged. Remove it, and repeat the run's command to test again."
+            ) from error
+        return results
 
     def write_results(self, results: Tree) -> None:
         files.write_json(self.path / "results.json", results)
@@ -128,12 +166,15 @@ class RunFolder:
 
     def save_learner(self, manifest: Manifest, params: Tree) -> None:
         """Fill a vacant folder. If that fails it is left vacant, so the command can be repeated."""
+        files.write(self.path / _SAVING, b"")
         try:
+            files.remove(self.path / "checkpoints")
             self.save_session(len(manifest.sessions) - 1, params)
             self.write_manifest(manifest)
         except BaseException:
             files.remove(self.path / "checkpoints")
             raise
+        (self.path / _SAVING).unlink()
 
     def load_session(self, session: int) -> Tree:
         return checkpoints.load(self._session(session))

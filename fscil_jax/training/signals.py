@@ -1,10 +1,13 @@
 """Stopping on SIGTERM or Ctrl-C, at a moment when the work can be saved."""
 
+import os
 import signal
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 
 class Stopped(KeyboardInterrupt):
@@ -28,8 +31,19 @@ def immediate() -> Iterator[None]:
     def stop(number: int) -> None:
         raise Stopped(number)
 
-    with _handling(stop):
-        yield
+    def send_again(lost: Any) -> None:
+        """Python drops what is raised in a finaliser, or in a callback of the garbage collector."""
+        if isinstance(lost.exc_value, Stopped):
+            threading.Timer(0.05, os.kill, (os.getpid(), lost.exc_value.number)).start()
+        else:
+            report(lost)
+
+    report, sys.unraisablehook = sys.unraisablehook, send_again
+    try:
+        with _handling(stop):
+            yield
+    finally:
+        sys.unraisablehook = report
 
 
 @contextmanager

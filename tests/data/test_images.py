@@ -1,3 +1,5 @@
+import struct
+
 import numpy as np
 import pytest
 from PIL import Image, ImageOps
@@ -110,3 +112,30 @@ def test_shifts_and_flips_on_the_device_match_pillow():
         np.testing.assert_allclose(
             ours, (pixels - (0.507, 0.487, 0.441)) / (0.267, 0.256, 0.276), atol=1e-5
         )
+
+
+def test_twelve_bits_in_a_sixteen_bit_file_fill_the_range(tmp_path):
+    deep = Image.fromarray(np.rint(np.asarray(GREY) * (4095 / 255)).astype(np.uint16))
+    np.testing.assert_array_equal(images.load(save(deep, tmp_path / "a.png")), GREY.convert("RGB"))
+
+
+def test_a_tag_of_the_wrong_type_does_not_stop_the_turn(tmp_path):
+    tags = struct.pack("<HHII", 0x0112, 3, 1, 6) + struct.pack("<HHI4s", 0x011A, 2, 3, b"72")
+    exif = b"Exif\0\0II*\0" + struct.pack("<IH", 8, 2) + tags + bytes(4)
+    loaded = images.load(save(turned()[0], tmp_path / "a.jpg", quality=98, exif=exif))
+    assert abs(np.asarray(loaded, int) - PHOTO).mean() < 4
+    assert images.load(loaded).size == PHOTO.size  # It is not turned twice.
+
+
+@pytest.mark.parametrize("orientation", range(1, 9))
+@pytest.mark.parametrize("kind", ["png", "tif"])
+def test_every_orientation_is_pillows(tmp_path, orientation, kind):
+    (exif := Image.Exif())[0x0112] = orientation
+    file = save(PHOTO, tmp_path / f"a.{kind}", exif=exif)
+    expected = ImageOps.exif_transpose(Image.open(save(PHOTO, tmp_path / "b.png", exif=exif)))
+    np.testing.assert_array_equal(images.load(file), expected)
+
+
+def test_a_large_colour_profile_is_no_damage(tmp_path):
+    file = save(PHOTO, tmp_path / "a.png", icc_profile=bytes(1_500_000))
+    np.testing.assert_array_equal(images.load(file), PHOTO)

@@ -50,6 +50,12 @@ def test_splits_in_any_case_and_inside_a_wrapper(tmp_path):
     assert listing(tmp_path) == [[("a", "train/a/1.jpg")], [("a", "test/a/2.jpg")]]
 
 
+def test_a_test_class_in_another_letter_case_is_the_same_class(tmp_path):
+    assert listing(touch(tmp_path, "train/cat/1.jpg", "test/Cat/1.jpg"))[1] == [
+        ("cat", "test/Cat/1.jpg")
+    ]
+
+
 def test_a_nested_class_has_one_name_whatever_lies_beside_it(tmp_path):
     assert listing(touch(tmp_path, "birds/owl/1.jpg")) == [[("birds/owl", "birds/owl/1.jpg")]]
 
@@ -71,7 +77,7 @@ def test_a_class_may_be_called_train(tmp_path):
         (["1.jpg"], "no class folders"),
         (["train/a/1.jpg", "dev/a/2.jpg"], "no test folder among: dev"),
         (["a/1.heic", "b/2.HEIC"], r"2 \.heic"),
-        (["train/cat/1.jpg", "test/Cat/1.jpg"], "no training images: Cat"),
+        (["train/cat/1.jpg", "test/cats/1.jpg"], "no training images: cats"),
     ],
 )
 def test_unusable_folders(tmp_path, names, message):

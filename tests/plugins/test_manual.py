@@ -8,6 +8,7 @@ import signal
 
 import numpy as np
 import pytest
+from scipy.io import savemat
 
 import fscil_jax
 from fscil_jax import plugins, testing
@@ -34,7 +35,7 @@ CHOSEN_BY = {
     "nearest": "head",
     "separable": "backbone",
     "noise": "view.transforms",
-    "npz": "data.name",
+    "svhn": "data.name",
 }
 
 
@@ -43,13 +44,12 @@ def saved(name, folder):
     return f"--plugin={file}"
 
 
-def write_npz(file):
-    arrays = {}
+def write_svhn(folder):
     for split, indices in (("train", range(8)), ("test", range(100, 103))):
-        arrays[f"x_{split}"] = [picture(label, i) for label in range(8) for i in indices]
-        arrays[f"y_{split}"] = np.repeat(range(8), len(indices))
-    np.savez(file, **arrays)
-    return file
+        images = np.stack([picture(label, i) for label in range(8) for i in indices], axis=3)
+        labels = np.repeat(np.arange(8, dtype=np.uint8), len(indices))[:, None]
+        savemat(folder / f"{split}_32x32.mat", {"X": images, "y": labels})
+    return folder
 
 
 def test_they_import_only_public_names():
@@ -68,7 +68,7 @@ def test_it_sweeps_resumes_predicts_and_adds_a_class(
     name, photos, tmp_path, registry, monkeypatch, capsys
 ):
     plugin, field = saved(name, tmp_path), CHOSEN_BY[name]
-    data = write_npz(tmp_path / "data.npz") if name == "npz" else photos
+    data = write_svhn(tmp_path) if name == "svhn" else photos
     common = [plugin, f"--config.data.path={data}", "--config.train.epochs=8"]
 
     def fscil(*arguments, status=0):
@@ -108,7 +108,7 @@ def test_it_sweeps_resumes_predicts_and_adds_a_class(
     fscil("add", plugin, tmp_path / "run", heron.parent, f"--out={tmp_path / 'more'}")
     listing = fscil("predict", plugin, tmp_path / "more", heron, "--csv").out
     assert next(csv.DictReader(listing.splitlines()))["class"] == "heron"
-    if name == "npz":
+    if name == "svhn":
         assert "heron" in fscil("predict", tmp_path / "more", heron).out
     else:
         refusal = fscil("predict", tmp_path / "more", heron, status=1).err
@@ -122,7 +122,7 @@ def test_it_sweeps_resumes_predicts_and_adds_a_class(
 def test_it_conforms(name, tmp_path, registry, monkeypatch):
     monkeypatch.setattr(ConvNet5, "fields_for", lambda size: {})  # All five layers, as users have.
     registry.load(saved(name, tmp_path).removeprefix("--plugin="))
-    testing.check(name, {"data.path": str(write_npz(tmp_path / "data.npz"))})
+    testing.check(name, {"data.path": str(write_svhn(tmp_path))})
 
 
 @pytest.mark.slow

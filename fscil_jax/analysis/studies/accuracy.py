@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from fscil_jax import metrics
 from fscil_jax.analysis.run import Run
 from fscil_jax.analysis.tables import Style, Table
 from fscil_jax.data.sources.benchmarks import BENCHMARKS
@@ -111,9 +112,8 @@ def forgetting(run: Run) -> Table:
         for t, row in enumerate(matrix)
     ]
     note = "A column follows one session's classes, choosing among all classes so far."
-    if len(matrix) > 1:
-        falls = [max(row[j] for row in matrix[j:-1]) - matrix[-1][j] for j in range(run.session)]
-        note += f" From their best to the end, they fall by {np.mean(falls):.2f} on average."
+    if (fall := metrics.forgetting(matrix)) is not None:
+        note += f" From their best to the end, they fall by {fall:.2f} on average."
     return Table(
         title=f"Forgetting in {run.name}",
         note=note,

@@ -23,7 +23,7 @@ def activation_maps(*runs: Run, classes: Sequence[str] | None = None) -> Gallery
     """Each run's map of the true class, on the first test image of each of some classes."""
     first = runs[0]
     labels = labels_of(first, classes) if classes else spread_labels(first)
-    positions = first.sample(1)[labels]
+    positions = np.concatenate([first.sample(1, range(label, label + 1)) for label in labels])
     maps: list[list[np.ndarray | None]] = [[None] * len(labels)]
     rows = ["image"]
     for run in runs:
@@ -46,7 +46,7 @@ def important_patches(run: Run, classes: Sequence[str] | None = None, count: int
     """For each class, the `count` patches that add most to its score and those that add least."""
     if count < 1:
         raise UserError(f"count must be at least 1, not {count}.")
-    labels = labels_of(run, classes or run.class_names)
+    labels = labels_of(run, classes) if classes else run.tested_labels
     count = min(count, run.model.feature_shape[0] // 2)
     pictures, values = [], []
     for label in labels:
@@ -129,7 +129,10 @@ def labels_of(run: Run, classes: Sequence[str]) -> list[int]:
 
 def spread_labels(run: Run, each: int = 4) -> list[int]:
     """Some base and some novel classes, at even steps, so that no one has picked them."""
-    groups = range(run.base_classes), range(run.base_classes, len(run.class_names))
+    groups = (
+        [c for c in run.tested_labels if (c >= run.base_classes) == novel]
+        for novel in (False, True)
+    )
     return [label for group in groups for label in group[:: max(1, len(group) // each)][:each]]
 
 

@@ -2,7 +2,7 @@
 
 import os
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import ClassVar, Literal, NamedTuple
 
@@ -12,7 +12,8 @@ from etils import epath
 from fscil_jax import paths
 from fscil_jax.data.dataset import Dataset, Examples, Listed
 from fscil_jax.data.images import ImageLike
-from fscil_jax.data.sources.folders import canonical
+from fscil_jax.data.sources.entries import canonical
+from fscil_jax.data.sources.layout import Layout
 from fscil_jax.errors import UserError
 from fscil_jax.options import Options
 from fscil_jax.registry import REGISTRY, wrong_signature
@@ -47,12 +48,38 @@ class DataSource(Options):
         """The same ones in the same order, each time."""
         raise NotImplementedError
 
-    def open(self, location: epath.Path | None, seed: int) -> Dataset:
+    def open(self, location: epath.Path | None, seed: int, layout: Layout) -> Dataset:
         path = location if location is None or paths.is_remote(location) else Path(location)
-        samples = list(self.samples(path))
-        if fault := _fault(samples):
-            raise UserError(f"The data source {type(self).__name__} {fault}.")
-        return _assemble(samples)
+        name = f"The data source {type(self).__name__}"
+        return assemble(list(self.samples(path)), name, name.replace("The", "the", 1))
+
+
+def assemble(
+    samples: list[Sample], source: str, layout: str, names: Sequence[str] | None = None
+) -> Dataset:
+    """Classes are in the order of their numbers, or else of their labels. `names` are by number."""
+    if fault := _fault(samples):
+        raise UserError(f"{source} {fault}.")
+    labels = [canonical(str(sample.label)) for sample in samples]
+    numbered = not any(isinstance(sample.label, str) for sample in samples)
+    classes = sorted(set(labels), key=int if numbered else str)
+    number = {name: index for index, name in enumerate(classes)}
+    if names and numbered:
+        if int(classes[0]) < 0 or int(classes[-1]) >= len(names):
+            raise UserError(
+                f"{source} has {len(names)} class names, for labels from {classes[0]} to "
+                f"{classes[-1]}."
+            )
+        counts = Counter(names)  # ImageNet has two classes named crane.
+        classes = [
+            canonical(str(names[int(c)])) + f" ({c})" * (counts[names[int(c)]] > 1) for c in classes
+        ]
+    images = [os.fspath(s.image) if isinstance(s.image, os.PathLike) else s.image for s in samples]
+    examples = Examples.of(Listed(images), [number[label] for label in labels], _ids(samples))
+    tested = np.array([sample.split == "test" for sample in samples])
+    return Dataset(
+        tuple(classes), examples[~tested], examples[tested] if tested.any() else None, layout
+    )
 
 
 def _fault(samples: list[Sample]) -> str | None:
@@ -71,15 +98,3 @@ def _fault(samples: list[Sample]) -> str | None:
 
 def _ids(samples: list[Sample]) -> list[str]:
     return [f"{row:08d}" if s.id is None else canonical(str(s.id)) for row, s in enumerate(samples)]
-
-
-def _assemble(samples: list[Sample]) -> Dataset:
-    """Classes are in the order of their numbers, or else of their names."""
-    labels = [canonical(str(sample.label)) for sample in samples]
-    numbered = not any(isinstance(sample.label, str) for sample in samples)
-    names = sorted(set(labels), key=int if numbered else str)
-    number = {name: index for index, name in enumerate(names)}
-    images = [os.fspath(s.image) if isinstance(s.image, os.PathLike) else s.image for s in samples]
-    examples = Examples.of(Listed(images), [number[label] for label in labels], _ids(samples))
-    tested = np.array([sample.split == "test" for sample in samples])
-    return Dataset(tuple(names), examples[~tested], examples[tested] if tested.any() else None)

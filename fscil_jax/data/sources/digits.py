@@ -25,7 +25,7 @@ def make(seed: int) -> Dataset:
         pixels, _ = draw(sets[labels], split, seed)
         ids = [f"{split}_{seed}_{row:05d}" for row in range(len(labels))]
         splits.append(Examples.of(Decoded(pixels, CANVAS), labels, ids))
-    return Dataset(names, *splits)
+    return Dataset(names, splits[0], splits[1], "generated digits")
 
 
 def digit_sets(seed: int) -> Int[np.ndarray, "classes 3"]:

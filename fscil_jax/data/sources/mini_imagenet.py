@@ -9,8 +9,9 @@ from collections.abc import Iterable
 from pathlib import Path, PurePosixPath
 
 from fscil_jax.data.dataset import Dataset
-from fscil_jax.data.sources import folders, spreadsheets
-from fscil_jax.data.sources.folders import Entry
+from fscil_jax.data.sources import folders, roles, spreadsheets, tree
+from fscil_jax.data.sources.entries import Entry, assemble
+from fscil_jax.data.sources.layout import Layout
 
 _WORDNET_ID = re.compile(r"n\d{8}")
 
@@ -24,9 +25,9 @@ def read(root: Path) -> Dataset | None:
     disjoint = len(parts) > 1 and len(pooled) == sum(map(len, classes))
     if disjoint and all(map(_WORDNET_ID.fullmatch, pooled)):
         entries = (entry for part in parts.values() for entry in part)
-        return folders.assemble([e._replace(id=PurePosixPath(e.id).name) for e in entries], None)
+        return assemble([e._replace(id=PurePosixPath(e.id).name) for e in entries], None)
     if (root / "split/train.csv").is_file() and "test" in parts:
-        return folders.assemble(parts["train"], parts["test"])
+        return assemble(parts["train"], parts["test"])
     return None
 
 
@@ -35,7 +36,7 @@ def _from_csvs(root: Path) -> dict[str, list[Entry]]:
     if tables == root and not (root / "images").is_dir():
         return {}
     return {
-        name: [entry for _, entry in spreadsheets.entries(file, root / "images")]
+        name: list(spreadsheets.entries(file, root / "images"))
         for name, file in _splits(
             file for file in tables.iterdir() if file.suffix.lower() == ".csv"
         )
@@ -49,9 +50,12 @@ def _from_folders(root: Path) -> dict[str, list[Entry]]:
     pooled = set[str]().union(*classes)
     if len(found) < 2 or not all(classes) or len(pooled) < sum(map(len, classes)):
         return {}  # Spares any other layout a second scan.
-    return {name: folders.scan(folder) for name, folder in found.items()}
+    return {
+        name: [e for e in folders.in_folder(tree.scan(folder), Layout()) if e.class_name]
+        for name, folder in found.items()
+    }
 
 
 def _splits(paths: Iterable[Path]) -> Iterable[tuple[str, Path]]:
-    names = (*folders.TRAIN_NAMES, *folders.TEST_NAMES)
+    names = (*roles.TRAIN_NAMES, *roles.TEST_NAMES)
     return ((path.stem.lower(), path) for path in sorted(paths) if path.stem.lower() in names)

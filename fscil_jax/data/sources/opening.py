@@ -1,28 +1,30 @@
 """Finding a data set, and telling from its files which kind it is."""
 
 import os
+from dataclasses import replace
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from etils import epath
 from pydantic import Field, NonNegativeInt, PositiveInt
 
 from fscil_jax import paths
 from fscil_jax.data.dataset import Dataset
-from fscil_jax.data.sources import digits, downloads, folders, spreadsheets
+from fscil_jax.data.sources import arrays, digits, downloads, folders, parquet, tree
 from fscil_jax.data.sources.base import DataSource
 from fscil_jax.data.sources.benchmarks import BENCHMARKS
+from fscil_jax.data.sources.layout import Layout
 from fscil_jax.errors import UserError
-from fscil_jax.options import Fraction, Incidental, Options, Seed
+from fscil_jax.options import Fraction, Incidental, Seed
 from fscil_jax.registry import REGISTRY
 
 
 class Files(DataSource):
     """Any of the layouts that `read` tells apart."""
 
-    def open(self, location: epath.Path | None, seed: int) -> Dataset:
+    def open(self, location: epath.Path | None, seed: int, layout: Layout) -> Dataset:
         assert location is not None
-        return read(location)
+        return read(location, layout)
 
 
 class Digits(Files):
@@ -30,16 +32,38 @@ class Digits(Files):
 
     needs_path = False
 
-    def open(self, location: epath.Path | None, seed: int) -> Dataset:
-        return digits.make(seed) if location is None else read(location)
+    def open(self, location: epath.Path | None, seed: int, layout: Layout) -> Dataset:
+        return digits.make(seed) if location is None else read(location, layout)
+
+
+class FromPython(Files):
+    """What `fscil_jax.run` was given. A run folder cannot keep it."""
+
+    needs_path = False
+    _dataset: Dataset | None = None
+
+    @classmethod
+    def of(cls, train: Any, test: Any) -> "FromPython":
+        source = cls()
+        source._dataset = arrays.from_python(train, test)
+        return source
+
+    def open(self, location: epath.Path | None, seed: int, layout: Layout) -> Dataset:
+        if self._dataset is None and location is None:
+            raise UserError(
+                "This run's images came from Python. Pass them to fscil_jax.run again, or save "
+                "them as an .npz file and name that as the data."
+            )
+        return self._dataset or super().open(location, seed, layout)
 
 
 REGISTRY.add_built_in(
-    dict.fromkeys(("folder", *BENCHMARKS, "imagenet_subset"), Files) | {"digits": Digits}
+    dict.fromkeys(("folder", *BENCHMARKS, "imagenet_subset"), Files)
+    | {"digits": Digits, "python": FromPython}
 )
 
 
-class Data(Options):
+class Data(Layout):
     """`name` says which data it is, and `path` where, in any of the layouts."""
 
     name: str = "folder"
@@ -60,13 +84,15 @@ class Data(Options):
 
     @property
     def generated(self) -> bool:
-        return not (self.source.needs_path or self.path)
+        return not (self.source.needs_path or self.path or self.train_path)
 
     @property
     def location(self) -> epath.Path:
         usual: str = "images" if self.name == "folder" else self.name
         if self.name in BENCHMARKS:
             usual = BENCHMARKS[self.name].folder
+        if not self.path and self.train_path:
+            return paths.locate(self.train_path)
         if not self.path:
             return paths.locate(os.environ.get("FSCIL_DATA") or "data") / usual
         given = paths.locate(self.path)
@@ -75,7 +101,7 @@ class Data(Options):
 
 def open_dataset(data: Data) -> Dataset:
     if data.generated:
-        return data.source.open(None, data.split_seed)
+        return data.source.open(None, data.split_seed, data)
     location, benchmark = data.location, BENCHMARKS.get(data.name)
     if not location.exists():
         if not isinstance(data.source, Files):
@@ -93,10 +119,27 @@ def open_dataset(data: Data) -> Dataset:
         ):
             raise UserError(f"{location} is missing. {benchmark.advice}")
         downloads.archive(data.name, Path(location), benchmark.advice)
-    return data.source.open(location, data.split_seed)
+    if data.train_path or data.test_path:
+        train, test = (
+            given and _stated(given, data) for given in (data.train_path, data.test_path)
+        )
+        return folders.read_stated(train or Path(location), test or None, data)
+    return data.source.open(location, data.split_seed, data)
 
 
-def read(location: epath.Path) -> Dataset:
+def _stated(given: str, data: Data) -> Path:
+    """Inside `data.path` if it is there, and otherwise as any path is."""
+    places = [Path(data.location, given)] * bool(data.path) + [Path(paths.locate(given))]
+    if (path := next(filter(Path.exists, places), None)) is None:
+        raise UserError(f"There is no {' and no '.join(map(str, dict.fromkeys(places)))}.")
+    if path.is_file() and path.suffix.lower() not in tree.TABLE_SUFFIXES:
+        raise UserError(
+            f"data.train_path and data.test_path take a folder or a list, and {path} is neither."
+        )
+    return Path(os.path.normpath(path))
+
+
+def read(location: epath.Path, layout: Layout) -> Dataset:
     if prepared := _prepared_within(location):
         from fscil_jax.data.sources import records  # TFDS is slow to import.
 
@@ -107,17 +150,21 @@ def read(location: epath.Path) -> Dataset:
             "See `fscil prepare --help`."
         )
     path = Path(location)
+    if files := parquet.files_in(path):
+        return parquet.read(files, layout)
     if path.is_file():
-        if path.suffix.lower() not in spreadsheets.SUFFIXES:
+        if path.suffix.lower() == ".npz":
+            return arrays.read_npz(path)
+        if path.suffix.lower() not in tree.TABLE_SUFFIXES:
             raise UserError(
-                f"{path} is neither a folder nor a CSV file. Unpack an archive; "
+                f"{path} is neither a folder nor a CSV, .npz or parquet file. Unpack an archive; "
                 "save a workbook as 'CSV UTF-8'."
             )
-        return spreadsheets.read(path)
+        return folders.read_list(path, layout)
     for benchmark in BENCHMARKS.values():
         if dataset := benchmark.read(path):
-            return dataset
-    return folders.read(path)
+            return replace(dataset, layout=f"the files of {benchmark.folder}")
+    return arrays.read_idx(path) or folders.read(path, layout)
 
 
 def _prepared_within(location: epath.Path) -> epath.Path | None:

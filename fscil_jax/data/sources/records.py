@@ -20,7 +20,7 @@ from fscil_jax import paths
 from fscil_jax.console import progress, say
 from fscil_jax.data import images
 from fscil_jax.data.dataset import Dataset, Examples
-from fscil_jax.data.sources import folders
+from fscil_jax.data.sources import roles
 from fscil_jax.errors import UserError
 from fscil_jax.machine import cache_folder
 
@@ -46,6 +46,19 @@ class Records:
 
 
 def read(folder: epath.Path) -> Dataset:
+    try:
+        return _read(folder)
+    except UserError:
+        raise
+    except Exception as error:  # Those of TFDS, protobuf and ArrayRecord share no base class.
+        cause = str(error).partition("\n")[0]
+        raise UserError(
+            f"The TFDS data set in {folder} is damaged or incomplete ({cause}). "
+            "Prepare or copy it again."
+        ) from error
+
+
+def _read(folder: epath.Path) -> Dataset:
     builder = tfds.builder_from_directory(_local_copy(folder))
     info, ours = builder.info, builder.info.metadata or {}
     if ours.get("fscil_format", FORMAT) > FORMAT:
@@ -57,16 +70,19 @@ def read(folder: epath.Path) -> Dataset:
     image, label = (
         _feature(info, kind, folder) for kind in (tfds.features.Image, tfds.features.ClassLabel)
     )
-    train = next((name for name in folders.TRAIN_NAMES if name in info.splits), None)
+    train = next((name for name in roles.TRAIN_NAMES if name in info.splits), None)
     if train is None:
         raise UserError(f"{folder} has no train split, only {', '.join(info.splits)}.")
     names = ours.get("class_names") or info.features[label].names
     # A split whose labels are withheld has them all at -1.
     tests = (
-        _examples(builder, name, image, label) for name in folders.TEST_NAMES if name in info.splits
+        _examples(builder, name, image, label) for name in roles.TEST_NAMES if name in info.splits
     )
     return Dataset(
-        tuple(names), _examples(builder, train, image, label), next(filter(len, tests), None)
+        tuple(names),
+        _examples(builder, train, image, label),
+        next(filter(len, tests), None),
+        "TFDS files",
     )
 
 
@@ -141,7 +157,14 @@ def write(dataset: Dataset, folder: epath.Path) -> None:
         offline = tfds.download.DownloadConfig(try_download_gcs=False)
         tfds.disable_progress_bar()
         with redirect_stdout(io.StringIO()):  # It would announce a download, to the scratch folder.
-            builder.download_and_prepare(download_config=offline)
+            try:
+                builder.download_and_prepare(download_config=offline)
+            except (OSError, RuntimeError) as error:  # ArrayRecord raises the latter.
+                cause = str(error).partition("\n")[0]
+                raise UserError(
+                    f"Cannot write in {scratch}: {cause}. "
+                    "If the disk is full, make room and repeat the command."
+                ) from error
         if remote:
             _copy_files(builder.data_path, folder)
         else:

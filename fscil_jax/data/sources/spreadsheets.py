@@ -1,52 +1,55 @@
-"""Lists of images as people and spreadsheets save them."""
+"""Lists of images as people, spreadsheets and data set hubs save them."""
 
 import csv
 import io
+import json
 import os
+import posixpath
 import re
 from collections.abc import Iterator
-from pathlib import Path, PurePosixPath
+from contextlib import suppress
+from itertools import islice
+from pathlib import Path
 
-from fscil_jax.data.dataset import Dataset
 from fscil_jax.data.images import EXTENSIONS
-from fscil_jax.data.sources import folders
-from fscil_jax.data.sources.folders import Entry
-from fscil_jax.errors import UserError
+from fscil_jax.data.sources import roles, tree
+from fscil_jax.data.sources.entries import Entry
+from fscil_jax.data.sources.layout import Layout
+from fscil_jax.errors import UserError, unknown
 
-SUFFIXES = (".csv", ".tsv", ".txt")
+Rows = list[tuple[int, list[str]]]  # Each with the number of its line.
+Columns = dict[str, int]
 
 _SEPARATORS = ",;\t|"
+_ROWS_ABOVE_THE_HEADER = 50
 _HEADINGS = {  # Without case, spaces or punctuation, and by preference.
-    "path": ("path", "paths", "filepath", "imagepath", "filename", "file", "image", "imagename"),
-    "label": ("label", "labels", "class", "classname", "category"),
-    "split": ("split", "set", "subset"),
+    "path": "path paths filepath imagepath filename file image imagename img fname imageid id",
+    "label": "label labels class classname category target classid",
+    "split": "split set subset",
 }
+_YES, _NO = ("true", "1", "yes", "1.0"), ("false", "0", "no", "0.0")
+_NO_SPLIT = "none"
 
 
-def read(file: Path) -> Dataset:
-    """A table of paths and labels, with or without a column that says train or test."""
-    splits: dict[str, list[Entry]] = {}
-    for split, entry in entries(file, file.parent):
-        splits.setdefault(split, []).append(entry)
-    train = [entry for name in ("", *folders.TRAIN_NAMES) for entry in splits.pop(name, [])]
-    if not train:
-        raise UserError(f"{file} lists no training images.")
-    return folders.assemble(train, folders.choose_test(splits, file))
-
-
-def entries(file: Path, root: Path) -> Iterator[tuple[str, Entry]]:
-    """Each listed image once, with its split ("" if there is no such column)."""
+def entries(
+    file: Path, root: Path, layout: Layout | None = None, *, needs_labels: bool = True
+) -> Iterator[Entry]:
+    """Each listed image once. Its id is its name in the list, and its path that under `root`."""
     listed: dict[str, tuple[int, str, str]] = {}
     spellings: dict[str, str] = {}
-    for line, row in _records(file):
+    prefix = f"{root}{os.sep}"
+    for line, row in _records(file, layout or Layout(), needs_labels):
         where = f"Line {line} of {file}"
         if empty := [column for column, cell in row.items() if not cell]:
             raise UserError(f"{where} has no {empty[0]}. Fill it in, or remove the line.")
-        name = PurePosixPath(row["path"].replace("\\", "/")).as_posix()
-        label = " ".join(row["label"].split())  # Odd spaces must not make a second class.
-        split = row.get("split", "").lower()
-        if split not in ("", *folders.TRAIN_NAMES, *folders.TEST_NAMES):
-            raise UserError(f"{where} has the split {row['split']!r}. Write train or test.")
+        name = posixpath.normpath(row["path"].replace("\\", "/"))
+        label = " ".join(row.get("label", "").split())  # Odd spaces must not make a second class.
+        split = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", row.get("split", "")).lower()
+        if split and not roles.read(split).role:
+            raise UserError(
+                f"{where} has the split {row['split']!r}. "
+                "Write train or test, or set data.split_column=none."
+            )
         if (other := spellings.setdefault(label.casefold(), label)) != label:
             raise UserError(
                 f"{where} has the label {label!r}, and an earlier line {other!r}. "
@@ -58,7 +61,13 @@ def entries(file: Path, root: Path) -> Iterator[tuple[str, Entry]]:
                 f"{where} lists {name} with another label or split than line {first}. Keep one."
             )
         if first == line:
-            yield split, Entry(os.fspath(root / name), label, name)
+            yield Entry(name if Path(name[:3]).anchor else prefix + name, label, name, split)
+
+
+def has_split_column(file: Path, layout: Layout) -> bool:
+    with suppress(UserError):
+        return "split" in _table(file, layout)[2]
+    return False
 
 
 def lines(file: Path) -> list[tuple[int, str]]:
@@ -68,62 +77,120 @@ def lines(file: Path) -> list[tuple[int, str]]:
 
 
 def is_image_name(text: str) -> bool:
-    return PurePosixPath(text).suffix.lower() in EXTENSIONS
+    return tree.suffix(text) in EXTENSIONS
 
 
-def _records(file: Path) -> Iterator[tuple[int, dict[str, str]]]:
-    """The rows below the header. The separator is the one that reveals a header."""
-    text = _text(file)
-    tables = [list(_rows(text, separator, file)) for separator in _SEPARATORS]
-    for rows in tables:
-        for index, (_, header) in enumerate(rows):
-            if columns := _by_heading(header):
-                body = [(line, cells) for line, cells in rows[index:] if cells != header]
-                return _picked(body, _split_column(body, columns) | columns, len(header), file)
-    for rows in tables:
-        if rows and (columns := _without_heading(rows[0][1])):
-            return _picked(rows, columns, len(columns), file)
-    raise UserError(
-        f"{file} needs a header row with the columns path and label (and, if you like, split)."
-    )
-
-
-def _picked(
-    rows: list[tuple[int, list[str]]], columns: dict[str, int], width: int, file: Path
+def _records(
+    file: Path, layout: Layout, needs_labels: bool
 ) -> Iterator[tuple[int, dict[str, str]]]:
-    for line, cells in rows:
-        if any(cells[width:]):
+    header, body, columns = _table(file, layout)
+    others = [at for at, name in enumerate(header) if name and at not in columns.values()]
+    if "label" not in columns and len(others) == 1:
+        columns["label"] = others[0]
+    elif "label" not in columns and others and needs_labels:
+        names = ", ".join(header[at] for at in others[:20])
+        raise UserError(
+            f"Which column of {file} is the label? Set data.label_column to one of: {names}."
+        )
+    flag = _flag(header[columns["split"]]) if header and "split" in columns else {}
+    for line, cells in body:
+        if any(cells[len(header or body[0][1]) :]):
             raise UserError(
                 f"Line {line} of {file} has more cells than the first row. "
                 "Quote any cell that holds the separator."
             )
-        yield line, {name: "".join(cells[at : at + 1]) for name, at in columns.items()}
+        row = {name: "".join(cells[at : at + 1]) for name, at in columns.items()}
+        yield line, row | ({"split": flag.get(row["split"].lower(), row["split"])} if flag else {})
 
 
-def _by_heading(cells: list[str]) -> dict[str, int] | None:
-    plain = [re.sub(r"[\W_]", "", cell).lower() for cell in cells]
-    columns = {
+def _table(file: Path, layout: Layout) -> tuple[list[str], Rows, Columns]:
+    """The header if there is one, the rows below, and where the columns are.
+
+    The separator is the one that reveals a header, or else a first cell that names an image.
+    """
+    text = _from_json_lines(file) if file.suffix.lower() == ".jsonl" else _text(file)
+    starts = {s: list(islice(_rows(text, s, file), _ROWS_ABOVE_THE_HEADER)) for s in _SEPARATORS}
+    headers = [
+        (separator, index, cells, columns)
+        for separator, rows in starts.items()
+        for index, (_, cells) in enumerate(rows)
+        if "path" in (columns := _by_heading(cells, layout))
+    ]
+    for separator, index, header, columns in sorted(
+        headers, key=lambda h: (-len(h[3]), -len(h[2]))
+    )[:1]:
+        body = [
+            row for row in islice(_rows(text, separator, file), index, None) if row[1] != header
+        ]
+        return header, body, _completed(columns, header, body, layout, file)
+    for separator in (*_SEPARATORS, " "):
+        rows = list(_rows(text, separator, file)) if separator != " " else _by_spaces(text)
+        first = next(
+            (i for i, (_, c) in enumerate(rows[:_ROWS_ABOVE_THE_HEADER]) if is_image_name(c[0])),
+            None,
+        )
+        if first is not None and (len(rows[first][1]) > 1 or separator == " "):
+            columns = dict(zip(("path", "label"), range(len(rows[first][1])), strict=False))
+            return [], rows[first:], _split_by_values(rows[first:], columns, layout) | columns
+    raise UserError(
+        f"{file} needs a header row with the columns path and label (and, if you like, split). "
+        "If yours have other names, set data.path_column and data.label_column."
+    )
+
+
+def _by_heading(cells: list[str], layout: Layout) -> Columns:
+    plain = list(map(_plain, cells))
+    stated = {
+        "path": layout.path_column,
+        "label": layout.label_column,
+        "split": layout.split_column,
+    }
+    return {
         column: plain.index(name)
-        for column, names in _HEADINGS.items()
-        for name in reversed(names)
+        for column, usual in _HEADINGS.items()
+        for name in reversed([_plain(stated[column] or "")] if stated[column] else usual.split())
         if name in plain
     }
-    return columns if {"path", "label"} <= columns.keys() else None
 
 
-def _split_column(rows: list[tuple[int, list[str]]], taken: dict[str, int]) -> dict[str, int]:
-    """Under any heading, a column of nothing but train and test: to ignore it would mix them."""
-    words = {*folders.TRAIN_NAMES, *folders.TEST_NAMES}
-    for at, cells in enumerate(zip(*(cells for _, cells in rows), strict=False)):
-        if at not in taken.values() and {cell.lower() for cell in cells} <= words:
+def _completed(
+    columns: Columns, header: list[str], body: Rows, layout: Layout, file: Path
+) -> Columns:
+    for column, stated in (("label", layout.label_column), ("split", layout.split_column)):
+        if stated and stated != _NO_SPLIT and column not in columns:
+            raise UserError(f"In {file}: {unknown('column', stated, filter(None, header))}")
+    if not layout.split_column:
+        flags = [at for at, name in enumerate(header) if _flag(name) and at not in columns.values()]
+        columns = (
+            {"split": flags[0]} if flags else _split_by_values(body, columns, layout)
+        ) | columns
+    return columns
+
+
+def _split_by_values(rows: Rows, taken: Columns, layout: Layout) -> Columns:
+    """Under any heading, a column that says train and test: to ignore it would mix them."""
+    width = max((len(cells) for _, cells in rows), default=0)
+    for at in (
+        at for at in range(width) if at not in taken.values() and layout.split_column != _NO_SPLIT
+    ):
+        values = {cells[at] for _, cells in rows if at < len(cells)}
+        found = {roles.read(value).role for value in values} if len(values) <= 8 else {""}
+        if found - {""} and ("" not in found or len(found) > 2 or len(values) <= 3):
             return {"split": at}
     return {}
 
 
-def _without_heading(cells: list[str]) -> dict[str, int] | None:
-    if len(cells) in (2, 3) and is_image_name(cells[0]):
-        return dict(zip(_HEADINGS, range(len(cells)), strict=False))
-    return None
+def _flag(heading: str) -> dict[str, str]:
+    """For a column such as is_valid, the split that each of its values means."""
+    role, rest = roles.read(heading)
+    if not role or set(rest) - {"is"}:
+        return {}
+    yes, no = ("train", "test") if role == "train" else (role, "train")
+    return dict.fromkeys(_YES, yes) | dict.fromkeys(_NO, no)
+
+
+def _plain(heading: str) -> str:
+    return re.sub(r"[\W_]", "", heading).lower()
 
 
 def _rows(text: str, separator: str, file: Path) -> Iterator[tuple[int, list[str]]]:
@@ -134,6 +201,29 @@ def _rows(text: str, separator: str, file: Path) -> Iterator[tuple[int, list[str
                 yield reader.line_num, cells
     except csv.Error as error:
         raise UserError(f"Line {reader.line_num} of {file} is not CSV: {error}.") from error
+
+
+def _by_spaces(text: str) -> Rows:
+    """Lines of a path, which may have spaces itself, and perhaps a label."""
+    stripped = ((number, line.strip()) for number, line in enumerate(text.splitlines(), start=1))
+    return [
+        (n, [line] if is_image_name(line) else line.rsplit(maxsplit=1))
+        for n, line in stripped
+        if line
+    ]
+
+
+def _from_json_lines(file: Path) -> str:
+    try:
+        records = [dict(json.loads(line)) for line in _text(file).splitlines() if line.strip()]
+    except (ValueError, TypeError) as error:
+        raise UserError(f"{file} does not have one JSON object a line: {error}.") from error
+    writer = csv.DictWriter(
+        out := io.StringIO(), list(dict.fromkeys(k for r in records for k in r))
+    )
+    writer.writeheader()
+    writer.writerows(records)
+    return out.getvalue()
 
 
 def _text(file: Path) -> str:

@@ -1,0 +1,89 @@
+"""What `fscil data` prints and draws."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from PIL import Image, ImageDraw, ImageOps
+
+from fscil_jax.data import inspection
+from fscil_jax.data.dataset import Examples
+from fscil_jax.data.plan import Plan, used_images
+from fscil_jax.errors import UserError
+from fscil_jax.text import aligned, printable
+
+_COMPARED_UNASKED = 5000  # Images.
+_LISTED = 20
+_SIDE, _CAPTION, _MOST_ROWS = 80, 14, 24
+_SHOWN = {"train": 6, "test": 3}
+
+
+@dataclass(frozen=True)
+class Survey:
+    """`faults` has a sentence for each image that cannot be read."""
+
+    text: str
+    faults: list[str]
+
+
+def survey(plan: Plan, *, opening: bool) -> Survey:
+    parts = used_images(plan)
+    counts = [np.bincount(part.labels, minlength=plan.classes).tolist() for part in parts]
+    classes = [
+        (session, name) for session, task in enumerate(plan.tasks) for name in task.class_names
+    ]
+    rows = [[*both, train, test] for both, train, test in zip(classes, *counts, strict=True)]
+    sections = [aligned([["session", "class", "train", "test"], *rows]), plan.describe()]
+
+    sizes = [inspection.sizes(part) for part in parts]
+    doubtful = (
+        parts
+        if opening
+        else [p[np.flatnonzero([s == 0 for s in own])] for p, own in zip(parts, sizes, strict=True)]
+    )
+    faults = [why for part in doubtful for why in inspection.unreadable(part).values()]
+    if faults:
+        sections.append(
+            "\n".join([f"Unreadable images: {len(faults):,}.", *map(printable, faults[:_LISTED])])
+        )
+    else:
+        sections.append(
+            "Every image can be read."
+            if opening
+            else "No file is missing or empty. --open decodes each."
+        )
+
+    suspects = inspection.suspects(*parts, sizes)
+    if not opening and sum(map(len, suspects)) > _COMPARED_UNASKED:
+        sections.append("Test images were not compared with training images. --open does that.")
+    elif found := inspection.copies(*suspects):
+        sections.append(printable(inspection.describe_copies(found)))
+    else:
+        sections.append("No test image is among the training images.")
+    return Survey("\n\n".join(sections), faults)
+
+
+def draw_sheet(plan: Plan, file: Path) -> None:
+    """A row for each of some classes: training images, a gap, and test images."""
+    names = [name for task in plan.tasks for name in task.class_names]
+    labels = range(0, len(names), -(-len(names) // _MOST_ROWS))
+    step = _SIDE + _CAPTION + 4
+    sheet = Image.new("RGB", ((sum(_SHOWN.values()) + 1) * _SIDE, len(labels) * step), "white")
+    pen, left = ImageDraw.Draw(sheet), 0
+    for part, (split, most) in zip(used_images(plan), _SHOWN.items(), strict=True):
+        groups = part.positions_by_class()
+        for row, label in enumerate(labels):
+            pen.text((left, row * step), split if left else ascii(names[label])[1:-1], "black")
+            for column, position in enumerate(groups.get(label, ())[:most]):
+                sheet.paste(_tile(part, position), (left + column * _SIDE, row * step + _CAPTION))
+        left += (most + 1) * _SIDE
+    file.parent.mkdir(parents=True, exist_ok=True)
+    sheet.save(file)
+
+
+def _tile(examples: Examples, position: int) -> Image.Image:
+    size = _SIDE - 2, _SIDE - 2
+    try:
+        return ImageOps.pad(examples.source.open(examples.rows[position]), size, color="white")
+    except UserError:
+        return Image.new("RGB", size, "red")

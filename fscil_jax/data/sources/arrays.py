@@ -1,0 +1,177 @@
+"""Images that come as arrays: in an .npz file, in MNIST's IDX files, or from Python."""
+
+import gzip
+import re
+import zipfile
+import zlib
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fscil_jax.console import warn
+from fscil_jax.data import images
+from fscil_jax.data.dataset import Dataset
+from fscil_jax.data.sources import base, roles
+from fscil_jax.data.sources.base import Sample
+from fscil_jax.errors import UserError
+
+_KINDS = {
+    "images": {"x", "images", "image", "imgs", "data"},
+    "labels": {"y", "labels", "label", "targets", "target"},
+}
+_IDX = re.compile(r"(.*)[-_](images|labels)[-._]idx[13][-.]ubyte(\.gz)?", re.IGNORECASE)
+_DAMAGED = (OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error)
+
+
+def read_npz(file: Path) -> Dataset:
+    try:
+        with np.load(file, allow_pickle=False) as stored:
+            arrays = {name: stored[name] for name in stored if _kind(name) or name == "class_names"}
+    except (*_DAMAGED, TypeError) as error:
+        raise UserError(
+            f"{file} is damaged, or holds Python objects besides arrays: {error}"
+        ) from error
+    names = arrays.pop("class_names", None)
+    return _from_named(
+        arrays, file, "arrays in an .npz file", None if names is None else names.tolist()
+    )
+
+
+def read_idx(folder: Path) -> Dataset | None:
+    """None if it has no such files, in itself or where torchvision puts them."""
+    for place in filter(Path.is_dir, (folder, folder / "raw")):
+        matches = (
+            _IDX.fullmatch(file.name)
+            for file in sorted(place.glob("*[uU][bB][yY][tT][eE]*"))
+            if file.is_file()
+        )
+        if files := {f"{m[1]}_{m[2]}": place / m[0] for m in matches if m}:
+            return _from_named(
+                {name: _idx(file) for name, file in files.items()}, place, "IDX files"
+            )
+    return None
+
+
+def from_python(train: Any, test: Any) -> Dataset:
+    """Each is a pair of arrays `(images, labels)`, or a sequence of `(image, label)`."""
+    parts = {"train": train} | ({} if test is None else {"test": test})
+    samples = [sample for split, given in parts.items() for sample in _given(given, split)]
+    return base.assemble(samples, "The data from Python", "arrays from Python")
+
+
+def _given(given: Any, split: Any) -> Iterator[Sample]:
+    try:
+        if isinstance(given, tuple) and len(given) == 2 and not isinstance(given[1], tuple):
+            yield from _samples(given[0], given[1], split, split)
+            return
+        for row, (image, label) in enumerate(given):
+            if row == 0:
+                images.load(image)  # A wrong kind is named now.
+            yield Sample(image, np.asarray(label).item(), split)
+    except (TypeError, ValueError) as error:
+        if isinstance(error, UserError):
+            raise
+        raise UserError(
+            f"{split} must be (images, labels), or a sequence of (image, label): {error}."
+        ) from error
+
+
+def _from_named(
+    arrays: Mapping[str, np.ndarray], source: Path, layout: str, names: list[str] | None = None
+) -> Dataset:
+    found: dict[tuple[str, str | None], str] = {}
+    for name in arrays:
+        if (other := found.setdefault((roles.read(name).role, _kind(name)), name)) != name:
+            raise UserError(f"{source} has both {other} and {name}. Keep one data set there.")
+    whole = [
+        role
+        for role in ("", "train", "test", "validation")
+        if all((role, kind) in found for kind in _KINDS)
+    ]
+    if whole[:1] not in ([""], ["train"]) or whole[:2] == ["", "train"]:
+        raise UserError(
+            f"{source} must have images and labels, or x_train, y_train, x_test and y_test. "
+            f"Of such names it has: {', '.join(arrays) or 'none'}."
+        )
+    if whole[2:]:
+        warn(f"Testing on the test images in {source}, and not using the validation ones.")
+    samples: list[Sample] = []
+    for role, split in zip(whole, ("train", "test"), strict=False):
+        samples += _samples(
+            arrays[found[role, "images"]], arrays[found[role, "labels"]], split, source
+        )
+    return base.assemble(samples, str(source), layout, names)
+
+
+def _samples(pixels: Any, labels: Any, split: Any, source: object) -> Iterable[Sample]:
+    labels = np.asarray(labels)
+    if (
+        labels.ndim == 2
+        and labels.shape[1] > 1
+        and np.isin(labels, (0, 1)).all()
+        and (labels.sum(axis=1) == 1).all()
+    ):
+        labels = labels.argmax(axis=1)
+    if labels.size != len(pixels):
+        raise UserError(
+            f"{source} has {len(pixels):,} images, but labels of shape {list(labels.shape)}."
+        )
+    if labels.dtype.kind in "fb" and (labels == labels.round()).all():
+        labels = labels.astype(int)
+    pixels = _as_bytes(np.asarray(pixels), source) if hasattr(pixels, "ndim") else pixels
+    return (
+        Sample(image, label, split)
+        for image, label in zip(pixels, labels.ravel().tolist(), strict=True)
+    )
+
+
+def _as_bytes(pixels: np.ndarray, source: object) -> np.ndarray:
+    """`[N, H, W]` or `[N, H, W, channels]` in uint8."""
+    if pixels.dtype.kind in "OU":  # Paths, or images of several sizes.
+        return pixels
+    if pixels.ndim == 4 and pixels.shape[1] in (1, 3) and pixels.shape[3] > 4:
+        pixels = pixels.transpose(0, 2, 3, 1)
+    if (
+        pixels.ndim not in (3, 4)
+        or pixels.shape[3:] not in ((), (1,), (3,), (4,))
+        or not pixels.size
+    ):
+        raise UserError(
+            f"The images of {source} must be [N, H, W] or [N, H, W, 1, 3 or 4], not "
+            f"{list(pixels.shape)}."
+        )
+    if pixels.dtype == np.uint8:
+        return pixels
+    low, high = pixels.min(), pixels.max()
+    if not (low >= 0 and (high <= 1 or (high <= 255 and (pixels % 1 == 0).all()))):
+        raise UserError(
+            f"The pixels of {source} run from {low:g} to {high:g}. "
+            "Give them from 0 to 1, or as whole "
+            "numbers from 0 to 255, and not normalised."
+        )
+    return np.rint(pixels * (255.0 if high <= 1 else 1)).astype(np.uint8)
+
+
+def _kind(name: str) -> str | None:
+    words = set(re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+", name))
+    return next(
+        (kind for kind in reversed(_KINDS) if _KINDS[kind] & set(map(str.lower, words))), None
+    )
+
+
+def _idx(file: Path) -> np.ndarray:
+    """Two zero bytes, 8 for uint8, the number of axes, their big-endian sizes, and the values."""
+    try:
+        content = (
+            gzip.decompress(file.read_bytes())
+            if file.suffix.lower() == ".gz"
+            else file.read_bytes()
+        )
+        if content[:3] != b"\0\0\x08":
+            raise ValueError("it does not start as one does")
+        shape = np.frombuffer(content, ">u4", content[3], offset=4)
+        return np.frombuffer(content, np.uint8, offset=4 + shape.nbytes).reshape(shape)
+    except (*_DAMAGED, IndexError) as error:
+        raise UserError(f"{file} is damaged, or is no IDX file of bytes: {error}.") from error

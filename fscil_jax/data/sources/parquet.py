@@ -1,0 +1,151 @@
+"""Image data sets as the Hugging Face hub stores them."""
+
+import io
+import json
+import os
+import tempfile
+import weakref
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from fscil_jax.console import warn
+from fscil_jax.data import images
+from fscil_jax.data.dataset import Dataset, Examples
+from fscil_jax.data.sources import base, roles
+from fscil_jax.data.sources.layout import Layout
+from fscil_jax.errors import UserError, unknown
+from fscil_jax.paths import temporary_space
+
+
+@dataclass(frozen=True)
+class Unpacked:
+    """Encoded images, end to end in a temporary file. Parquet cannot give one row cheaply."""
+
+    file: str
+    ends: np.ndarray
+    ids: list[str]
+
+    def encoded(self, row: int) -> bytes:
+        with Path(self.file).open("rb") as file:
+            file.seek(self.ends[row])
+            return file.read(self.ends[row + 1] - self.ends[row])
+
+    def open(self, row: int, *, thumbnail: bool = False) -> Image.Image:
+        return images.decode(io.BytesIO(self.encoded(row)), self.ids[row], thumbnail=thumbnail)
+
+
+def files_in(path: Path) -> list[Path]:
+    if path.is_file():
+        return [path] * (path.suffix.lower() == ".parquet")
+    # Not a walk of the whole tree, which a folder of images would pay for.
+    few = [child for child in path.iterdir() if child.is_dir()]
+    places = [path, *few] if len(few) <= 8 else [path]
+    return sorted(file for place in places for file in place.glob("*.parquet"))
+
+
+def read(files: list[Path], layout: Layout) -> Dataset:
+    import pyarrow  # Slow to import.
+
+    groups: dict[str, list[Path]] = {}
+    for file in files:
+        role = roles.read(file.stem).role or roles.plain(file.parent.name)
+        groups.setdefault(role if len(files) > 1 else "", []).append(file)
+    if len({file.parent for file in groups.get("train", ())}) > 1:
+        places = ", ".join(sorted({str(file.parent) for file in groups["train"]}))
+        raise UserError(f"There are several data sets. Name one as data.path: {places}.")
+    try:
+        return _read(groups, layout)
+    except pyarrow.ArrowException as error:
+        raise UserError(f"A parquet file in {files[0].parent} is damaged: {error}") from error
+
+
+def _read(groups: dict[str, list[Path]], layout: Layout) -> Dataset:
+    from pyarrow import parquet
+
+    if not (trained := groups.get("train") or groups.get("")):
+        raise UserError(f"There is no parquet file for training beside {min(groups.values())[0]}.")
+    image, label, names = _columns(parquet.read_schema(trained[0]), layout, trained[0])
+
+    def labels_of(files: list[Path]) -> list[Any]:
+        tables = (parquet.read_table(file, columns=[label]) for file in files)
+        return [value for table in tables for value in table[label].to_pylist()]
+
+    tests = (groups[role] for role in ("test", "validation") if role in groups)
+    tested = next(
+        (files for files in tests if set(labels_of(files)) - {None, -1}), []
+    )  # -1: withheld.
+    if unused := [
+        file.name for files in groups.values() for file in files if file not in (*trained, *tested)
+    ]:
+        warn(f"Not using {', '.join(unused[:10])}.")
+    samples, sizes = [], [0]
+    with temporary_space(), tempfile.NamedTemporaryFile(prefix="fscil-", delete=False) as spool:
+        ends = np.zeros(
+            sum(parquet.read_metadata(file).num_rows for file in (*trained, *tested)) + 1, int
+        )
+        weakref.finalize(ends, os.unlink, spool.name)
+        for file in (*trained, *tested):
+            rows = (
+                row
+                for batch in parquet.ParquetFile(file).iter_batches(256, columns=[image, label])
+                for row in batch.to_pylist()
+            )
+            for number, row in enumerate(rows):
+                content = row[image]["bytes"] if isinstance(row[image], dict) else row[image]
+                if row[label] not in (None, -1):
+                    sizes.append(spool.write(content or b""))
+                    split: Any = "test" if file in tested else "train"
+                    samples.append(
+                        base.Sample(
+                            "", row[label], split, f"{file.parent.name}/{file.name}/{number:08d}"
+                        )
+                    )
+    ends[: len(sizes)] = np.cumsum(sizes)
+    dataset = base.assemble(
+        samples, str(trained[0]), f"parquet files, with labels from the column {label}", names
+    )
+    store = Unpacked(spool.name, ends, [str(sample.id) for sample in samples])
+
+    def stored(part: Examples) -> Examples:
+        return replace(part, source=store)
+
+    return replace(dataset, train=stored(dataset.train), test=dataset.test and stored(dataset.test))
+
+
+def _columns(schema: Any, layout: Layout, file: Path) -> tuple[str, str, list[str] | None]:
+    """The image's, the label's, and the class names that the hub keeps with the latter."""
+    described = (
+        json.loads((schema.metadata or {}).get(b"huggingface", "{}"))
+        .get("info", {})
+        .get("features", {})
+    )
+
+    def column(field: str, stated: str | None, kind: str, usual: tuple[str, ...]) -> str:
+        if stated and stated not in schema.names:
+            raise UserError(f"In {file}: {unknown('column', stated, schema.names)}")
+        typed = [
+            name
+            for name, about in described.items()
+            if isinstance(about, dict) and about.get("_type") == kind
+        ]
+        found = (
+            [stated]
+            if stated
+            else [name for name in schema.names if name.lower() in usual] or typed
+        )
+        if len(found) != 1:
+            raise UserError(
+                f"Set data.{field} to one of the columns of {file}: "
+                f"{', '.join(found or schema.names)}."
+            )
+        return found[0]
+
+    image = column("path_column", layout.path_column, "Image", ("image", "img"))
+    label = column("label_column", layout.label_column, "ClassLabel", ("label", "labels", "class"))
+    if "binary" not in str(schema.field(image).type):
+        raise UserError(f"The column {image} of {file} holds no images. Set data.path_column.")
+    return image, label, described.get(label, {}).get("names")

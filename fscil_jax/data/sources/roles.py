@@ -1,0 +1,49 @@
+"""Whether a name says train or test, however it is spelt."""
+
+import re
+from functools import lru_cache
+from typing import Literal, NamedTuple
+
+Role = Literal["train", "test", "validation", ""]
+
+TRAIN_NAMES = ("train", "training")
+TEST_NAMES = ("test", "testing", "val", "valid", "validation", "eval")  # By preference.
+
+_ROLES: dict[str, Role] = dict.fromkeys(TRAIN_NAMES, "train")
+_ROLES |= dict.fromkeys(("test", "testing", "tests", "t10k"), "test")
+_ROLES |= dict.fromkeys((*TEST_NAMES[2:], "evaluation", "holdout"), "validation")
+_FILLER = "dataset|sets?|data|images?|imgs?|photos|pictures|files|splits?|folder|dir|list"
+_GLUED = re.compile(rf"(?:{_FILLER})?({'|'.join(_ROLES)})(?:{_FILLER})?")
+
+
+class Reading(NamedTuple):
+    """`rest` has the words that say neither the role nor something like "set" or "images"."""
+
+    role: Role
+    rest: tuple[str, ...]
+
+
+@lru_cache(maxsize=4096)
+def read(name: str) -> Reading:
+    words = [word.lower() for word in re.findall(r"t10k|[A-Z]+(?![a-z])|[A-Z]?[^\W\d_A-Z]+", name)]
+    matches = [_GLUED.fullmatch(word) for word in words]
+    found = {_ROLES[match[1]] for match in matches if match}
+    rest = (w for w, match in zip(words, matches, strict=True) if not (match or is_filler(w)))
+    return Reading(found.pop() if len(found) == 1 else "", tuple(rest))
+
+
+def plain(name: str) -> Role:
+    """The role of `Training` or `test_set`, and none for `freight_train` or `test_tube`."""
+    role, rest = read(name)
+    return "" if rest else role
+
+
+def is_filler(word: str) -> bool:
+    return bool(re.fullmatch(_FILLER, word.lower()))
+
+
+def preference(name: str) -> tuple[bool, int, str]:
+    """Sorts test before validation, and the usual spellings before others."""
+    usual = (*TRAIN_NAMES, *TEST_NAMES)
+    place = usual.index(name.lower()) if name.lower() in usual else len(usual)
+    return read(name).role == "validation", place, name

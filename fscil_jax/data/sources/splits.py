@@ -1,0 +1,121 @@
+"""Which folders are for training and which for testing. Where that is in doubt, it refuses."""
+
+import re
+from dataclasses import dataclass
+from itertools import combinations
+
+from fscil_jax.data.sources import roles
+from fscil_jax.data.sources.tree import Folder
+from fscil_jax.errors import UserError
+
+STATE_THEM = "State the splits with data.train_path and data.test_path"
+_OR_CLASSES = "or set data.class_depth=any if these folders are classes."
+_MOST_SPLITS = 12
+
+
+@dataclass(frozen=True)
+class Split:
+    """Folders that lie side by side in `parent`. `tests` are in the order of preference."""
+
+    parent: Folder
+    train: Folder
+    tests: tuple[Folder, ...]
+
+
+def find(root: Folder, *, doubt: bool) -> list[Split]:
+    """None, one above the classes, or one inside each of several classes."""
+    found = _pairs_below(root) or _train_alone(root, doubt)
+    if len(found) > 1 and any(has_classes(split.train) for split in found):
+        places = " and ".join(split.parent.path for split in found[:2])
+        raise UserError(f"{places} each have a train and a test folder. Name one as data.path.")
+    if len(found) == 1 and 2 * found[0].parent.count() < root.count():
+        raise UserError(
+            f"{found[0].parent.path} has a train and a test folder, but most images in {root.path} "
+            f"lie elsewhere. {STATE_THEM}."
+        )
+    if doubt:
+        for trained in [split.train for split in found] or [root]:
+            _refuse_hidden_splits(trained)
+    return found
+
+
+def contents(split: Folder) -> Folder:
+    """Unzipping often puts a folder inside another of its name."""
+    lone = split.children[0] if len(split.children) == 1 and not split.images else None
+    return contents(lone) if lone and roles.read(lone.name) == roles.read(split.name) else split
+
+
+def has_classes(split: Folder) -> bool:
+    return any(name_of_class(parts) for parts, folder in contents(split).walk() if folder.images)
+
+
+def name_of_class(parts: tuple[str, ...]) -> str:
+    """Empty for a folder such as `images`, whose name tells nothing."""
+    return "" if all(map(roles.is_filler, parts)) else "/".join(parts)
+
+
+def _pairs_below(folder: Folder) -> list[Split]:
+    named = sorted(
+        (c for c in folder.children if roles.read(c.name).role),
+        key=lambda c: roles.preference(c.name),
+    )
+    tests = [child for child in named if roles.read(child.name).role != "train"]
+    for train in (child for child in named if child not in tests):
+        if partners := tuple(test for test in tests if _belong_together(train, test)):
+            return [Split(folder, train, partners)]
+    return [split for child in folder.children for split in _pairs_below(child)]
+
+
+def _belong_together(train: Folder, test: Folder) -> bool:
+    """As `seg_train` and `seg_test` do, and the classes `freight_train` and `test_tube` do not."""
+    same_name = roles.read(train.name).rest == roles.read(test.name).rest
+    return same_name or bool(_last_names(train) & _last_names(test))
+
+
+def _train_alone(folder: Folder, doubt: bool) -> list[Split]:
+    for child in folder.children:
+        if roles.plain(child.name) == "train" and has_classes(child):  # Otherwise it is a class.
+            if len(folder.children) == 1:
+                return [Split(folder, child, ())]
+            if doubt:
+                others = ", ".join(
+                    other.name for other in folder.children[:10] if other is not child
+                )
+                raise UserError(
+                    f"{folder.path} has {child.name}, but no test folder among: {others}. "
+                    f"{STATE_THEM}, {_OR_CLASSES}"
+                )
+    return _train_alone(folder.children[0], doubt) if len(folder.children) == 1 else []
+
+
+def _refuse_hidden_splits(trained: Folder) -> None:
+    for parts, folder in contents(trained).walk():
+        if parts and roles.plain(folder.name) not in ("", "train"):
+            raise UserError(
+                f"{folder.path} looks like test images, but lies among those to train on. "
+                f"{STATE_THEM}, {_OR_CLASSES}"
+            )
+    while len(trained.children) == 1:
+        trained = trained.children[0]
+    nested = [child for child in trained.children if child.children]
+    names = {child: _last_names(child) for child in nested[:_MOST_SPLITS]}
+    if len(nested) > _MOST_SPLITS:  # These are no splits, but each could hold two or three.
+        names = {child: own for child, own in names.items() if len(own) <= 3}
+    for one, other in combinations(names, 2):
+        shared = names[one] & names[other]
+        # Omniglot's alphabets each count from character01.
+        counted = all(re.fullmatch(r"character\d\d", name) for name in shared)
+        if len(shared) > max(1, min(len(names[one]), len(names[other])) / 2) and not counted:
+            raise UserError(
+                f"{one.path} and {other.path} hold classes of the same names, so they may be "
+                f"splits. {STATE_THEM}, {_OR_CLASSES}"
+            )
+
+
+def _last_names(split: Folder) -> set[str]:
+    paths = (
+        [p for p in parts if not roles.is_filler(p)]
+        for parts, f in contents(split).walk()
+        if f.images
+    )
+    return {parts[-1].casefold() for parts in paths if parts}

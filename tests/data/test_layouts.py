@@ -1,0 +1,340 @@
+"""Layouts from public bug reports, and generated ones. No file here is opened."""
+
+import json
+import os
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from fscil_jax import UserError
+from fscil_jax.data.plan import make_plan, used_images
+from fscil_jax.data.protocol import Protocol
+from fscil_jax.data.sources.opening import Data, open_dataset
+
+BIRDS = ("finch", "wren")
+
+
+def write(root, *names, **tables):
+    """A table's keyword is its path, with `__` for `/` and its last `_` for the dot."""
+    files = dict.fromkeys(names, "") | {
+        ".".join(k.replace("__", "/").rsplit("_", 1)): v for k, v in tables.items()
+    }
+    for name, text in files.items():
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_text(text)
+    return root
+
+
+def read(root, name="", **fields):
+    """For training and for testing, each file's class by its path."""
+    dataset = open_dataset(Data(path=str(root / name), **fields))
+    return [
+        {
+            os.path.relpath(part.source.items[row], root): dataset.class_names[label]
+            for row, label in zip(part.rows, part.labels, strict=True)
+        }
+        for part in filter(None, (dataset.train, dataset.test))
+    ]
+
+
+def birds(pattern):
+    return {pattern.format(bird): bird for bird in BIRDS}
+
+
+@pytest.mark.parametrize(
+    ("train", "test", "ignored"),
+    [
+        ("training_set/{}/1.jpg", "test_set/{}/1.jpg", []),
+        ("training_set/training_set/{}/1.jpg", "test_set/test_set/{}/1.jpg", []),
+        (
+            "archive/seg_train/seg_train/{}/1.jpg",
+            "archive/seg_test/seg_test/{}/1.jpg",
+            ["archive/seg_pred/1.jpg"],
+        ),
+        ("TrainData/{}/1.jpg", "Testing Images/{}/1.jpg", []),
+        ("trainset/{}/1.jpg", "val2017/{}/1.jpg", []),
+        ("train/{}/images/1.JPEG", "val/{}/1.JPEG", []),
+        ("train/{}/1.jpg", "validation/{}/1.jpg", ["test/1.jpg"]),
+        (
+            "dataset/train/{}/1.jpg",
+            "dataset/test/{}/1.jpg",
+            ["dataset/val/wren/1.jpg", "samples/1.jpg"],
+        ),
+        ("{}/train/1.jpg", "{}/test/1.jpg", []),
+    ],
+)
+def test_splits_under_other_names(tmp_path, train, test, ignored):
+    write(tmp_path, *birds(train), *birds(test), *ignored)
+    assert read(tmp_path) == [birds(train), birds(test)]
+
+
+def test_a_class_filed_at_two_depths_and_lists_without_a_header(tmp_path):
+    train = {"train/Veg/Brown-Cap/1.jpg": "Veg/Brown-Cap", "train/Veg/Leek/1.jpg": "Veg/Leek"}
+    test = {"test/Veg/Mushroom/Brown-Cap/1.jpg": "Veg/Brown-Cap", "test/Veg/Leek/1.jpg": "Veg/Leek"}
+    lists = ("".join(f"{path}, {n}, 7\n" for n, path in enumerate(part)) for part in (train, test))
+    write(tmp_path, *train, *test, train_txt=next(lists), test_txt=next(lists))
+    assert read(tmp_path) == [train, test]
+    by_number = [dict(zip(part, "01", strict=True)) for part in (train, test)]
+    assert read(tmp_path, train_path="train.txt", test_path="test.txt") == by_number
+
+
+FLAT = {"train/1.jpg": "finch", "train/2.jpg": "wren"}
+FLAT_TEST = {"test/1.jpg": "wren", "test/2.jpg": "finch"}
+
+
+def as_json_lines(labelled):
+    return "\n".join(
+        json.dumps({"file_name": Path(p).name, "label": c}) for p, c in labelled.items()
+    )
+
+
+@pytest.mark.parametrize(
+    ("tables", "tested"),
+    [
+        (
+            {
+                "train__metadata_csv": "file_name,label\n1.jpg,finch\n2.jpg,wren",
+                "test__metadata_csv": "file_name,label\n1.jpg,wren\n2.jpg,finch",
+            },
+            True,
+        ),
+        (
+            {
+                "train__metadata_jsonl": as_json_lines(FLAT),
+                "test__metadata_jsonl": as_json_lines(FLAT_TEST),
+            },
+            True,
+        ),
+        (
+            {
+                "Training_set_csv": "id;species\n1;finch\n2;wren",
+                "Testing_set_csv": "id;species\n1;wren\n2;finch",
+            },
+            True,
+        ),
+        (
+            {
+                "meta__train_txt": "1.jpg finch\n2.jpg wren",
+                "meta__test_txt": "1.jpg wren\n2.jpg finch",
+            },
+            True,
+        ),
+        (
+            {
+                "labels_csv": "id,breed\n1,finch\n2,wren",
+                "sample_submission_csv": "id,breed\n1,wren\n2,wren",
+            },
+            False,
+        ),
+        ({"train_csv": "id,breed\n1,finch\n2,wren", "test_csv": "id\n1\n2"}, False),
+    ],
+)
+def test_flat_folders_take_their_classes_from_lists(tmp_path, tables, tested):
+    write(tmp_path, *FLAT, *FLAT_TEST, **tables)
+    assert read(tmp_path) == [FLAT, FLAT_TEST][: 1 + tested]
+    if "labels_csv" in tables:
+        assert read(tmp_path, "labels.csv") == [FLAT]
+
+
+@pytest.mark.parametrize(
+    ("heading", "values"),
+    [
+        ("is_valid", ("False", "True")),
+        ("is_training", "10"),
+        ("Usage", ("Training", "PublicTest")),
+        ("Test", ("no", "YES")),
+    ],
+)
+@pytest.mark.parametrize("named", ["", "all.csv"])
+def test_a_split_column_in_any_form(tmp_path, heading, values, named):
+    train, test = birds("images/{}1.jpg"), birds("images/{}2.jpg")
+    rows = [
+        f"{path},{bird},{value}"
+        for part, value in zip((train, test), values, strict=True)
+        for path, bird in part.items()
+    ]
+    write(tmp_path, *train, *test, all_csv="\n".join([f"path,label,{heading}", *rows]))
+    assert read(tmp_path, named) == [train, test]
+    assert read(tmp_path, named, split_column="none") == [train | test]
+
+
+def test_lists_give_the_split_of_class_folders(tmp_path):
+    train, test = birds("{}/1.jpg"), birds("{}/2.jpg")
+    write(tmp_path, *train, *test, meta__train_txt="\n".join(train), meta__test_txt="\n".join(test))
+    assert read(tmp_path) == [train, test]
+
+
+def test_a_lists_paths_give_its_split(tmp_path):
+    train, test = birds("train/{}.jpg"), birds("val/{}.jpg")
+    write(tmp_path, all_csv="\n".join(f"{path},{bird}" for path, bird in (train | test).items()))
+    assert read(tmp_path, "all.csv") == [train, test]
+
+
+@pytest.mark.parametrize(
+    ("names", "tables", "message"),
+    [
+        ([*birds("entrenamiento/{}/1.jpg"), *birds("prueba/{}/1.jpg")], {}, "may be splits"),
+        ([*birds("images/{}/1.jpg"), *birds("test/{}/1.jpg")], {}, "looks like test images"),
+        ([*birds("{}/1.jpg"), "test/1.jpg"], {}, "looks like test images"),
+        ([*birds("train/{}/1.jpg"), "train/val/wren/1.jpg"], {}, "looks like test images"),
+        (
+            [f"{v}/{s}/wren/1.jpg" for v in "ab" for s in ("train", "test")],
+            {},
+            "Name one as data.path",
+        ),
+        ([*FLAT, *FLAT_TEST], {}, "no list of their labels"),
+        (
+            FLAT,
+            {"labels_csv": "id,breed,age\n1,finch,2"},
+            "data.label_column to one of: breed, age",
+        ),
+        (FLAT, {"a_csv": "id,breed\n1,finch", "b_csv": "id,breed\n1,wren"}, "another label"),
+        (
+            ["a/1.jpg", "a/2.jpg", "b/3.jpg"],
+            {"labels_csv": "id,dx\n1,x\n2,y\n3,x"},
+            "holds several of the classes",
+        ),
+        (
+            ["train/a/wren/1.jpg", "train/b/wren/1.jpg", "test/wren/1.jpg"],
+            {},
+            "no training images: wren",
+        ),
+    ],
+)
+def test_an_ambiguous_layout_is_refused_with_the_fix(tmp_path, names, tables, message):
+    with pytest.raises(UserError, match=message):
+        read(write(tmp_path, *names, **tables))
+
+
+def test_whatever_is_stated_is_taken(tmp_path):
+    train, test = birds("entrenamiento/{}/1.jpg"), birds("prueba/{}/1.jpg")
+    write(
+        tmp_path,
+        *train,
+        *test,
+        all_csv="nombre,ave,grupo\nprueba/wren/1.jpg,a,test\nprueba/finch/1.jpg,a,train",
+    )
+    assert read(tmp_path, train_path="entrenamiento", test_path=str(tmp_path / "prueba")) == [
+        train,
+        test,
+    ]
+    assert set(read(tmp_path, class_depth="any")[0].values()) == {
+        str(Path(p).parent) for p in train | test
+    }
+    assert set(read(tmp_path, class_depth=1)[0].values()) == {"entrenamiento", "prueba"}
+    columns = {"path_column": "nombre", "label_column": "ave", "split_column": "grupo"}
+    assert read(tmp_path, "all.csv", **columns) == [
+        {"prueba/finch/1.jpg": "a"},
+        {"prueba/wren/1.jpg": "a"},
+    ]
+    with pytest.raises(UserError, match="Did you mean 'grupo'"):
+        read(tmp_path, "all.csv", **columns | {"split_column": "group"})
+
+
+def test_a_stated_test_folder_inside_the_training_one_is_not_trained_on(tmp_path):
+    train, test = birds("{}/1.jpg"), birds("kept/{}/1.jpg")
+    assert read(write(tmp_path, *train, *test), test_path="kept") == [train, test]
+
+
+@pytest.mark.parametrize(
+    "classes",
+    [
+        ("freight_train", "test_tube", "train"),
+        ("train_station/indoor", "train_station/outdoor", "bus"),
+        [f"{a}/character0{n}" for a in ("Greek", "Latin") for n in (1, 2)],
+    ],
+)
+def test_classes_that_only_sound_like_splits(tmp_path, classes):
+    expected = {f"{name}/1.jpg": name for name in classes}
+    assert read(write(tmp_path, *expected)) == [expected]
+
+
+def test_a_class_folder_with_a_folder_inside_gets_a_warning(tmp_path, capsys):
+    write(tmp_path, *birds("{}/1.jpg"), "finch/more/2.jpg")
+    assert read(tmp_path)[0]["finch/more/2.jpg"] == "finch/more"
+    assert "data.class_depth=1" in capsys.readouterr().err
+    assert read(tmp_path, class_depth=1)[0]["finch/more/2.jpg"] == "finch"
+
+
+def generated(rng):
+    """Files and lists in a random layout. A file's name says its class and its true split."""
+
+    def pick(*choices):
+        return choices[rng.integers(len(choices))]
+
+    style, case = (
+        pick("{}", "{}_set", "{}set", "birds-{}", "{} images", "{}2017", "data_{}"),
+        pick(str, str.upper, str.title),
+    )
+    words = (
+        pick("train", "training", "train", "learn"),
+        pick("test", "val", "validation", "testing", "dev", "final"),
+    )
+    folders = dict(
+        zip(("train", "test"), (case(style.format(word)) for word in words), strict=True)
+    )
+    wrapper, shape = (
+        pick("", "archive/", "a/b/"),
+        pick(
+            "{split}/{name}",
+            "{split}/{split}/{name}",
+            "{split}/{name}/images",
+            "{name}/{split}",
+            "{split}",
+            "images",
+        ),
+    )
+    files, tables = [], {}
+    for split, folder in folders.items():
+        place = wrapper + shape
+        rows = [
+            (f"{place.format(split=folder, name=name)}/{name}-{split}{n}.jpg", name)
+            for name in ("owl", "finch", "wren")
+            for n in range(3)
+        ]
+        files += [path for path, _ in rows]
+        tables[folder] = rows
+    spell = pick(lambda p: p.removeprefix(wrapper), lambda p: Path(p).name, lambda p: Path(p).stem)
+    if "{name}" in shape:
+        return files, {}
+    if pick(True, False):
+        return files, {
+            f"{wrapper}{folder}.csv": "\n".join(
+                ["image,kind", *(f"{spell(p)},{c}" for p, c in rows)]
+            )
+            for folder, rows in tables.items()
+        }
+    rows = [f"{spell(p)},{c},{folder}" for folder, rows in tables.items() for p, c in rows]
+    return files, {
+        f"{wrapper}labels.csv": "\n".join(
+            [f"id,label,{'split' if words[0] == 'learn' else pick('split', 'part')}", *rows]
+        )
+    }
+
+
+def test_no_test_image_reaches_training_in_any_generated_layout(tmp_path):
+    accepted = 0
+    for seed in range(400):
+        files, tables = generated(np.random.default_rng(seed))
+        root = write(tmp_path / str(seed), *files)
+        for name, text in tables.items():
+            (root / name).write_text(text)
+        try:
+            plan = make_plan(Data(path=str(root)), Protocol(), 0)
+        except UserError:
+            continue
+        accepted += 1
+        for part, split in zip(used_images(plan), ("-train", "-test"), strict=True):
+            names = [Path(part.source.items[row]).name for row in part.rows]
+            assert len(names) == 9 and all(split in name for name in names), (
+                seed,
+                files[::9],
+                tables,
+            )
+            classes = [plan.tasks[0].class_names[label] for label in part.labels]
+            assert all(
+                name.split("-")[0] in own.split("/")
+                for name, own in zip(names, classes, strict=True)
+            )
+    assert accepted > 180  # Half have a split whose name, such as "learn" or "final", says nothing.
