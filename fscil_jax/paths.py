@@ -3,6 +3,7 @@
 import errno
 import os
 import tempfile
+import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -10,6 +11,8 @@ from pathlib import Path
 from etils import epath
 
 from fscil_jax.errors import UserError
+
+_CREDENTIALS = "Off Google Cloud, sign in with: gcloud auth application-default login"
 
 
 def is_remote(path: str | os.PathLike[str]) -> bool:
@@ -34,9 +37,7 @@ def locate(path: str | os.PathLike[str]) -> epath.Path:
     except ImportError as error:
         raise UserError(f"{path} needs gcsfs. Install it: pip install gcsfs") from error
     except Exception as error:  # The storage libraries' errors share no base class.
-        raise UserError(
-            f"Cannot reach {path}: {error}. Check its name and your credentials."
-        ) from error
+        raise UserError(f"Cannot reach {path}: {error}. Check its name. {_CREDENTIALS}") from error
     return located
 
 
@@ -57,7 +58,7 @@ def temporary_space() -> Iterator[None]:
 def check_writable(path: str | os.PathLike[str]) -> None:
     """Before the work, whether its result could be saved there."""
     if is_remote(path):
-        return
+        return _check_bucket(epath.Path(path))
     place = Path(path).expanduser().absolute()
     nearest = next(folder for folder in (place, *place.parents) if folder.exists())
     try:
@@ -66,3 +67,14 @@ def check_writable(path: str | os.PathLike[str]) -> None:
         ).close()
     except OSError as error:
         raise UserError(f"Cannot write {path}: {error.strerror} ({nearest}).") from error
+
+
+def _check_bucket(folder: epath.Path) -> None:
+    try:
+        (probe := folder / f".probe-{uuid.uuid4().hex}").write_bytes(b"")
+        probe.unlink()
+    except Exception as error:  # The storage libraries' errors share no base class.
+        raise UserError(
+            f"Cannot write {folder}: {error}. "
+            f"Check that the bucket exists, and that this account may write to it. {_CREDENTIALS}"
+        ) from error

@@ -32,9 +32,10 @@ _BUNDLE = "fscil-jax.tar.gz"
 # The VM images' own Python is older than JAX supports, so uv brings one.
 _INSTALL = (
     f"mkdir -p fscil-jax && tar -xzf {_BUNDLE} -C fscil-jax && cd fscil-jax"
-    " && python3 -m pip install --quiet --user uv"
-    " && python3 -m uv venv --allow-existing --python 3.11"
-    " && python3 -m uv pip install --python .venv/bin/python -c constraints.txt -e '.[tpu]'"
+    " && python3 -m pip install --quiet --upgrade --target .uv uv"  # Ubuntu 24.04 refuses --user.
+    " && .uv/bin/uv venv --allow-existing --python 3.11"
+    " && sudo loginctl enable-linger $USER"  # Or logging out removes the workers' shared memory.
+    " && .uv/bin/uv pip install --python .venv/bin/python -c constraints.txt -e '.[tpu]'"
 )
 
 
@@ -54,15 +55,18 @@ def gcloud_commands(
         ]
 
     run = shlex.join([".venv/bin/python", "launch/run.py", "--multihost", *run_arguments])
-    detached = f"cd fscil-jax && (nohup {run} >> run.log 2>&1 < /dev/null &)"
+    detached = f"cd fscil-jax && (nohup {run} >> run.log 2>&1 < /dev/null & echo $! > run.pid)"
     hardware = [f"--accelerator-type={options.create}", f"--version={options.version}"]
     create = [tpu_vm("create", options.name, *hardware, *["--spot"] * options.spot)]
+    follow = "cd fscil-jax && tail -n 20 -F --pid=$(cat run.pid) run.log"
     return [
+        # Copying to all workers needs the key in the agent. Fail here, before any billing.
+        ["ssh-add", str(Path("~/.ssh/google_compute_engine").expanduser())],
         *(create if options.create else []),
         tpu_vm("scp", str(bundle), f"{options.name}:", "--worker=all"),
         tpu_vm("ssh", options.name, "--worker=all", f"--command={_INSTALL}"),
         tpu_vm("ssh", options.name, "--worker=all", f"--command={detached}"),
-        tpu_vm("ssh", options.name, "--worker=all", "--command=tail -n 20 -F fscil-jax/run.log"),
+        tpu_vm("ssh", options.name, "--worker=all", f"--command={follow}"),
     ]
 
 

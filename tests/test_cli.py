@@ -138,7 +138,8 @@ def test_the_tpu_launcher_keeps_arguments_as_text(capsys):
         )
         == 0
     )
-    commands = [shlex.split(line) for line in capsys.readouterr().out.splitlines()]
+    agent, *commands = [shlex.split(line) for line in capsys.readouterr().out.splitlines()]
+    assert agent[0] == "ssh-add"
     assert [command[4] for command in commands] == ["create", "scp", "ssh", "ssh", "ssh"]
     assert all("--worker=all" in command for command in commands[1:]) and "--spot" in commands[0]
     remote = shlex.split(commands[3][7].removeprefix("--command="))

@@ -64,6 +64,7 @@ class Backbone(nn.Module, kw_only=True):
     axis_name: str | None = None
     stochastic_depth: float = 0.0
     has_class_token: ClassVar[bool] = False  # If not, the pooled feature is the mean patch.
+    float32_between_layers: ClassVar[bool] = False
     image_size: ClassVar[int | None] = None  # The `view.size` that choosing it sets.
 
     def build_layers(self, train: bool) -> Layers:
@@ -88,7 +89,7 @@ class Backbone(nn.Module, kw_only=True):
     def __call__(
         self, x: Array, train: bool, after: str | None = None, until: str | None = None
     ) -> Any:
-        x = x.astype(self.dtype)
+        x = x.astype(jnp.float32 if after and self.float32_between_layers else self.dtype)
         for name, layer in self.build_layers(train):
             self.sow("intermediates", "layer_names", name)
             if after is None:

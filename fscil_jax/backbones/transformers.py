@@ -30,10 +30,12 @@ class Block(nn.Module):
     drops: tuple[Drop, Drop]
     window: int | None = None
     layer_scale: bool = False
+    dtype: Any = jnp.float32
 
     @nn.compact
     def __call__(self, x: Tokens, apart: Bool[np.ndarray, "windows n n"] | None = None) -> Tokens:
-        dense, norm = partial(nn.Dense, dtype=x.dtype), _layer_norm(self.epsilon, x.dtype)
+        dense, norm = partial(nn.Dense, dtype=self.dtype), _layer_norm(self.epsilon, self.dtype)
+        x = x.astype(jnp.float32)  # The residual sums, as under PyTorch's autocast.
         y = self._attend(norm(name="norm1")(x), dense, apart)
         x = x + self.drops[0](self._scaled(dense(x.shape[-1], name="output")(y), "gain1"))
         y = nn.gelu(dense(self.hidden, name="expand")(norm(name="norm2")(x)), approximate=False)
@@ -78,6 +80,7 @@ class ViT(Backbone, kw_only=True):
     epsilon: float
     layer_scale: bool
     has_class_token = True
+    float32_between_layers = True
 
     def build_layers(self, train: bool) -> Layers:
         def embed(images: Images) -> Tokens:
@@ -85,7 +88,7 @@ class ViT(Backbone, kw_only=True):
             token = self.param("class_token", nn.initializers.zeros, (1, 1, self.width))
             x = jnp.concatenate([jnp.repeat(token, len(x), axis=0), x], axis=1)
             positions = self.param("positions", nn.initializers.zeros, (1, *x.shape[1:]))
-            return (x + positions).astype(self.dtype)
+            return x + positions
 
         yield "embed", embed
         for number in range(1, self.depth + 1):
@@ -93,7 +96,14 @@ class ViT(Backbone, kw_only=True):
             yield (
                 name,
                 Block(
-                    self.heads, self.hidden, self.epsilon, drops, None, self.layer_scale, name=name
+                    self.heads,
+                    self.hidden,
+                    self.epsilon,
+                    drops,
+                    None,
+                    self.layer_scale,
+                    self.dtype,
+                    name=name,
                 ),
             )
 
@@ -112,6 +122,7 @@ class Swin(Backbone, kw_only=True):
     patch: int
     window: int
     epsilon: float
+    float32_between_layers = True
 
     def build_layers(self, train: bool) -> Layers:
         fixed_norm = _layer_norm(1e-5, self.dtype)
@@ -135,7 +146,9 @@ class Swin(Backbone, kw_only=True):
                 drops = _drops(
                     self, train, (sum(self.depths[: stage - 1]) + number) / sum(self.depths)
                 )
-                block = Block(heads, hidden, self.epsilon, drops, self.window, name=name)
+                block = Block(
+                    heads, hidden, self.epsilon, drops, self.window, dtype=self.dtype, name=name
+                )
                 yield name, partial(attend, stage, number, block)
 
     def to_features(self, x: Grid) -> Features:

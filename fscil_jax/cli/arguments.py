@@ -16,14 +16,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
     options = vars(parser.parse_args(arguments))
     command, plugins = options.pop("command"), options.pop("plugins")
     trains = command in ("run", "sweep")
-    if trains or command in ("conform", "data", "prepare"):
+    if trains or command in ("check", "conform", "data", "prepare"):
         options["overrides"] = overrides
     elif overrides:
-        parser.error(
-            f"--config.{next(iter(overrides))} is for `fscil run`, `sweep`, `data`, `prepare` and "
-            "`conform`"
-        )
-    tuning.tune()
+        parser.error(f"`fscil {command}` takes no --config.{next(iter(overrides))}")
+    tuning.tune(several_hosts=bool(options.get("multihost") or options.get("coordinator")))
     if isinstance(sys.stdout, io.TextIOWrapper):  # A class's name may be in any script.
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
@@ -123,6 +120,13 @@ def _parser() -> argparse.ArgumentParser:
     )
     hosts.add_argument("--hosts", type=_positive, metavar="N", help="how many hosts there are")
     hosts.add_argument("--host-id", type=int, metavar="I", help="which one this is, from 0")
+
+    check = command(
+        "check",
+        "Try a config on this machine for about a minute, before a long run.",
+        "It takes the flags of `fscil run`, and writes no run.",
+    )
+    _add_config(check)
 
     data = command(
         "data",

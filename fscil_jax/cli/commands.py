@@ -19,10 +19,12 @@ from fscil_jax.data.plan import make_plan
 from fscil_jax.data.sources import opening, roles, tree
 from fscil_jax.data.sources.layout import Layout
 from fscil_jax.errors import UserError
-from fscil_jax.experiment import loop
+from fscil_jax.experiment import loop, preflight
+from fscil_jax.experiment.identity import default_folder
 from fscil_jax.learner.learner import load
 from fscil_jax.registry import REGISTRY
 from fscil_jax.storage.run_folder import RunFolder
+from fscil_jax.text import printable
 from fscil_jax.training import devices, signals
 
 stoppable = signals.immediate
@@ -60,6 +62,15 @@ def run(
         results = loop.run(fields, workdir)
     if devices.is_primary():
         print(printing.format_results(results))
+
+
+def check(config: str, overrides: dict[str, str], workdir: str | None) -> None:
+    settings = Settings.of(read_config(config, overrides))
+    devices.use_cpu_cores(math.gcd(*settings.batch_sizes().values()) or 128)
+    for subject, found in preflight.findings(
+        settings, RunFolder(workdir) if workdir else default_folder(settings)
+    ):
+        print(f"{subject:15}{printable(found)}", flush=True)
 
 
 def predict(folder: str, images: list[str], top: int, layout: str, session: int | None) -> None:

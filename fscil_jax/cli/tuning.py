@@ -6,16 +6,22 @@ Each yields to the user's own environment.
 import ctypes
 import os
 import platform
+import resource
 
 from fscil_jax.machine import cache_folder
 
+_OPEN_FILES = 4096
 _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8  # From glibc's malloc.h.
 
 
-def tune() -> None:
+def tune(*, several_hosts: bool = False) -> None:
     """Call before importing JAX."""
-    os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(cache_folder() / "compiled"))
+    if not several_hosts:  # JAX lets only host 0 write, so the hosts' caches would differ.
+        os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(cache_folder() / "compiled"))
     os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.1")
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if 0 <= soft < _OPEN_FILES and not 0 <= hard < _OPEN_FILES:  # Input workers take many.
+        resource.setrlimit(resource.RLIMIT_NOFILE, (_OPEN_FILES, hard))
     tuned_by_user = any(name.startswith(("MALLOC_", "GLIBC_TUNABLES")) for name in os.environ)
     if platform.libc_ver()[0] == "glibc" and not tuned_by_user:
         # Otherwise each step's scratch memory goes back to the kernel, to be faulted in again.

@@ -14,7 +14,7 @@ from jaxtyping import Int, UInt8
 from PIL import Image
 
 from fscil_jax import machine
-from fscil_jax.console import progress
+from fscil_jax.console import progress, warn
 from fscil_jax.data.augment import Transform
 from fscil_jax.data.cache import RowCache
 from fscil_jax.data.dataset import Decoded, Examples, Joined
@@ -159,6 +159,15 @@ class Loader:
             workers = 0
         elif decoded:
             workers = min(workers, _COPIED_BYTES // (3 * self.view.size**2 * len(examples)))
+        workers = min(workers, len(numbers))
+        batch_bytes = 3 * self.view.size**2 * -(-image_count // max(1, len(numbers)))
+        if workers and workers > (room := machine.most_workers(batch_bytes)):
+            warn(
+                f"Using {room} input workers and not {workers}, for lack of shared memory or of "
+                "open files. "
+                "Raise Docker's --shm-size, or ulimit -n."
+            )
+            workers = room
         # Pillow releases the interpreter lock, so threads serve where workers are not worth it.
         return prefetched(
             read, numbers, threads=1 if cheap or workers else min(cores, 8), workers=workers

@@ -45,6 +45,8 @@ def check_folder(folder: RunFolder, settings: Settings, plan: Plan | None = None
         return folder.check_vacant()
     manifest = folder.read_manifest()
     changed = Settings.of(manifest.config).differences(settings.following(manifest.config))
+    if not folder.saved_sessions():  # It is the remedy for a step that did not fit.
+        changed.pop("train.accumulation", None)
     if manifest.extended:
         reason = "it holds a saved learner"
     elif changed:

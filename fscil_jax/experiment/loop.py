@@ -31,6 +31,7 @@ from fscil_jax.learner.embedder import Embedder
 from fscil_jax.learner.model import Model
 from fscil_jax.storage.run_folder import Manifest, RunFolder, SessionRecord, assemble_results
 from fscil_jax.training import devices, partition
+from fscil_jax.training.memory import check_accumulation
 
 _STEPS_TO_SETTLE = 100  # A running mean then keeps 0.9^100 of where it started.
 
@@ -107,6 +108,7 @@ def run_in(folder: RunFolder, settings: Settings, reused: LastUsed) -> dict[str,
     model.outline.check()
     needs_base_images = origin.work is Work.TRAIN
     devices.check_batch_sizes(settings.batch_sizes(base_session=needs_base_images))
+    check_accumulation(settings.train.batch_size, settings.train.accumulation)
     tasks = [
         replace(task, train=model.loader.preload(task.train, model.cache))
         if index or needs_base_images or model.method.needs_old_data
@@ -114,13 +116,16 @@ def run_in(folder: RunFolder, settings: Settings, reused: LastUsed) -> dict[str,
         for index, task in enumerate(plan.tasks)
     ]
     manifest = recorded or _manifest(plan, origin, reused)
+    if manifest.config["train"].get("accumulation", 1) != (parts := settings.train.accumulation):
+        config = manifest.config | {"train": manifest.config["train"] | {"accumulation": parts}}
+        manifest = manifest.model_copy(update={"config": config})
     tests = alike, [(task.class_names, task.test.ids.tolist()) for task in tasks]
     evaluator = reused.get("evaluator", tests, lambda: Evaluator(model, tasks)).with_model(model)
     experiment = _Experiment(model, tasks, evaluator, RunWriter(folder), manifest)
 
     def inspect() -> None:
         check_folder(folder, settings, plan)
-        if not folder.holds_run:
+        if not folder.holds_run or (recorded and manifest is not recorded):
             folder.write_manifest(manifest)
 
     saved, tested = newest[0] if newest else -1, results["sessions"] if results else []

@@ -3,6 +3,8 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import jax
@@ -13,6 +15,8 @@ from fscil_jax.backbones.outline import Outline
 from fscil_jax.errors import UserError, unknown
 from fscil_jax.trees import Tree
 
+Keys = dict[str, PRNGKeyArray]
+
 
 @dataclass
 class Network:
@@ -21,6 +25,7 @@ class Network:
     Attributes:
         training: the mode of a call that names none.
         fixed_until: the last of the layers that never leave inference mode.
+        rematerialise: whether a gradient computes each layer again, instead of storing its values.
         statistics: the running ones, as the passes so far have left them.
     """
 
@@ -29,6 +34,7 @@ class Network:
     training: bool = False
     key: PRNGKeyArray | None = None
     fixed_until: str | None = None
+    rematerialise: bool = False
     statistics: Tree | None = None
     _passes: int = 0
 
@@ -60,25 +66,51 @@ class Network:
         fixed = self._depth(self.fixed_until, 0)
         if start >= stop:
             raise UserError(f"The layer {until!r} does not come after {after!r}.")
-        variables = {"params": params["backbone"], "batch_stats": params["batch_stats"]}
         if not (self.training if train is None else train) or stop <= fixed:
-            return self.backbone.apply(variables, x, False, after, until)
+            return self._pass(params["backbone"], params["batch_stats"], x, after, until, None)[0]
         if start < fixed:
             x, after = self(params, x, after=after, until=self.fixed_until), self.fixed_until
-        variables["batch_stats"] = self.statistics or params["batch_stats"]
-        y, updated = self.backbone.apply(
-            variables, x, True, after, until, mutable=["batch_stats"], rngs=self._keys()
-        )
+        statistics = self.statistics or params["batch_stats"]
+        y, statistics = self._pass(params["backbone"], statistics, x, after, until, self._keys())
         if remember:
-            self.statistics = updated.get("batch_stats")
+            self.statistics = statistics
         return y
+
+    def _pass(
+        self,
+        weights: Tree,
+        statistics: Tree,
+        x: Any,
+        after: str | None,
+        until: str | None,
+        keys: Keys | None,
+    ) -> tuple[Any, Tree]:
+        """It trains if given `keys`."""
+
+        def through(
+            first: str | None, last: str | None, weights: Tree, statistics: Tree, x: Any
+        ) -> tuple[Any, Tree]:
+            variables = {"params": weights, "batch_stats": statistics}
+            y, updated = self.backbone.apply(
+                variables, x, keys is not None, first, last, mutable=["batch_stats"], rngs=keys
+            )
+            return y, updated.get("batch_stats", statistics)
+
+        if not self.rematerialise:
+            return through(after, until, weights, statistics, x)
+        between = self.layers[
+            int(self._depth(after, 0)) : int(self._depth(until, len(self.layers))) - 1
+        ]
+        for first, last in pairwise((after, *between, until)):
+            x, statistics = jax.checkpoint(partial(through, first, last))(weights, statistics, x)
+        return x, statistics
 
     def _depth(self, layer: str | None, otherwise: float) -> float:
         if layer is not None and layer not in self.layers:
             raise unknown("layer", layer, self.layers)
         return otherwise if layer is None else self.layers.index(layer) + 1
 
-    def _keys(self) -> dict[str, PRNGKeyArray]:
+    def _keys(self) -> Keys:
         if self.key is None:
             return {}
         self._passes += 1

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 import jax
 import jax.numpy as jnp
 import optax
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from fscil_jax.options import BatchSize, Fraction, Incidental, Options
 
@@ -32,6 +32,8 @@ class Training(Options):
     stochastic_depth: BelowOne = 0.0
     views: Annotated[int, Field(ge=1, le=64)] = 1
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
+    accumulation: PositiveInt = 1
+    rematerialise: Incidental[bool] = False
     watch: Incidental[bool] = False
 
     def rate(self, steps_per_epoch: int) -> optax.Schedule:
@@ -63,8 +65,9 @@ class Training(Options):
         )
 
     def steady(self, **fields: Any) -> "Training":
-        """For a short later stage: a constant rate, and of these settings only the precision."""
-        return Training(schedule="milestones", precision=self.precision, **fields)
+        """For a short later stage: a constant rate, with this precision and use of memory."""
+        kept = {"precision": self.precision, "rematerialise": self.rematerialise}
+        return Training.model_validate({"schedule": "milestones"} | kept | fields)
 
 
 def descend(

@@ -62,6 +62,11 @@ class Stage:
             raise UserError(f"Stage.trainable is a tuple of paths. Write ({self.trainable!r},).")
         if self.order and self.images_per_class:
             raise UserError("A stage has order or images_per_class, and not both.")
+        if self.carry and self.training.accumulation > 1:
+            raise UserError(
+                "A stage with carry sees its whole batch at once, so train.accumulation must be 1. "
+                "Try train.rematerialise."
+            )
         if not all(map(callable, self.augments)):
             raise UserError(
                 'Stage.augment takes functions. For built-in ones, write augmentations("cutout").'

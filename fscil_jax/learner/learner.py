@@ -56,7 +56,10 @@ def restore(folder: RunFolder, session: int | None) -> tuple[Model, Tree, Manife
             f"{folder} has no session {session!r}. Choose from: {', '.join(map(str, saved))}."
         )
     manifest = manifest.model_copy(update={"sessions": manifest.sessions[: session + 1]})
-    model = Model(Settings.of(manifest.config, needs_data=False), manifest.architecture)
+    config = manifest.config | {
+        "data": manifest.config["data"] | {"workers": None}
+    }  # Another machine's.
+    model = Model(Settings.of(config, needs_data=False), manifest.architecture)
     return model, complete(folder.load_session(session)), manifest
 
 

@@ -149,15 +149,18 @@ class Model:
             return self.conclude(params, session)
 
     def begin(self, params: Tree, session: Session) -> Tree:
-        started = self.method.start_session(params, self._for_method(session))
+        with devices.full_precision():
+            started = self.method.start_session(params, self._for_method(session))
         return contract.parameters(self.method, "begin", started)
 
     def conclude(self, params: Tree, session: Session) -> Tree:
-        ended = self.method.end_session(params, self._for_method(session))
+        with devices.full_precision():
+            ended = self.method.end_session(params, self._for_method(session))
         return self.enrol(contract.parameters(self.method, "finish", ended), session)
 
     def enrol(self, params: Tree, session: Session) -> Tree:
-        enrolled = params | {"head": self.head.enrol(params, session)}
+        with devices.full_precision():
+            enrolled = params | {"head": self.head.enrol(params, session)}
         params = jax.tree.map(np.asarray, contract.parameters(self.head, "enrol", enrolled))
         if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(params["head"])):
             raise UserError(
@@ -173,12 +176,9 @@ class Model:
         partition.check_paths("carried path", stage.carry, params)
         chosen, training = self.settings.backbone, stage.training
         stage = self._within_trainable_layers(stage, params)
-        halved = training.precision == "bfloat16" or (
-            training.precision == "auto" and devices.accelerated()
-        )
         backbone = self.backbone.clone(
             axis_name=devices.AXIS,
-            dtype=jnp.bfloat16 if halved else jnp.float32,
+            dtype=jnp.dtype(devices.precision(training.precision)),
             stochastic_depth=training.stochastic_depth,
         )
         fixed_until = (
@@ -192,7 +192,12 @@ class Model:
         return Trainer(
             stage=stage,
             number=number,
-            network=Network(backbone, self.outline, fixed_until=fixed_until),
+            network=Network(
+                backbone,
+                self.outline,
+                fixed_until=fixed_until,
+                rematerialise=training.rematerialise,
+            ),
             embed=self.method.inference,
             backbone_rate=chosen.rate_factor if stage.slows_backbone else 1,
             loader=self.loader,

@@ -7,9 +7,6 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 
 from etils import epath
-from tensorboardX.proto.event_pb2 import Event
-from tensorboardX.record_writer import RecordWriter
-from tensorboardX.summary import scalar
 
 from fscil_jax.storage import files
 
@@ -18,6 +15,10 @@ class EventLog:
     """Written without a background thread, so that a full disk is an error and not a hang."""
 
     def __init__(self, local: epath.Path, final: epath.Path) -> None:
+        # Slow to import, as it brings PyTorch in if that is installed.
+        from tensorboardX.proto.event_pb2 import Event
+        from tensorboardX.record_writer import RecordWriter
+
         self._local, self._final = local, final
         with files.writing(final):
             local.parent.mkdir(parents=True, exist_ok=True)
@@ -27,6 +28,9 @@ class EventLog:
             )
 
     def write(self, group: str, step: int, scalars: Mapping[str, float]) -> None:
+        from tensorboardX.proto.event_pb2 import Event
+        from tensorboardX.summary import scalar
+
         with files.writing(self._final):
             for name, value in scalars.items():
                 event = Event(

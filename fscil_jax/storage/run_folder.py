@@ -229,7 +229,8 @@ def assemble_results(manifest: Manifest, headline: str, sessions: list[metrics.F
 
 
 def _names(folder: epath.Path) -> list[str]:
-    return [child.name for child in folder.iterdir()] if folder.exists() else []
+    # A folder that was made in the Cloud Console lists itself.
+    return [child.name for child in folder.iterdir() if child != folder] if folder.exists() else []
 
 
 def _finished(folder: epath.Path, pattern: str) -> list[tuple[int, ...]]:

@@ -2,9 +2,11 @@
 
 import math
 import os
+import re
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from functools import cache
+from operator import itemgetter
 from typing import Any, TypeVar
 
 import jax
@@ -21,6 +23,7 @@ from fscil_jax.scores.chunking import RowFunction, join_rows, split_rows
 T = TypeVar("T")
 
 AXIS = "devices"
+_LOOPBACK = ("127.0.0.1", "localhost", "[::1]")
 
 
 # Setting up. Only a command calls these, and before any array exists.
@@ -44,7 +47,10 @@ def join_hosts(coordinator: str | None, hosts: int | None, host_id: int | None) 
             coordinator,
             hosts,
             host_id,
-            coordinator_bind_address=coordinator,
+            # Not to a host's name, which Debian and Ubuntu often resolve to 127.0.1.1.
+            coordinator_bind_address=coordinator
+            if coordinator.rpartition(":")[0] in _LOOPBACK
+            else None,
             cluster_detection_method="deactivate",
         )
 
@@ -59,6 +65,15 @@ def describe() -> str:
 
 def accelerated() -> bool:
     return jax.default_backend() != "cpu"
+
+
+def precision(asked: str) -> str:
+    """What `train.precision` means here. A GPU below compute capability 8 has no bfloat16."""
+    if asked != "auto":
+        return asked
+    capability = str(getattr(jax.local_devices()[0], "compute_capability", ""))
+    too_old = re.fullmatch(r"[0-7]\.\d", capability)
+    return "bfloat16" if accelerated() and not too_old else "float32"
 
 
 def is_primary() -> bool:
@@ -90,6 +105,12 @@ def host_slice(count: int) -> slice:
 def parallel(step: Callable[..., T]) -> Callable[..., T]:
     """Map `step` over the devices, reusing the memory of its first argument."""
     return jax.pmap(step, AXIS, donate_argnums=0)
+
+
+def on_one_cpu(step: Callable[..., T]) -> Callable[..., T]:
+    """The same mapping by another route, to compare a step with."""
+    mapped, cpu = jax.jit(jax.vmap(step, axis_name=AXIS)), jax.local_devices(backend="cpu")[0]
+    return lambda *arguments: mapped(*jax.device_put(arguments, cpu))
 
 
 def replicate(tree: T, count: int | None = None) -> T:
@@ -143,7 +164,7 @@ def place(tree: T) -> T:
 def data_parallel(
     function: Callable[[Any, Any], Any], rows_per_device: int
 ) -> Callable[[Any, Any], Any]:
-    """Compile `function(shared, batch)` once, for batches of up to so many rows a device.
+    """Compile `function(shared, batch)` for so many rows a device. A longer batch is divided.
 
     The result comes back as NumPy arrays.
     """
@@ -154,18 +175,37 @@ def data_parallel(
         )
     )
 
-    def pad(x: np.ndarray) -> np.ndarray:
-        missing = rows_per_device * local_count() - len(x)
-        return np.pad(x, [(0, missing)] + [(0, 0)] * (x.ndim - 1)) if missing else x
+    def run(shared: Any, batch: Any, rows: int) -> Any:
+        missing = _padded(rows, rows_per_device) - rows
+        padded = jax.tree.map(
+            lambda x: np.pad(x, [(0, missing)] + [(0, 0)] * (x.ndim - 1)) if missing else x, batch
+        )
+        with full_precision():
+            return jax.tree.map(lambda x: np.asarray(x)[:rows], compiled(shared, padded))
 
     def call(shared: Any, batch: Any) -> Any:
-        rows = len(jax.tree.leaves(batch)[0])
-        # Full precision, so that a checkpoint predicts the same on any hardware.
-        with jax.default_matmul_precision("highest"):
-            result = compiled(shared, jax.tree.map(pad, batch))
-        return jax.tree.map(lambda x: np.asarray(x)[:rows], result)
+        rows, most = len(jax.tree.leaves(batch)[0]), rows_per_device * local_count()
+        if rows <= most:
+            return run(shared, batch, rows)
+        parts = (
+            jax.tree.map(itemgetter(slice(at, at + most)), batch) for at in range(0, rows, most)
+        )
+        return jax.tree.map(
+            lambda *pieces: np.concatenate(pieces), *(call(shared, p) for p in parts)
+        )
 
     return call
+
+
+def _padded(rows: int, most_per_device: int) -> int:
+    """A CPU compiles one size. An accelerator's largest is so large that a photo gets a smaller."""
+    smaller = (size for size in (8, 32) if accelerated() and rows <= size * local_count())
+    return min(next(smaller, most_per_device), most_per_device) * local_count()
+
+
+def full_precision() -> AbstractContextManager[Any]:
+    """Accelerators otherwise multiply with fewer bits, and would each predict differently."""
+    return jax.default_matmul_precision("highest")
 
 
 # Agreeing. Every host must make the same calls in the same order.

@@ -53,6 +53,7 @@ def make_step(
     network: Network,
     embed: Embed,
     view: View,
+    mapping: Callable[[Step], Step] = devices.parallel,
 ) -> Step:
     """The mapped `step(state, frozen, inputs)`. Only `state.trainable` is differentiated."""
 
@@ -96,15 +97,37 @@ def make_step(
         seen = {name: getattr(batch, name) for name in handed_on}
         return value, (terms | {"loss": value}, net.statistics or {}, seen)
 
-    def step(state: State, frozen: Leaves, inputs: Inputs) -> tuple[State, Scalars]:
-        gradients, (terms, statistics, seen) = jax.grad(loss, has_aux=True)(
-            state.trainable, frozen | state.carried, inputs
+    def differentiate(state: State, frozen: Leaves, inputs: Inputs) -> tuple[State, Any]:
+        with jax.default_matmul_precision(
+            "highest" if stage.training.precision == "float32" else "default"
+        ):
+            gradients, (terms, statistics, seen) = jax.grad(loss, has_aux=True)(
+                state.trainable, frozen | state.carried, inputs
+            )
+        measured = flatten_dict({"batch_stats": statistics}, sep="/")
+        carried = {path: measured.get(path, leaf) for path, leaf in state.carried.items()}
+        return state._replace(carried=carried), (gradients, terms, seen)
+
+    def accumulate(state: State, frozen: Leaves, inputs: Inputs) -> tuple[State, Any]:
+        parts = stage.training.accumulation
+
+        def add(so_far: tuple[State, Leaves], part: Inputs) -> tuple[tuple[State, Leaves], Scalars]:
+            state, (gradients, terms, _) = differentiate(so_far[0], frozen, part)
+            return (state, optax.tree.add_scale(so_far[1], 1 / parts, gradients)), terms
+
+        start = state, optax.tree.zeros_like(state.trainable)
+        (state, gradients), terms = jax.lax.scan(
+            add, start, _in_parts(inputs, parts, stage.view_count)
         )
+        return state, (gradients, jax.tree.map(jnp.mean, terms), {})
+
+    def step(state: State, frozen: Leaves, inputs: Inputs) -> tuple[State, Scalars]:
+        whole = accumulate if stage.training.accumulation > 1 else differentiate
+        state, (gradients, terms, seen) = whole(state, frozen, inputs)
         gradients, terms = devices.mean((gradients, terms | {"stop": inputs.stop[0]}))
         updates, optimiser_state = optimiser.update(gradients, state.optimiser, state.trainable)
         trainable: Any = optax.apply_updates(state.trainable, updates)
-        measured = flatten_dict({"batch_stats": statistics}, sep="/")
-        carried = {path: measured.get(path, leaf) for path, leaf in state.carried.items()}
+        carried = dict(state.carried)
         params = partition.merge(frozen, carried, trainable)
         for path, carry in stage.carry.items():
             carried |= _checked_carry(
@@ -112,7 +135,19 @@ def make_step(
             )
         return State(trainable, carried, optimiser_state), terms
 
-    return devices.parallel(step)
+    return mapping(step)
+
+
+def _in_parts(inputs: Inputs, parts: int, views: int) -> Inputs:
+    """Images go to the parts in turn, so that a part has the same ones on any number of devices."""
+
+    def dealt(rows: Array) -> Array:
+        by_turn = rows.reshape(-1, parts, views, *rows.shape[1:]).swapaxes(0, 1)
+        return by_turn.reshape(parts, -1, *rows.shape[1:])
+
+    keys = jax.random.key_data(jax.random.split(jax.random.wrap_key_data(inputs.key[0]), parts))
+    seen, labels, positions = jax.tree.map(dealt, inputs[:3])
+    return Inputs(seen, labels, positions, keys[:, None], jnp.zeros((parts, 1)))
 
 
 # These run while the step is traced, and so cost nothing afterwards.

@@ -23,7 +23,8 @@ from fscil_jax.interface.optimisers import summing_squares
 from fscil_jax.seeds import generator
 from fscil_jax.training import devices, partition, signals
 from fscil_jax.training.features import CachedFeatures
-from fscil_jax.training.step import Inputs, State, make_step
+from fscil_jax.training.memory import check_accumulation, memory_advice
+from fscil_jax.training.step import Inputs, State, Step, make_step
 
 SAVE_SECONDS = 30  # A kill loses at most this much work, or one epoch if that is longer.
 
@@ -75,6 +76,7 @@ class Trainer:
     seed: int
     observer: Observer
     device_count: int | None = None
+    mapping: Callable[[Step], Step] = devices.parallel
 
     @property
     def order(self) -> Order:
@@ -107,10 +109,11 @@ class Trainer:
         """The mapped step, its first state and the frozen leaves, the last two on the host."""
         stage, optimiser = self.stage, optimiser or self.optimiser
         devices.check_batch_sizes({"A stage's batch size": self.order.rows})
+        check_accumulation(self.order.batch_size, stage.training.accumulation)
         measures = self.cached is None and stage.update_statistics
         carried, others = partition.split(params, [*stage.carry, *["batch_stats"] * measures])
         trainable, frozen = partition.split(partition.merge(others), stage.trainable)
-        step = make_step(stage, optimiser, self.network, self.embed, self.loader.view)
+        step = make_step(stage, optimiser, self.network, self.embed, self.loader.view, self.mapping)
         return step, State(trainable, carried, jax.jit(optimiser.init)(trainable)), frozen
 
     def inputs(self, steps: range, stop: signals.Request) -> Iterator[Inputs]:
@@ -169,6 +172,7 @@ class Trainer:
 
         clock = _SaveClock()
         with (
+            memory_advice(),
             signals.deferred() as stop,
             progress(
                 f"Training {self.stage.name or ''}".strip(),

@@ -12,55 +12,28 @@ import fscil_jax
 from fscil_jax import UserError
 from fscil_jax.backbones.convnets import ConvNet5
 from fscil_jax.backbones.outline import Outline
-from fscil_jax.config import read_config
-from fscil_jax.config.settings import Settings
-from fscil_jax.data.dataset import Decoded, Examples
 from fscil_jax.interface.optimisers import descend
 from fscil_jax.learner import contract
-from fscil_jax.learner.model import Model
 from fscil_jax.methods.prototype import CosineTraining
 from fscil_jax.plugins import Features, Network, Stage, Training, augmentations, register
 from fscil_jax.training import signals
-from fscil_jax.training.trainer import Observer
-from tests.support import FIXTURES, TINY, assert_identical, picture, run
-
-RESNET = {"family": "resnet", "widths": [4, 8], "blocks": 1, "small_images": True}
-PIXELS = np.stack([picture(index % 4, index) for index in range(8)])
-EXAMPLES = Examples.of(Decoded(PIXELS, 16), np.arange(8) % 4, [""] * 8)
-IMAGES = (PIXELS / np.float32(255) - 0.5) / 0.5
-PLAIN = Training(
-    epochs=1, batch_size=8, learning_rate=0.1, momentum=0, weight_decay=0, schedule="milestones"
+from tests.support import FIXTURES, assert_identical, run
+from tests.training.steps import (
+    EXAMPLES,
+    IMAGES,
+    PIXELS,
+    PLAIN,
+    half_square,
+    model_of,
+    start_params,
+    trained,
+    trainer_of,
 )
 
 
-def model_of(**fields):
-    view = {"view.augment": "none", "view.normalisation": "half"}
-    return Model(Settings.of(read_config(TINY, view | fields)).settled(), RESNET)
-
-
-@pytest.fixture(scope="module")
+@pytest.fixture
 def params():
-    return model_of().random_params() | {
-        "method": {"w": np.array([3.0, 4.0], np.float32), "kept": np.zeros((8, 8), np.float32)}
-    }
-
-
-def half_square(params, batch):
-    return 0.5 * jnp.square(params["method"]["w"]).sum(), {}
-
-
-def trainer_of(params, model=None, **fields):
-    usual = {
-        "loss": half_square,
-        "trainable": ("method/w",),
-        "examples": EXAMPLES,
-        "training": PLAIN,
-    }
-    return (model or model_of()).trainer(params, Stage(**usual | fields), 0, 0, Observer())
-
-
-def trained(params, model=None, **fields):
-    return trainer_of(params, model, **fields).run(params)
+    return start_params()
 
 
 def in_order(rng, step):

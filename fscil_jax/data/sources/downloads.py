@@ -46,7 +46,9 @@ def archive(name: str, folder: Path, advice: str) -> None:
             _fetch(entry["url"], entry["checksum"], file, f"{folder} is missing", advice)
         with tempfile.TemporaryDirectory(dir=folder.parent, prefix=".unpacking") as scratch:
             with tarfile.open(file) as packed:
-                packed.extractall(scratch, filter="data")
+                # Python before 3.11.4 has no filter. The checksum has vouched for the archive.
+                packed.extraction_filter = getattr(tarfile, "data_filter", None)
+                packed.extractall(scratch)
             (Path(scratch) / folder.name).rename(folder)
         if not by_hand:
             file.unlink()

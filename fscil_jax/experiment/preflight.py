@@ -1,0 +1,168 @@
+"""`fscil check`: whether a config will run on this machine, and how long its base session takes."""
+
+import resource
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import closing
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+import optax
+
+from fscil_jax import machine, paths
+from fscil_jax.caching import LastUsed
+from fscil_jax.config.settings import Settings
+from fscil_jax.errors import UserError
+from fscil_jax.experiment import origins
+from fscil_jax.experiment.identity import as_recorded, check_folder, plan_of
+from fscil_jax.learner.model import Model
+from fscil_jax.storage.run_folder import RunFolder
+from fscil_jax.training import devices, signals
+from fscil_jax.training.memory import memory_advice
+from fscil_jax.training.trainer import Observer, Trainer
+from fscil_jax.trees import Tree
+
+TIMED_SECONDS = 5.0
+_SAMPLED_BATCHES = 8
+_MOST_LOSS_GAP = {"float32": 1e-3, "bfloat16": 5e-2}  # Relative.
+_LEAST_COSINE = {
+    "float32": 0.99,
+    "bfloat16": 0.5,
+}  # Of an untrained net's gradient, which is noisy.
+
+
+class Line(NamedTuple):
+    subject: str
+    found: str
+
+
+def findings(settings: Settings, folder: RunFolder) -> Iterator[Line]:
+    """Each as soon as it is known. Whatever would stop the run raises its `UserError`."""
+    precision, free = devices.precision(settings.train.precision), machine.shared_memory()
+    yield Line("Devices", f"{devices.describe()}, training in {precision}")
+    settings = as_recorded(settings, folder)
+    check_folder(folder, settings)
+    paths.check_writable(folder.path)
+    yield Line("Run folder", f"{folder} can be written")
+    plan = plan_of(settings, folder.read_manifest() if folder.holds_run else None)
+    settings.chosen_head.check_room(plan.classes)
+    yield from (Line(*line.split(": ", 1)) for line in plan.describe().splitlines())
+    room = machine.most_workers(3 * settings.view.size**2 * settings.train.batch_size)
+    size = "not limited" if free is None else f"{free / 2**20:,.0f} MB free"
+    yield Line("Shared memory", f"{size}; room for {min(room, machine.cores())} input workers")
+
+    origin, base = origins.fresh(settings, plan, LastUsed()), plan.tasks[0]
+    devices.check_batch_sizes(settings.batch_sizes())
+    model = Model(origin.settings, origin.architecture)
+    size_of_sample = settings.train.batch_size * (
+        1 if settings.backbone.frozen else _SAMPLED_BATCHES
+    )
+    groups = base.train.positions_by_class().values()
+    sample = base.train[
+        np.concatenate([group[: -(-size_of_sample // len(groups))] for group in groups])
+    ]
+    sample = model.loader.preload(sample, model.cache)
+    params, session = (
+        origin.params or model.random_params(),
+        model.session([base.class_names], sample),
+    )
+    if (
+        settings.backbone.frozen
+        or not settings.train.epochs
+        or origin.work is not origins.Work.TRAIN
+    ):
+        images = sum(len(task.train) + len(task.test) for task in plan.tasks)
+        list(model.extractor.stream(params, sample[:1]))
+        began = time.perf_counter()
+        list(model.extractor.stream(params, sample))
+        speed = len(sample) / (time.perf_counter() - began)
+        yield Line("Speed", f"features of {speed:,.1f} images a second")
+        yield Line("Expected", f"{_duration(images / speed)} to extract those of {images:,} images")
+    elif stages := tuple(model.method.stages(params := model.begin(params, session), session)):
+        with memory_advice():
+            trainer = model.trainer(params, stages[0], 0, 0, Observer())
+            yield _against_the_cpu(model, params, trainer)
+            steps = (
+                stages[0].training.epochs
+                * replace(trainer.order, examples=len(base.train)).steps_per_epoch
+            )
+            yield from _timings(trainer, params, steps)
+    yield Line("Peak memory", _peak_memory())
+
+
+def _against_the_cpu(model: Model, params: Tree, trainer: Trainer) -> Line:
+    """On a small batch, so that the CPU's takes seconds."""
+    training, count = trainer.stage.training, devices.local_count()
+    small = {"batch_size": count * -(-8 // count), "accumulation": 1, "warmup_steps": 0}
+
+    def one_step(precision: str, **fields: Any) -> tuple[float, np.ndarray]:
+        stage = replace(
+            trainer.stage,
+            training=training.model_copy(update=small | {"precision": precision}),
+            order=None,
+            images_per_class=None,
+        )
+        own = replace(model.trainer(params, stage, 0, 0, Observer()), **fields)
+        step, state, frozen = own.start(params, optax.scale(-1))
+        (inputs,) = own.inputs(range(1), signals.Request())
+        copies = jax.tree.map(lambda x: np.stack([x] * count), (state, frozen))
+        after, terms = jax.tree.map(lambda x: np.asarray(x)[0], step(*copies, inputs))
+        moves = (np.ravel(after.trainable[path] - leaf) for path, leaf in state.trainable.items())
+        return float(terms["loss"]), np.concatenate(list(moves)).astype(float)
+
+    precision = devices.precision(training.precision)
+    (loss, move), (expected, true_move) = (
+        one_step(precision),
+        one_step("float32", mapping=devices.on_one_cpu),
+    )
+    cosine = move @ true_move / (np.linalg.norm(move) * np.linalg.norm(true_move))
+    found = (
+        f"loss {loss:.4f} against the CPU's {expected:.4f}; gradients at a cosine of {cosine:.3f}"
+    )
+    if not (
+        abs(loss - expected) <= _MOST_LOSS_GAP[precision] * abs(expected)
+        and cosine >= _LEAST_COSINE[precision]
+    ):
+        raise UserError(f"One step differs too much here: {found}. Try train.precision=float32.")
+    return Line("One step", found)
+
+
+def _timings(trainer: Trainer, params: Tree, steps: int) -> Iterator[Line]:
+    step, state, frozen = trainer.start(params)
+    state, frozen = devices.replicate((state, frozen))
+    with closing(trainer.inputs(range(max(steps, 10_000)), signals.Request())) as batches:  # type: ignore[type-var]
+        first = next(batches)
+        state, _ = jax.block_until_ready(step(state, frozen, first))
+        began, done = time.perf_counter(), 0
+        while time.perf_counter() - began < TIMED_SECONDS:
+            (state, _), done = jax.block_until_ready(step(state, frozen, first)), done + 1
+        a_step, began = (time.perf_counter() - began) / done, time.perf_counter()
+        for done, _ in enumerate(batches, start=1):  # noqa: B007
+            if time.perf_counter() - began > TIMED_SECONDS:
+                break
+        a_batch = (time.perf_counter() - began) / done
+    rows = trainer.order.rows
+    yield Line("Speed", f"{rows / a_step:,.0f} images a second")
+    verdict = "keeps up" if a_batch < a_step else "holds training back; give it more cores"
+    yield Line("Input", f"{rows / a_batch:,.0f} images a second, which {verdict}")
+    yield Line(
+        "Expected",
+        f"{_duration(steps * max(a_step, a_batch))} for the base session's {steps:,} steps",
+    )
+
+
+def _duration(seconds: float) -> str:
+    return f"{seconds / 3600:.1f} hours" if seconds > 3600 else f"{seconds / 60:.1f} minutes"
+
+
+def _peak_memory() -> str:
+    host = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (
+        1 if sys.platform == "darwin" else 1024
+    )
+    device = (jax.local_devices()[0].memory_stats() or {}).get("peak_bytes_in_use")
+    return f"{host / 2**30:.1f} GB on the host" + (
+        f", {device / 2**30:.1f} GB on a device" if device else ""
+    )

@@ -1,0 +1,213 @@
+"""The branches that only a user's GPU or TPU machine takes, on CPUs."""
+
+import json
+import resource
+from dataclasses import replace
+from types import SimpleNamespace
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import fscil_jax
+from fscil_jax import UserError, backbones, machine, paths
+from fscil_jax.data import pipeline
+from fscil_jax.data.order import Order
+from fscil_jax.data.pipeline import Loader
+from fscil_jax.data.views import View
+from fscil_jax.experiment import preflight
+from fscil_jax.storage.run_folder import RunFolder
+from fscil_jax.training import devices, signals, trainer
+from fscil_jax.weights import loading
+from tests.support import FIXTURES, TINY, flax_variables, picture, run
+from tests.training.steps import EXAMPLES, PLAIN, start_params, trained, trainer_of
+
+
+@pytest.fixture
+def accelerator(monkeypatch):
+    monkeypatch.setattr(devices, "accelerated", lambda: True)
+
+
+def test_an_accelerator_scores_any_number_of_images_and_pads_one_to_eight(finished, request):
+    images = [picture(index % 8, index) for index in range(300)]
+    expected = fscil_jax.load(finished).scores(images)
+    request.getfixturevalue("accelerator")
+    learner = fscil_jax.load(finished)
+    for count in (1, 300):
+        np.testing.assert_allclose(learner.scores(images[:count]), expected[:count], atol=1e-5)
+    rows_on_a_device = devices.data_parallel(lambda _, x: x + len(x), 128)
+    assert [rows_on_a_device((), np.zeros(rows))[0] for rows in (1, 17, 65)] == [8, 32, 128]
+
+
+def test_an_accelerator_trains_in_bfloat16_and_learns(photos, tmp_path, accelerator):
+    assert trainer_of(start_params()).network.backbone.dtype == jnp.bfloat16
+    assert run(photos, tmp_path, "method=prototype")["summary"]["first_accuracy"] > 75
+
+
+@pytest.mark.parametrize(
+    ("capability", "precision"), [("7.5", "float32"), ("9.0", "bfloat16"), ("10.0", "bfloat16")]
+)
+def test_an_old_gpu_keeps_float32(accelerator, monkeypatch, capability, precision):
+    monkeypatch.setattr(
+        jax, "local_devices", lambda: [SimpleNamespace(compute_capability=capability)]
+    )
+    assert devices.precision("auto") == precision
+
+
+def test_a_transformer_adds_its_branches_in_float32():
+    weights = loading.load(str(FIXTURES / "pretrained/dinov2"), 32)
+    backbone, images = (
+        backbones.build(weights.architecture, dtype=jnp.bfloat16),
+        jnp.zeros((1, 32, 32, 3)),
+    )
+    traced = jax.make_jaxpr(
+        lambda: backbone.apply(flax_variables(weights.params), images, False, until="block1")
+    )()
+    assert traced.out_avals[0].dtype == jnp.float32 and "bf16" in str(traced)
+
+
+def mean_feature(params, batch):
+    return jnp.square(batch.features.pooled - batch.labels[:, None]).mean(), {}
+
+
+def with_training(**fields):
+    return {
+        "loss": mean_feature,
+        "trainable": ("backbone",),
+        "training": PLAIN.model_copy(update=fields),
+    }
+
+
+def lowered(made, params):
+    step, state, frozen = made.start(params)
+    (inputs,) = made.inputs(range(1), signals.Request())
+    return jax.export.export(jax.jit(step), platforms=["tpu"])(
+        *devices.replicate((state, frozen)), inputs
+    ).mlir_module()
+
+
+def test_float32_asks_for_it_in_every_convolution():
+    text = lowered(
+        trainer_of(params := start_params(), **with_training(precision="float32")), params
+    )
+    convolutions = [line for line in text.splitlines() if "stablehlo.convolution" in line]
+    assert convolutions and all("HIGHEST" in line for line in convolutions)
+
+
+def assert_close(actual, expected):
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-5), actual, expected)
+
+
+def test_rematerialising_computes_layers_twice_and_changes_nothing():
+    params = start_params()
+    plain, again = (
+        trainer_of(params, **with_training(rematerialise=r, stochastic_depth=0.3))
+        for r in (False, True)
+    )
+    assert_close(again.run(params), plain.run(params))
+    assert "optimization_barrier" in lowered(again, params)
+
+
+def test_accumulation_is_the_whole_batch_but_for_batch_statistics():
+    params = start_params()
+    whole, in_two = (
+        trained(params, update_statistics=False, **with_training(accumulation=n)) for n in (1, 2)
+    )
+    assert_close(in_two, whole)
+    parts = trainer_of(params, **with_training(accumulation=2))
+    assert_close(replace(parts, device_count=1).run(params), parts.run(params))
+    with pytest.raises(UserError, match="does not divide into"):
+        trained(params, **with_training(accumulation=3))
+
+
+def test_out_of_memory_names_the_remedies_and_the_run_continues(photos, tmp_path, monkeypatch):
+    def too_large(*arguments):
+        return jax.block_until_ready(jnp.zeros(2**50, jnp.uint8))
+
+    fields = {"train__epochs": 1, "protocol__sessions": 0}
+    with (
+        monkeypatch.context() as patch,
+        pytest.raises(UserError, match=r"rematerialise.*accumulation"),
+    ):
+        patch.setattr(trainer, "make_step", lambda *_: too_large)
+        run(photos, tmp_path, "method=prototype", **fields)
+    run(
+        photos,
+        tmp_path,
+        "method=prototype",
+        train__accumulation=2,
+        train__rematerialise=True,
+        **fields,
+    )
+    assert json.loads((tmp_path / "run.json").read_text())["config"]["train"]["accumulation"] == 2
+
+
+@pytest.mark.parametrize(
+    ("shared_mb", "files", "started"),
+    [(64, 10_000, 0), (400, 10_000, 2), (10_000, 256, 3), (10_000, 10_000, 6)],
+)
+def test_workers_keep_within_shared_memory_and_open_files(
+    monkeypatch, capsys, shared_mb, files, started
+):
+    monkeypatch.setattr(machine, "shared_memory", lambda: shared_mb * 2**20)
+    monkeypatch.setattr(resource, "getrlimit", lambda _: (files, files))
+    monkeypatch.setattr(pipeline, "prefetched", lambda *_, threads, workers: workers)
+    loader = Loader(View(size=224), workers=6)
+    assert loader.training_batches(EXAMPLES, Order(8, 128, 0), range(100), slice(None)) == started
+    assert ("--shm-size" in capsys.readouterr().err) == (started < 6)
+
+
+@pytest.mark.parametrize(
+    ("coordinator", "bound"), [("127.0.0.1:1", "127.0.0.1:1"), ("node0:1", None)]
+)
+def test_the_coordinator_binds_to_no_name(monkeypatch, coordinator, bound):
+    given = {}
+    monkeypatch.setattr(jax.distributed, "initialize", lambda *_, **options: given.update(options))
+    devices.join_hosts(coordinator, 2, 0)
+    assert given["coordinator_bind_address"] == bound
+
+
+def test_a_bucket_folder_that_lists_itself_is_empty_and_a_read_only_one_is_named(
+    bucket, monkeypatch
+):
+    folder = RunFolder(bucket / "run")
+    monkeypatch.setattr(type(bucket), "exists", lambda self: True)
+    monkeypatch.setattr(type(bucket), "is_dir", lambda self: True)
+    monkeypatch.setattr(type(bucket), "iterdir", lambda self: iter([type(self)(f"{self}/")]))
+    folder.check_vacant()
+
+    def forbidden(*_):
+        raise PermissionError("403")
+
+    monkeypatch.setattr(type(bucket), "write_bytes", forbidden)
+    with pytest.raises(UserError, match=r"403.*may write.*application-default login"):
+        paths.check_writable(folder.path)
+
+
+def test_the_check_command_notices_a_wrong_step_and_writes_nothing(
+    fscil, photos, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(preflight, "TIMED_SECONDS", 0.05)
+    command = (
+        "check",
+        f"--config={TINY}:method=prototype",
+        f"--config.data.path={photos}",
+        f"--workdir={tmp_path / 'run'}",
+    )
+    out = fscil(*command).out
+    assert (
+        "cosine of 1.000" in out
+        and "the base session's 48 steps" in out
+        and not list(tmp_path.iterdir())
+    )
+    monkeypatch.setattr(
+        devices,
+        "on_one_cpu",
+        lambda step, real=devices.on_one_cpu: (
+            lambda state, frozen, inputs: real(step)(
+                state, frozen, inputs._replace(labels=(inputs.labels + 1) % 4)
+            )
+        ),
+    )
+    assert "One step differs too much" in fscil(*command, status=1).err
