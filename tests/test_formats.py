@@ -48,6 +48,7 @@ def test_a_finished_run_keeps_its_scores(unpacked, monkeypatch, capsys, version,
 
 
 @pytest.mark.parametrize(("version", "name"), [case for case in CASES if case[1] in STOPPED])
+@pytest.mark.slow
 def test_a_stopped_run_resumes_to_the_same_end(unpacked, monkeypatch, capsys, version, name):
     monkeypatch.chdir(unpacked / str(version))
     record(name, f"stopped/{name}")

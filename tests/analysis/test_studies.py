@@ -136,6 +136,7 @@ def test_set_scores_use_the_training_images_mean_maps(finished, photos):
     assert rows["CKA"][0] == pytest.approx(100 * np.mean(best == opened.test.labels))
 
 
+@pytest.mark.slow
 def test_the_studies_of_the_two_spaces(photos, finished, tmp_path):
     last = run(photos, tmp_path, "method=fsc", train__epochs=2)["sessions"][-1]["scores"]
     opened = analysis.Run(tmp_path)
@@ -207,6 +208,7 @@ def test_no_published_curve_where_none_is_comparable(finished, tmp_path, spec, f
     assert f"its {cause}" in table.note
 
 
+@pytest.mark.slow
 def test_the_tutorial_runs(demo, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     shutil.copytree(demo, "runs/demo")

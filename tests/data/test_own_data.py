@@ -157,6 +157,7 @@ def test_an_epoch_holds_each_example_once_and_seeds_share_no_order():
     assert len(set(epochs)) == 6 and all(sorted(epoch) == list(range(24)) for epoch in epochs)
 
 
+@pytest.mark.slow
 def test_batches_depend_on_no_worker_host_or_restart(photos):
     examples, view = open_dataset(Data(path=str(photos))).train, View(size=24, augment="crop_flip")
 

@@ -27,6 +27,8 @@ from tests.support import (
     start,
 )
 
+pytestmark = pytest.mark.slow
+
 METHODS = ("fsc", "sdc", "finetune", "joint", "icarl", "eeil", "lucir", "topic")
 
 
@@ -67,7 +69,6 @@ def squared_gaps(x, centres):
 
 
 @pytest.mark.parametrize("method", METHODS)
-@pytest.mark.slow
 def test_runs_resumes_reloads_and_adds_classes(photos, folder_of, tmp_path, monkeypatch, method):
     folder = folder_of(method)
     results, first, learner = read(folder), fscil_jax.load(folder, 0), fscil_jax.load(folder)
@@ -173,7 +174,6 @@ def test_no_old_image_is_read_or_kept(
     assert not any(leaf.shape[-3:] == (16, 16, 3) for leaf in leaves)
 
 
-@pytest.mark.slow
 def test_triplets_span_the_devices(photos, folder_of, tmp_path):
     flags = (
         "--config.method=sdc",

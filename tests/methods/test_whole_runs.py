@@ -22,6 +22,7 @@ def assert_it_reloads_and_adds_classes(photos, folder, results):
 
 
 @pytest.mark.parametrize("head", ["comp_plus", "teen", "fecam", "ranpac"])
+@pytest.mark.slow
 def test_a_head_on_anothers_base_session(photos, finished, tmp_path, head):
     results = run(photos, tmp_path / "run", f"head={head}", init_from=finished, ranpac__width=100)
     assert_it_reloads_and_adds_classes(photos, tmp_path / "run", results)

@@ -40,7 +40,13 @@ def failures(part, **fields):
     return {f.check for f in testing.examine("mine", SMALL | fields) if f.passed is False}
 
 
-@pytest.mark.parametrize("name", REGISTRY.parts("method") | REGISTRY.parts("head"))
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=[pytest.mark.slow] * (name not in ("comp", "prototype")))
+        for name in REGISTRY.parts("method") | REGISTRY.parts("head")
+    ],
+)
 def test_a_method_or_a_head(name):
     findings = testing.examine(name, SMALL)
     expected = ["added classes are predicted"] * (name in LEARN_NO_NEW_CLASS)

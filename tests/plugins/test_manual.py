@@ -122,7 +122,7 @@ def test_it_sweeps_resumes_predicts_and_adds_a_class(
 def test_it_conforms(name, tmp_path, registry, monkeypatch):
     monkeypatch.setattr(ConvNet5, "fields_for", lambda size: {})  # All five layers, as users have.
     registry.load(saved(name, tmp_path).removeprefix("--plugin="))
-    testing.check(name, {"data.path": str(write_svhn(tmp_path))})
+    testing.check(name, {"view.size": 16, "data.path": str(write_svhn(tmp_path))})
 
 
 @pytest.mark.slow

@@ -99,6 +99,7 @@ def assert_close(actual, expected):
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-5), actual, expected)
 
 
+@pytest.mark.slow
 def test_rematerialising_computes_layers_twice_and_changes_nothing():
     params = start_params()
     plain, again = (
@@ -109,6 +110,7 @@ def test_rematerialising_computes_layers_twice_and_changes_nothing():
     assert "optimization_barrier" in lowered(again, params)
 
 
+@pytest.mark.slow
 def test_accumulation_is_the_whole_batch_but_for_batch_statistics():
     params = start_params()
     whole, in_two = (

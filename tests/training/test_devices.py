@@ -91,6 +91,7 @@ def test_sigterm_to_one_host_stops_both_and_another_layout_resumes(photos, tmp_p
 
 
 @pytest.mark.parametrize("platform", ["tpu", "cuda"])
+@pytest.mark.slow
 def test_the_real_step_lowers_for_accelerators(platform):
     settings = Settings.of(read_config("cifar:backbone=resnet20", {"train.precision": "bfloat16"}))
     origin = origins.untrained(settings)

@@ -177,6 +177,7 @@ def test_a_damaged_checkpoint_is_named_and_made_again(photos, finished, tmp_path
     assert_same_run(folder, finished)
 
 
+@pytest.mark.slow
 def test_in_a_bucket_a_preempted_run_resumes(photos, finished, bucket, monkeypatch, capsys):
     folder = bucket / "runs" / "tiny"
     crash_after_snapshots(2, monkeypatch, photos, folder)
