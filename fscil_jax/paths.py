@@ -19,11 +19,16 @@ def is_remote(path: str | os.PathLike[str]) -> bool:
     return "://" in os.fspath(path)
 
 
+def expanded(path: str | os.PathLike[str]) -> Path:
+    """With `~` as the home folder. `Path.expanduser` would raise on `~photos`."""
+    return Path(os.path.expanduser(path))  # noqa: PTH111
+
+
 def same(path: str | None, other: str | None) -> bool:
     """Whether both are given, and are spellings of one place."""
 
     def spelling(given: str) -> str:
-        return given.rstrip("/") if is_remote(given) else os.path.realpath(Path(given).expanduser())
+        return given.rstrip("/") if is_remote(given) else os.path.realpath(expanded(given))
 
     return bool(path and other and spelling(path) == spelling(other))
 
@@ -31,7 +36,7 @@ def same(path: str | None, other: str | None) -> bool:
 def locate(path: str | os.PathLike[str]) -> epath.Path:
     """An absolute path. A bucket is tried at once, so that a missing permission is one message."""
     if not is_remote(path):
-        return epath.Path(Path(path).expanduser().absolute())
+        return epath.Path(expanded(path).absolute())
     try:
         (located := epath.Path(path)).exists()
     except ImportError as error:
@@ -59,7 +64,7 @@ def check_writable(path: str | os.PathLike[str]) -> None:
     """Before the work, whether its result could be saved there."""
     if is_remote(path):
         return _check_bucket(epath.Path(path))
-    place = Path(path).expanduser().absolute()
+    place = expanded(path).absolute()
     nearest = next(folder for folder in (place, *place.parents) if folder.exists())
     try:
         tempfile.TemporaryFile(

@@ -18,6 +18,7 @@ from typing import Any, Literal, TypeVar
 from fscil_jax.console import warn
 from fscil_jax.errors import UserError, unknown, users_code
 from fscil_jax.options import Options
+from fscil_jax.paths import expanded
 
 T = TypeVar("T", bound=type)
 Role = Literal["method", "head", "backbone", "augmentation", "data source"]
@@ -77,7 +78,7 @@ class Registry:
     def load(self, file: str) -> None:
         """Run a Python file that registers parts. It may import the modules beside it."""
         self._discover()  # First, so that the file wins over an installed package.
-        path, before = Path(file).expanduser(), self._registered
+        path, before = expanded(file), self._registered
         if not path.is_file() or path.suffix != ".py":
             raise UserError(f"A plug-in is a Python file, and {file} is not one.")
         sys.path.append(str(path.parent.resolve()))

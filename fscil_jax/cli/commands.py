@@ -22,6 +22,7 @@ from fscil_jax.errors import UserError
 from fscil_jax.experiment import loop, preflight
 from fscil_jax.experiment.identity import default_folder
 from fscil_jax.learner.learner import load
+from fscil_jax.paths import expanded
 from fscil_jax.registry import REGISTRY
 from fscil_jax.storage.run_folder import RunFolder
 from fscil_jax.text import printable
@@ -74,7 +75,7 @@ def check(config: str, overrides: dict[str, str], workdir: str | None) -> None:
 
 
 def predict(folder: str, images: list[str], top: int, layout: str, session: int | None) -> None:
-    files = [path for given in images for path in _expanded(given)]
+    files = [path for given in images for path in _files_of(given)]
     devices.use_cpu_cores(min(len(files), 8))
     learner = load(folder, session)
     faults = inspection.unreadable(Examples.of(Listed(files), [0] * len(files), files))
@@ -103,7 +104,7 @@ def data(
 def add(folder: str, shots: str, out: str, session: int | None) -> None:
     RunFolder(out).check_vacant()
     paths.check_writable(out)
-    new_classes = _class_images(Path(shots).expanduser())
+    new_classes = _class_images(expanded(shots))
     learner = load(folder, session).add_classes(new_classes)
     learner.save(out)
     added = ", ".join(f"{name} ({len(images)})" for name, images in new_classes.items())
@@ -207,7 +208,7 @@ def _check_new_file(path: str, flag: str, *suffixes: str) -> None:
     paths.check_writable(path)
 
 
-def _expanded(path: str) -> list[str]:
+def _files_of(path: str) -> list[str]:
     return list(map(str, tree.images_below(Path(path)))) if Path(path).is_dir() else [path]
 
 

@@ -11,6 +11,7 @@ import safetensors
 import safetensors.numpy
 
 from fscil_jax.errors import UserError
+from fscil_jax.paths import expanded
 
 Tensors = dict[str, np.ndarray]
 
@@ -27,7 +28,7 @@ class Repository:
 
     @property
     def is_local(self) -> bool:
-        return Path(self.source).expanduser().is_dir()
+        return expanded(self.source).is_dir()
 
     def pinned(self) -> "Repository":
         """At the commit that it stands for now. The hub's cache names its folders by commit."""
@@ -41,7 +42,7 @@ class Repository:
 
     def optional_file(self, name: str) -> Path | None:
         if self.is_local:
-            file = Path(self.source).expanduser() / name
+            file = expanded(self.source) / name
             return file if file.is_file() else None
         from huggingface_hub import errors, hf_hub_download  # Slow to import.
 
@@ -58,7 +59,7 @@ class Repository:
 
 
 def names_a_file(source: str) -> bool:
-    path = Path(source).expanduser()
+    path = expanded(source)
     return path.is_file() or (not path.is_dir() and path.suffix.lower() in _SUFFIXES)
 
 

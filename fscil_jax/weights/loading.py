@@ -11,6 +11,7 @@ from etils import epath
 from fscil_jax.backbones import Architecture
 from fscil_jax.console import warn
 from fscil_jax.errors import UserError
+from fscil_jax.paths import expanded
 from fscil_jax.storage.files import read_json
 from fscil_jax.trees import Tree
 from fscil_jax.weights import files, preprocessing, pytorch, transformers
@@ -79,7 +80,7 @@ def _processor(repository: files.Repository) -> Path | None:
 
 
 def _from_file(source: str, image_size: int) -> Weights:
-    tensors = files.read_tensors(Path(source).expanduser())
+    tensors = files.read_tensors(expanded(source))
     architecture, params, maker, spare = pytorch.convert(tensors, image_size, source)
     return Weights(
         architecture=architecture,

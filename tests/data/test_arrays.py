@@ -63,6 +63,8 @@ def test_an_npz_without_a_split_may_name_its_classes(tmp_path):
 @pytest.mark.parametrize(
     ("stored", "message"),
     [
+        ({"x": TRAIN, "y": LABELS, "test_idx": [0]}, "may be its split"),
+        ({"x": 3, "y": 3}, "must be"),
         ({"arr_0": TRAIN}, "must have images and labels"),
         ({"x": TRAIN, "y": LABELS[:3]}, "4 images, but labels of shape"),
         ({"x": TRAIN / 128 - 1, "y": LABELS}, "not normalised"),
@@ -118,6 +120,13 @@ def test_parquet(tmp_path):
     (tmp_path / "data/train-00001-of-00002.parquet").write_text("version https://git-lfs")
     with pytest.raises(UserError, match="is damaged"):
         opened(tmp_path, label_column="fine")
+
+
+def test_one_parquet_file_with_a_split_column(tmp_path):
+    images = [as_png(Image.fromarray(image)) for image in (*TRAIN, *TEST)]
+    columns = {"image": images, "label": [*LABELS] * 2, "split": ["train"] * 4 + ["val"] * 4}
+    parquet.write_table(pyarrow.table(columns), tmp_path / "all.parquet")
+    assert_holds(opened(tmp_path / "all.parquet"))
 
 
 def test_from_python():

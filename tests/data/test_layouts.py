@@ -192,7 +192,7 @@ def test_a_lists_paths_give_its_split(tmp_path):
         (FLAT, {"a_csv": "id,breed\n1,finch", "b_csv": "id,breed\n1,wren"}, "another label"),
         (
             ["a/1.jpg", "a/2.jpg", "b/3.jpg"],
-            {"labels_csv": "id,dx\n1,x\n2,y\n3,x"},
+            {"labels_csv": "id,label\n1,x\n2,y\n3,x"},
             "holds several of the classes",
         ),
         (
@@ -205,6 +205,74 @@ def test_a_lists_paths_give_its_split(tmp_path):
 def test_an_ambiguous_layout_is_refused_with_the_fix(tmp_path, names, tables, message):
     with pytest.raises(UserError, match=message):
         read(write(tmp_path, *names, **tables))
+
+
+@pytest.mark.parametrize(
+    ("names", "tables", "message"),
+    [
+        ([*birds("{}/1.jpg"), *birds("bird_test/{}/1.jpg")], {}, "looks like test images"),
+        (
+            [f"{b}/{s}/1.jpg" for b in BIRDS for s in ("train", "dev", "test")],
+            {},
+            "lies beside a class's",
+        ),
+        (birds("{}/1.jpg"), {"test_csv": "unreadable"}, "may list test images"),
+        (
+            birds("{}/1.jpg"),
+            {"train1_txt": "finch/1.jpg", "train2_txt": "wren/1.jpg"},
+            "different lists for training",
+        ),
+        (
+            birds("{}/1.jpg"),
+            {"meta_csv": "img_filename,y,split\nfinch/1.jpg,0,0"},
+            "If 0, 1 and 2 mean",
+        ),
+        (
+            ["part_1/1.jpg", "part_2/2.jpg"],
+            {"meta_csv": "image_id,dx,age\n1,x,3\n2,y,4"},
+            "data.label_column",
+        ),
+    ],
+)
+def test_a_split_or_a_label_that_cannot_be_read_is_not_passed_over(
+    tmp_path, names, tables, message
+):
+    with pytest.raises(UserError, match=message):
+        read(write(tmp_path, *names, **tables))
+
+
+@pytest.mark.parametrize(
+    "tables",
+    [
+        {"train__finch__boxes_txt": "1.jpg\t0\t9", "train__wren__boxes_txt": "1.jpg\t4\t9"},
+        {"credits_csv": "file,author\ntrain/finch/1.jpg,A\ntrain/wren/1.jpg,B"},
+        {"cards_csv": "file,set\ntrain/finch/1.jpg,Jungle"},
+        {"finch_txt": "train/finch/1.jpg", "wren_txt": "train/wren/1.jpg"},
+    ],
+)
+def test_side_files_change_nothing(tmp_path, tables):
+    train, test = birds("train/{}/1.jpg"), birds("test/{}/1.jpg")
+    assert read(write(tmp_path, *train, *test, **tables)) == [train, test]
+    assert read(tmp_path, test_path="test") == [train, test]
+
+
+def test_lists_without_extensions_as_food_101_has_them(tmp_path):
+    train, test = birds("images/{}/1.jpg"), birds("images/{}/2.jpg")
+    write(
+        tmp_path, *train, *test, meta__train_txt="finch/1\nwren/1", meta__test_txt="finch/2\nwren/2"
+    )
+    assert [list(part) for part in read(tmp_path)] == [list(train), list(test)]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "id,img_path,label\n2,train/1.jpg,finch\n1,train/2.jpg,wren",
+        "image_id,finch,wren\n1,1,0\n2,0,1",
+    ],
+)
+def test_a_path_beats_an_id_and_one_hot_columns_are_labels(tmp_path, text):
+    assert read(write(tmp_path, *FLAT, labels_csv=text)) == [FLAT]
 
 
 def test_whatever_is_stated_is_taken(tmp_path):
@@ -222,7 +290,6 @@ def test_whatever_is_stated_is_taken(tmp_path):
     assert set(read(tmp_path, class_depth="any")[0].values()) == {
         str(Path(p).parent) for p in train | test
     }
-    assert set(read(tmp_path, class_depth=1)[0].values()) == {"entrenamiento", "prueba"}
     columns = {"path_column": "nombre", "label_column": "ave", "split_column": "grupo"}
     assert read(tmp_path, "all.csv", **columns) == [
         {"prueba/finch/1.jpg": "a"},

@@ -28,14 +28,22 @@ _DAMAGED = (OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error)
 def read_npz(file: Path) -> Dataset:
     try:
         with np.load(file, allow_pickle=False) as stored:
-            arrays = {name: stored[name] for name in stored if _kind(name) or name == "class_names"}
+            arrays = {name: np.atleast_1d(stored[name]) for name in stored}
     except (*_DAMAGED, TypeError) as error:
         raise UserError(
             f"{file} is damaged, or holds Python objects besides arrays: {error}"
         ) from error
-    names = arrays.pop("class_names", None)
+    named = [arrays.pop(key) for key in ("class_names", "label_names") if key in arrays]
+    if splitting := [
+        key for key in arrays if not _kind(key) and (roles.read(key).role or "split" in key.lower())
+    ]:
+        raise UserError(
+            f"{file} has the array {splitting[0]}, which may be its split. "
+            "Save x_train, y_train, x_test and y_test instead."
+        )
+    names = named[0].ravel().astype(str).tolist() if named else None
     return _from_named(
-        arrays, file, "arrays in an .npz file", None if names is None else names.tolist()
+        {k: v for k, v in arrays.items() if _kind(k)}, file, "arrays in an .npz file", names
     )
 
 
@@ -107,6 +115,7 @@ def _from_named(
 
 def _samples(pixels: Any, labels: Any, split: Any, source: object) -> Iterable[Sample]:
     labels = np.asarray(labels)
+    labels = labels.astype(str) if labels.dtype.kind == "S" else labels
     if (
         labels.ndim == 2
         and labels.shape[1] > 1
@@ -129,8 +138,8 @@ def _samples(pixels: Any, labels: Any, split: Any, source: object) -> Iterable[S
 
 def _as_bytes(pixels: np.ndarray, source: object) -> np.ndarray:
     """`[N, H, W]` or `[N, H, W, channels]` in uint8."""
-    if pixels.dtype.kind in "OU":  # Paths, or images of several sizes.
-        return pixels
+    if pixels.dtype.kind in "OUS":  # Paths, or images of several sizes.
+        return pixels.astype(str) if pixels.dtype.kind == "S" else pixels
     if pixels.ndim == 4 and pixels.shape[1] in (1, 3) and pixels.shape[3] > 4:
         pixels = pixels.transpose(0, 2, 3, 1)
     if (

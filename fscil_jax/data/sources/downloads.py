@@ -15,6 +15,7 @@ import requests
 from fscil_jax.console import progress, say
 from fscil_jax.errors import UserError
 from fscil_jax.machine import cache_folder
+from fscil_jax.paths import expanded
 from fscil_jax.resources import THIRD_PARTY
 
 TRIES = 5  # In a row that bring nothing new.
@@ -57,7 +58,7 @@ def archive(name: str, folder: Path, advice: str) -> None:
 def official_list(name: str, folder: str | None) -> Path | None:
     """A file such as `cub200/session_2.txt`: from the user's `folder`, or else from its source."""
     if folder is not None:
-        places = (Path(folder).expanduser() / place for place in (name, Path(name).name))
+        places = (expanded(folder) / place for place in (name, Path(name).name))
         return next(filter(Path.exists, places), None)
     lists, file = manifest()["shot_lists"], cache_folder() / "shot_lists" / name
     advice = (

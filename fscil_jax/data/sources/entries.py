@@ -81,7 +81,7 @@ def _matched(trained: Collection[str], tested: Collection[str]) -> dict[str, str
     ):
         raise UserError(
             f"These classes have test images but no training images: {', '.join(unseen[:10])}. "
-            "Check the spelling of their names, or set data.class_depth."
+            "Check the spelling of their names, or state data.class_depth or data.test_path."
         )
     name_of |= {spelling: owner[_last_name(spelling)] for spelling in strays}
     shorter = {name: "/".join(_telling_parts(name)) for name in known}

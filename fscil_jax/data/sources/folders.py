@@ -6,23 +6,29 @@ from pathlib import Path
 
 from fscil_jax.console import warn
 from fscil_jax.data.dataset import Dataset
-from fscil_jax.data.sources import lists, roles, splits, tree
+from fscil_jax.data.sources import labelling, lists, roles, splits, tree
 from fscil_jax.data.sources.entries import Entry, assemble, by_split
 from fscil_jax.data.sources.layout import Layout
 from fscil_jax.data.sources.splits import Split
 from fscil_jax.data.sources.tree import Folder
 from fscil_jax.errors import UserError
 
+_MASKS = ("masks", "segmentations", "annotations")
+
 
 def read(path: Path, layout: Layout) -> Dataset:
     root = tree.scan_images(path)
-    found = splits.find(root, doubt=layout.class_depth == "auto")
+    if layout.class_depth == "auto":
+        _drop_masks(root)
+    found = splits.find(root, doubt=layout.class_depth != "any")
+    if layout.class_depth == "any" and len(found) == 1 and not splits.has_classes(found[0].train):
+        found = []
     entries = (
         _within_classes(root, found, layout)
         if len(found) > 1
         else _above_classes(root, found, layout)
     )
-    entries, source = _labelled(root, entries, layout)
+    entries, source = labelling.label(root, entries, layout, resplit=True)
     train, test = by_split(entries, path)
     if len(found) > 1:
         source += ", each with its own splits"
@@ -40,21 +46,25 @@ def read_list(file: Path, layout: Layout) -> Dataset:
     return assemble(*by_split(entries, file), f"the list {file.name}")
 
 
-def read_stated(train: Path, test: Path | None, layout: Layout) -> Dataset:
-    """Each is a folder or a list, all of whose images have that role."""
+def read_stated(train: Path, test: Path | None, layout: Layout, *, find_train: bool) -> Dataset:
+    """Each is a folder or a list, all of whose images have that role.
 
-    def part(path: Path, prefix: str) -> list[Entry]:
+    With `find_train`, `train` is only the place in which to look for the training images.
+    """
+
+    def part(path: Path, prefix: str, find: bool = False) -> list[Entry]:
         if path.is_file():
             return lists.read(path, layout)
         root = tree.scan_images(path)
-        return _labelled(
-            root, in_folder(splits.contents(root), layout, prefix), layout, resplit=False
-        )[0]
+        own = splits.beside(root, str(test), doubt=layout.class_depth != "any") if find else root
+        entries = in_folder(splits.contents(own), layout, prefix)
+        return labelling.label(root, entries, layout, resplit=False)[0]
 
-    trained, tested = part(train, "train/" * bool(test)), test and part(test, "test/")
-    if held := sum(roles.read(e.split).role not in ("", "train") for e in trained) * (
-        not layout.split_column
-    ):
+    trained, tested = part(train, "train/" * bool(test), find_train), test and part(test, "test/")
+    if test and not tested:
+        raise UserError(f"{test} lists no images.")
+    held = sum(roles.read(entry.split).role not in ("", "train") for entry in trained)
+    if held and layout.split_column != "none":
         raise UserError(
             f"{train} marks {held:,} images as not for training. "
             "Name it as data.path, or set data.split_column=none."
@@ -79,6 +89,16 @@ def in_folder(root: Folder, layout: Layout, id_prefix: str = "", split: str = ""
             for file in folder.images
         ]
     return entries
+
+
+def _drop_masks(root: Folder) -> None:
+    dropped = []
+    for _, folder in root.walk():
+        if any(child.name.lower() == "images" for child in folder.children):
+            dropped += (masks := [c for c in folder.children if c.name.lower() in _MASKS])
+            folder.children = [child for child in folder.children if child not in masks]
+    if dropped:
+        warn(f"Ignoring {len(dropped):,} folders of masks, such as {dropped[0].path}.")
 
 
 def _above_classes(root: Folder, found: list[Split], layout: Layout) -> list[Entry]:
@@ -107,10 +127,18 @@ def _beside(root: Folder, parent: Folder) -> Iterable[Folder]:
 
 def _within_classes(root: Folder, found: list[Split], layout: Layout) -> list[Entry]:
     inner = {folder for split in found for folder in (split.train, *split.tests)}
+    if odd := [
+        c.path for split in found for c in split.parent.children if not roles.read(c.name).role
+    ]:
+        raise UserError(
+            f"{odd[0]} lies beside a class's train and test folders. "
+            "Rename it to train, val or test."
+        )
     depth, entries = layout.class_depth if isinstance(layout.class_depth, int) else None, []
     outer: dict[Folder, tuple[tuple[str, ...], str]] = {root: ((), "")}
     for parts, folder in root.walk():
-        if folder in inner or (parts and roles.plain(folder.name) not in ("", "train")):
+        named = len(parts) > 1 and roles.read(folder.name).role and not folder.children
+        if folder in inner or named or (parts and roles.plain(folder.name) not in ("", "train")):
             outer[folder] = parts[:-1], roles.read(folder.name).role
         names, role = outer[folder]
         outer |= {
@@ -126,63 +154,3 @@ def _within_classes(root: Folder, found: list[Split], layout: Layout) -> list[En
             for file in folder.images
         ]
     return entries
-
-
-def _labelled(
-    root: Folder, entries: list[Entry], layout: Layout, *, resplit: bool = True
-) -> tuple[list[Entry], str]:
-    """Those that have a class, by their folder or by a list; and which of the two it is."""
-    trained = [entry for entry in entries if roles.read(entry.split).role in ("", "train")]
-    classes = {
-        splits.name_of_class(tuple(name.split("/"))) for name in {e.class_name for e in trained}
-    }
-    if layout.class_depth != "auto":
-        classes = {entry.class_name for entry in trained}
-    needed = len(classes) == 1 or bool(layout.label_column)
-    said, files = (
-        lists.describing(root, layout, needed=needed)
-        if needed or layout.class_depth == "auto"
-        else ({}, [])
-    )
-    names = " and ".join(file.name for file in files[:3])
-    by_list = (
-        classes == {""}
-        or bool(layout.label_column)
-        or (needed and any(entry.class_name for entry in said.values()))
-    )
-    if not by_list:
-        _refuse_other_labels(trained, said, names)
-
-    def label(entry: Entry) -> str:
-        if entry.class_name and not by_list:
-            return entry.class_name
-        return said[entry.path].class_name if entry.path in said else ""
-
-    kept = [entry._replace(class_name=name) for entry in entries if (name := label(entry))]
-    if not any(roles.read(entry.split).role in ("", "train") for entry in kept):
-        raise UserError(
-            f"Found no class folders of images in {root.path}, and no list of their labels. "
-            "Expected "
-            f"{Path(root.path, 'CLASS', 'IMAGE.jpg')}, or a CSV file of paths and labels."
-        )
-    if loose := len(entries) - len(kept):
-        first = next(entry.path for entry in entries if not label(entry))
-        warn(f"Ignoring {loose:,} images that have no class, such as {first}.")
-    if (
-        resplit
-        and layout.split_column != "none"
-        and all(roles.read(e.split).role in ("", "train") for e in kept)
-    ):
-        kept = [e._replace(split=said[e.path].split) if e.path in said else e for e in kept]
-    return kept, f"labels from {names}" if by_list else "class folders"
-
-
-def _refuse_other_labels(entries: list[Entry], said: dict[str, Entry], names: str) -> None:
-    label_of: dict[str, str] = {}
-    for entry in entries:
-        label = said[entry.path].class_name if entry.path in said else ""
-        if label and entry.class_name and label_of.setdefault(entry.class_name, label) != label:
-            raise UserError(
-                f"The folder {entry.class_name} holds several of the classes in {names}. Name that "
-                "list as data.path, or set data.class_depth=any to take the folders as the classes."
-            )

@@ -12,7 +12,7 @@ class Layout(Options):
 
     train_path: Incidental[str | None] = None
     test_path: Incidental[str | None] = None
-    class_depth: Literal["auto", "any"] | PositiveInt = "auto"
+    class_depth: PositiveInt | Literal["auto", "any"] = "auto"
     path_column: str | None = None
     label_column: str | None = None
     split_column: str | None = None

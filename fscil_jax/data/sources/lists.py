@@ -1,17 +1,19 @@
 """Matching the rows of lists to the image files that they mean."""
 
 import os
+import re
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 from fscil_jax.data.sources import roles, spreadsheets, tree
 from fscil_jax.data.sources.entries import Entry
 from fscil_jax.data.sources.layout import Layout
-from fscil_jax.data.sources.splits import STATE_THEM
 from fscil_jax.data.sources.tree import Folder
 from fscil_jax.errors import UserError
 
 _MOST_LISTS = 12  # In one folder. More are annotations, one an image.
+_SUBMISSION = re.compile(r"submission|^sample(?!s)", re.IGNORECASE)
 _SEVERAL = ""
 
 
@@ -51,73 +53,54 @@ def read(file: Path, layout: Layout) -> list[Entry]:
         index = Index(tree.scan(file.parent))
         found = (index.find(entry._replace(split=entry.split or _role(file))) for entry in listed)
         listed = [e._replace(path=path or e.path) for e, path in zip(listed, found, strict=True)]
-    if any(not entry.class_name and "/" not in entry.id for entry in listed):
+    labelled = [e._replace(class_name=e.class_name or Path(e.path).parent.name) for e in listed]
+    if not any(e.class_name for e in listed) and len({e.class_name for e in labelled}) == 1:
         raise UserError(
             f"{file} needs a header row with the columns path and label: it has no labels."
         )
-    return [e._replace(class_name=e.class_name or Path(e.path).parent.name) for e in listed]
+    return labelled
 
 
-def describing(
-    root: Folder, layout: Layout, *, needed: bool
-) -> tuple[dict[str, Entry], list[Path]]:
-    """By path, what the lists near `root` say of its images; and which lists those are.
+class Description(NamedTuple):
+    """What one list says of each image, by path. `headed`: whether its label column is named so."""
+
+    file: Path
+    rows: dict[str, Entry]
+    headed: bool
+
+
+def describing(root: Folder, layout: Layout, *, needed: bool) -> list[Description]:
+    """The lists near `root` that are about its images.
 
     Unless they are `needed`, one that cannot be read is passed over, if it has no split.
     """
-    said: dict[str, Entry] = {}
-    first_in: dict[str, str] = {}  # For each image, the first list that has it.
-    used, faults, index = [], [], None
-    for file in _candidates(root):
+    found, faults, index = [], [], None
+    for file in (file for files in near(root) if len(files) <= _MOST_LISTS for file in files):
+        sure = spreadsheets.headed_columns(file, layout)
         try:
             listed = list(spreadsheets.entries(file, file.parent, layout, needs_labels=needed))
         except UserError as fault:
-            if spreadsheets.has_split_column(file, layout):
+            if "split" in sure:
                 raise
             faults += [fault] * (file.suffix.lower() != ".txt")  # That may be any text.
             continue
-        index = index or Index(root)
-        rows = [entry._replace(split=entry.split or _role(file)) for entry in listed]
-        found = {path: entry for entry in rows if (path := index.find(entry))}
-        if 2 * len(found) > len(rows):
-            used.append(file)
-            for path, entry in found.items():
-                first_in.setdefault(path, file.name)
-                said[path] = _merged(said.get(path, entry), entry, used, needed)
-    if needed and faults and not any(entry.class_name for entry in said.values()):
+        index, role = index or Index(root), _role(file)
+        rows = [entry._replace(split=entry.split or role) for entry in listed]
+        matched = {path: entry for entry in rows if (path := index.find(entry))}
+        if 2 * len(matched) > len(rows):
+            found.append(Description(file, matched, "label" in sure))
+    if needed and faults and not any(e.class_name for each in found for e in each.rows.values()):
         raise faults[0]
-    undecided = {first_in[path] for path, entry in said.items() if not entry.split}
-    trains = any(roles.read(entry.split).role == "train" for entry in said.values())
-    if len(undecided) + trains > 1 and not layout.split_column:
-        raise UserError(
-            f"The lists {' and '.join(file.name for file in used[:4])} in {root.path} name "
-            f"different images, so they may be splits. {STATE_THEM}."
-        )
-    return said, used
+    return found
 
 
-def _merged(earlier: Entry, later: Entry, files: list[Path], needed: bool) -> Entry:
-    if needed and len({earlier.class_name, later.class_name} - {""}) > 1:
-        raise UserError(
-            f"{files[-1]} gives {later.id} another label than {files[0]}. "
-            "Name the lists to use with data.train_path and data.test_path."
-        )
-    tested = (
-        entry.split
-        for entry in (earlier, later)
-        if roles.read(entry.split).role not in ("", "train")
-    )
-    split = next(tested, earlier.split or later.split)
-    return earlier._replace(class_name=earlier.class_name or later.class_name, split=split)
-
-
-def _candidates(folder: Folder, depth: int = 2) -> Iterator[Path]:
-    tables = [name for name in folder.others if tree.suffix(name) in tree.TABLE_SUFFIXES]
-    if len(tables) <= _MOST_LISTS:
-        # A competition's sample submission has the right ids, and made-up labels.
-        yield from (Path(folder.path, name) for name in tables if "submission" not in name.lower())
+def near(folder: Folder, depth: int = 2) -> Iterator[list[Path]]:
+    """Folder by folder, the files that could be lists. Wrappers do not count towards the depth."""
+    # A competition's sample submission has the right ids, and made-up labels.
+    names = (name for name in folder.others if not _SUBMISSION.search(name))
+    yield [Path(folder.path, name) for name in names if tree.suffix(name) in tree.TABLE_SUFFIXES]
     for child in (*folder.children, *folder.bare) if depth else ():
-        yield from _candidates(child, depth - (len(folder.children) > 1 or child in folder.bare))
+        yield from near(child, depth - (len(folder.children) > 1 or child in folder.bare))
 
 
 def _role(file: Path) -> str:

@@ -123,7 +123,9 @@ def open_dataset(data: Data) -> Dataset:
         train, test = (
             given and _stated(given, data) for given in (data.train_path, data.test_path)
         )
-        return folders.read_stated(train or Path(location), test or None, data)
+        return folders.read_stated(
+            train or Path(location), test or None, data, find_train=not train
+        )
     return data.source.open(location, data.split_seed, data)
 
 

@@ -3,9 +3,12 @@
 import io
 import json
 import os
+import re
 import tempfile
 import weakref
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from itertools import repeat
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +22,8 @@ from fscil_jax.data.sources import base, roles
 from fscil_jax.data.sources.layout import Layout
 from fscil_jax.errors import UserError, unknown
 from fscil_jax.paths import temporary_space
+
+_WITHHELD = {None, -1}
 
 
 @dataclass(frozen=True)
@@ -44,7 +49,17 @@ def files_in(path: Path) -> list[Path]:
     # Not a walk of the whole tree, which a folder of images would pay for.
     few = [child for child in path.iterdir() if child.is_dir()]
     places = [path, *few] if len(few) <= 8 else [path]
-    return sorted(file for place in places for file in place.glob("*.parquet"))
+    found = sorted(file for place in places for file in place.glob("*.parquet"))
+    return found if any(map(_may_hold_images, found)) else []
+
+
+def _may_hold_images(file: Path) -> bool:
+    import pyarrow.parquet  # Slow to import.
+
+    try:
+        return any("binary" in str(field.type) for field in pyarrow.parquet.read_schema(file))
+    except pyarrow.ArrowException:
+        return True  # Reading it will say that it is damaged.
 
 
 def read(files: list[Path], layout: Layout) -> Dataset:
@@ -57,6 +72,14 @@ def read(files: list[Path], layout: Layout) -> Dataset:
     if len({file.parent for file in groups.get("train", ())}) > 1:
         places = ", ".join(sorted({str(file.parent) for file in groups["train"]}))
         raise UserError(f"There are several data sets. Name one as data.path: {places}.")
+    if (
+        len(stems := {re.sub(r"\d+", "", file.stem) for file in groups.get("", ())}) > 1
+        and len(groups) == 1
+    ):
+        raise UserError(
+            f"The parquet files {', '.join(sorted(stems))} may be splits. "
+            "Put train or test in their names."
+        )
     try:
         return _read(groups, layout)
     except pyarrow.ArrowException as error:
@@ -68,16 +91,16 @@ def _read(groups: dict[str, list[Path]], layout: Layout) -> Dataset:
 
     if not (trained := groups.get("train") or groups.get("")):
         raise UserError(f"There is no parquet file for training beside {min(groups.values())[0]}.")
-    image, label, names = _columns(parquet.read_schema(trained[0]), layout, trained[0])
+    image, label, names = _columns(schema := parquet.read_schema(trained[0]), layout, trained[0])
+    split_column = _split_column(schema, layout, trained[0])
 
-    def labels_of(files: list[Path]) -> list[Any]:
-        tables = (parquet.read_table(file, columns=[label]) for file in files)
-        return [value for table in tables for value in table[label].to_pylist()]
+    def labelled(file: Path) -> bool:
+        if label not in parquet.read_schema(file).names:
+            return False
+        return bool(set(parquet.read_table(file, columns=[label])[label].to_pylist()) - _WITHHELD)
 
     tests = (groups[role] for role in ("test", "validation") if role in groups)
-    tested = next(
-        (files for files in tests if set(labels_of(files)) - {None, -1}), []
-    )  # -1: withheld.
+    tested = next((files for files in tests if any(map(labelled, files))), [])
     if unused := [
         file.name for files in groups.values() for file in files if file not in (*trained, *tested)
     ]:
@@ -89,16 +112,22 @@ def _read(groups: dict[str, list[Path]], layout: Layout) -> Dataset:
         )
         weakref.finalize(ends, os.unlink, spool.name)
         for file in (*trained, *tested):
-            rows = (
-                row
-                for batch in parquet.ParquetFile(file).iter_batches(256, columns=[image, label])
-                for row in batch.to_pylist()
+            if _columns(parquet.read_schema(file), layout, file)[2] != names:
+                raise UserError(
+                    f"{file} numbers its classes differently from {trained[0]}. "
+                    "Save both with the same class names."
+                )
+            split_of: Iterable[Any] = (
+                _splits(file, split_column)
+                if split_column and not tested
+                else repeat("test" if file in tested else "train")
             )
-            for number, row in enumerate(rows):
+            batches = parquet.ParquetFile(file).iter_batches(256, columns=[image, label])
+            rows = (row for batch in batches for row in batch.to_pylist())
+            for number, (row, split) in enumerate(zip(rows, split_of, strict=False)):
                 content = row[image]["bytes"] if isinstance(row[image], dict) else row[image]
-                if row[label] not in (None, -1):
+                if split and row[label] not in _WITHHELD:
                     sizes.append(spool.write(content or b""))
-                    split: Any = "test" if file in tested else "train"
                     samples.append(
                         base.Sample(
                             "", row[label], split, f"{file.parent.name}/{file.name}/{number:08d}"
@@ -114,6 +143,27 @@ def _read(groups: dict[str, list[Path]], layout: Layout) -> Dataset:
         return replace(part, source=store)
 
     return replace(dataset, train=stored(dataset.train), test=dataset.test and stored(dataset.test))
+
+
+def _split_column(schema: Any, layout: Layout, file: Path) -> str | None:
+    if layout.split_column not in (None, "none", *schema.names):
+        raise UserError(f"In {file}: {unknown('column', str(layout.split_column), schema.names)}")
+    usual = next((name for name in schema.names if name.lower() == "split"), None)
+    return None if layout.split_column == "none" else layout.split_column or usual
+
+
+def _splits(file: Path, column: str) -> Iterable[Any]:
+    """Each row's: train, test, or None for validation rows where there are test ones too."""
+    from pyarrow import parquet
+
+    words = list(map(str, parquet.read_table(file, columns=[column])[column].to_pylist()))
+    role_of = {word: roles.read(word).role for word in set(words)}
+    if odd := [word for word, role in role_of.items() if not role]:
+        raise UserError(
+            f"{file} has the split {odd[0]!r}. Write train or test, or set data.split_column=none."
+        )
+    split_of = {"train": "train", "test" if "test" in role_of.values() else "validation": "test"}
+    return [split_of.get(role_of[word]) for word in words]
 
 
 def _columns(schema: Any, layout: Layout, file: Path) -> tuple[str, str, list[str] | None]:
@@ -146,6 +196,10 @@ def _columns(schema: Any, layout: Layout, file: Path) -> tuple[str, str, list[st
 
     image = column("path_column", layout.path_column, "Image", ("image", "img"))
     label = column("label_column", layout.label_column, "ClassLabel", ("label", "labels", "class"))
+    if str(schema.field(label).type).startswith(("list", "struct", "large_list")):
+        raise UserError(
+            f"The column {label} of {file} has several values a row. Set data.label_column."
+        )
     if "binary" not in str(schema.field(image).type):
         raise UserError(f"The column {image} of {file} holds no images. Set data.path_column.")
     return image, label, described.get(label, {}).get("names")

@@ -10,9 +10,11 @@ TRAIN_NAMES = ("train", "training")
 TEST_NAMES = ("test", "testing", "val", "valid", "validation", "eval")  # By preference.
 
 _ROLES: dict[str, Role] = dict.fromkeys(TRAIN_NAMES, "train")
+_ROLES["trainval"] = "train"
 _ROLES |= dict.fromkeys(("test", "testing", "tests", "t10k"), "test")
 _ROLES |= dict.fromkeys((*TEST_NAMES[2:], "evaluation", "holdout"), "validation")
 _FILLER = "dataset|sets?|data|images?|imgs?|photos|pictures|files|splits?|folder|dir|list"
+_TRIMMINGS = ("seg", "final", "public", "private", "unlabeled", "unlabelled", "v")
 _GLUED = re.compile(rf"(?:{_FILLER})?({'|'.join(_ROLES)})(?:{_FILLER})?")
 
 
@@ -28,7 +30,11 @@ def read(name: str) -> Reading:
     words = [word.lower() for word in re.findall(r"t10k|[A-Z]+(?![a-z])|[A-Z]?[^\W\d_A-Z]+", name)]
     matches = [_GLUED.fullmatch(word) for word in words]
     found = {_ROLES[match[1]] for match in matches if match}
-    rest = (w for w, match in zip(words, matches, strict=True) if not (match or is_filler(w)))
+    rest = (
+        w
+        for w, match in zip(words, matches, strict=True)
+        if not (match or is_filler(w) or w in _TRIMMINGS)
+    )
     return Reading(found.pop() if len(found) == 1 else "", tuple(rest))
 
 

@@ -34,9 +34,27 @@ def find(root: Folder, *, doubt: bool) -> list[Split]:
             f"lie elsewhere. {STATE_THEM}."
         )
     if doubt:
-        for trained in [split.train for split in found] or [root]:
+        # What the test folder has too is a class, whatever it looks like.
+        unconfirmed = [
+            s.train for s in found if not any(_paths(s.train) == _paths(t) for t in s.tests)
+        ]
+        for trained in unconfirmed if found else [root]:
             _refuse_hidden_splits(trained)
     return found
+
+
+def beside(root: Folder, test: str, *, doubt: bool) -> Folder:
+    """The training images in `root`, where only the test folder has been stated."""
+    if len(found := _pairs_below(root)) == 1:
+        return found[0].train
+    for _, folder in root.walk():
+        folder.children = [child for child in folder.children if child.path != test]
+    found = find(root, doubt=doubt)
+    return found[0].train if found else root
+
+
+def _paths(split: Folder) -> set[tuple[str, ...]]:
+    return {parts for parts, folder in contents(split).walk() if folder.images}
 
 
 def contents(split: Folder) -> Folder:
@@ -90,7 +108,8 @@ def _train_alone(folder: Folder, doubt: bool) -> list[Split]:
 
 def _refuse_hidden_splits(trained: Folder) -> None:
     for parts, folder in contents(trained).walk():
-        if parts and roles.plain(folder.name) not in ("", "train"):
+        role, rest = roles.read(folder.name)
+        if parts and role not in ("", "train") and (not rest or folder.children):
             raise UserError(
                 f"{folder.path} looks like test images, but lies among those to train on. "
                 f"{STATE_THEM}, {_OR_CLASSES}"

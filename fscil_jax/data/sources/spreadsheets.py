@@ -25,10 +25,11 @@ _ROWS_ABOVE_THE_HEADER = 50
 _HEADINGS = {  # Without case, spaces or punctuation, and by preference.
     "path": "path paths filepath imagepath filename file image imagename img fname imageid id",
     "label": "label labels class classname category target classid",
-    "split": "split set subset",
+    "split": "split set subset partition",
 }
 _YES, _NO = ("true", "1", "yes", "1.0"), ("false", "0", "no", "0.0")
 _NO_SPLIT = "none"
+_NUMBERED_SPLITS = {"0": "train", "1": "val", "2": "test"}  # As in CelebA and Waterbirds.
 
 
 def entries(
@@ -48,7 +49,8 @@ def entries(
         if split and not roles.read(split).role:
             raise UserError(
                 f"{where} has the split {row['split']!r}. "
-                "Write train or test, or set data.split_column=none."
+                "Write train or test, or set data.split_column=none. "
+                "If 0, 1 and 2 mean train, val and test, name the column with data.split_column."
             )
         if (other := spellings.setdefault(label.casefold(), label)) != label:
             raise UserError(
@@ -64,10 +66,17 @@ def entries(
             yield Entry(name if Path(name[:3]).anchor else prefix + name, label, name, split)
 
 
-def has_split_column(file: Path, layout: Layout) -> bool:
+def headed_columns(file: Path, layout: Layout) -> set[str]:
+    """Which of "label" and "split" it has beyond doubt. A column `set` may be of playing cards."""
     with suppress(UserError):
-        return "split" in _table(file, layout)[2]
-    return False
+        header, body, columns = _table(file, layout)
+        sure = {"label"} & columns.keys() if header else set()
+        if (at := columns.get("split")) is not None:
+            words = (roles.read("".join(cells[at : at + 1])).role for _, cells in body)
+            if any(words) or _plain("".join(header[at : at + 1])) not in ("set", "subset"):
+                sure.add("split")
+        return sure
+    return set()
 
 
 def lines(file: Path) -> list[tuple[int, str]]:
@@ -87,12 +96,20 @@ def _records(
     others = [at for at, name in enumerate(header) if name and at not in columns.values()]
     if "label" not in columns and len(others) == 1:
         columns["label"] = others[0]
+    elif "label" not in columns and others and (marked := _one_hot(body, others)):
+        body = [
+            (line, [*cells[: len(header)], header[at]])
+            for (line, cells), at in zip(body, marked, strict=True)
+        ]
+        columns["label"], header = len(header), [*header, "label"]
     elif "label" not in columns and others and needs_labels:
         names = ", ".join(header[at] for at in others[:20])
         raise UserError(
             f"Which column of {file} is the label? Set data.label_column to one of: {names}."
         )
     flag = _flag(header[columns["split"]]) if header and "split" in columns else {}
+    if not flag and layout.split_column and "split" in columns:
+        flag = _NUMBERED_SPLITS
     for line, cells in body:
         if any(cells[len(header or body[0][1]) :]):
             raise UserError(
@@ -101,6 +118,17 @@ def _records(
             )
         row = {name: "".join(cells[at : at + 1]) for name, at in columns.items()}
         yield line, row | ({"split": flag.get(row["split"].lower(), row["split"])} if flag else {})
+
+
+def _one_hot(body: Rows, columns: list[int]) -> list[int] | None:
+    """If each row has a single 1 among 0s in these columns, which column that is."""
+    marked = []
+    for _, cells in body:
+        rest = [at for at in columns if "".join(cells[at : at + 1]).lower() not in _NO]
+        if len(rest) != 1 or "".join(cells[rest[0] : rest[0] + 1]).lower() not in _YES:
+            return None
+        marked += rest
+    return marked
 
 
 def _table(file: Path, layout: Layout) -> tuple[list[str], Rows, Columns]:
@@ -114,7 +142,7 @@ def _table(file: Path, layout: Layout) -> tuple[list[str], Rows, Columns]:
         (separator, index, cells, columns)
         for separator, rows in starts.items()
         for index, (_, cells) in enumerate(rows)
-        if "path" in (columns := _by_heading(cells, layout))
+        if "path" in (columns := _by_heading(cells, layout) | _by_next_row(rows, index, layout))
     ]
     for separator, index, header, columns in sorted(
         headers, key=lambda h: (-len(h[3]), -len(h[2]))
@@ -132,6 +160,10 @@ def _table(file: Path, layout: Layout) -> tuple[list[str], Rows, Columns]:
         if first is not None and (len(rows[first][1]) > 1 or separator == " "):
             columns = dict(zip(("path", "label"), range(len(rows[first][1])), strict=False))
             return [], rows[first:], _split_by_values(rows[first:], columns, layout) | columns
+    if file.suffix.lower() == ".txt":  # Names without extensions, which only the files can confirm.
+        rows = [(n, line.split(maxsplit=1)) for n, line in lines(file) if not line.startswith("#")]
+        labelled = all(len(cells) == 2 for _, cells in rows)
+        return [], rows, {"path": 0} | ({"label": 1} if labelled else {})
     raise UserError(
         f"{file} needs a header row with the columns path and label (and, if you like, split). "
         "If yours have other names, set data.path_column and data.label_column."
@@ -151,6 +183,21 @@ def _by_heading(cells: list[str], layout: Layout) -> Columns:
         for name in reversed([_plain(stated[column] or "")] if stated[column] else usual.split())
         if name in plain
     }
+
+
+def _by_next_row(rows: Rows, index: int, layout: Layout) -> Columns:
+    """Above a row that names an image, the column of that name, unless the heading's does too."""
+    cells, below = rows[index][1], rows[index + 1][1] if index + 1 < len(rows) else []
+    naming = [at for at, cell in enumerate(below[: len(cells)]) if is_image_name(cell)]
+    headed = _by_heading(cells, layout)
+    if (
+        layout.path_column
+        or not (naming and headed)
+        or any(map(is_image_name, cells))
+        or headed.get("path") in naming
+    ):
+        return {}
+    return {"path": naming[0]}
 
 
 def _completed(
@@ -175,7 +222,7 @@ def _split_by_values(rows: Rows, taken: Columns, layout: Layout) -> Columns:
     ):
         values = {cells[at] for _, cells in rows if at < len(cells)}
         found = {roles.read(value).role for value in values} if len(values) <= 8 else {""}
-        if found - {""} and ("" not in found or len(found) > 2 or len(values) <= 3):
+        if "" not in found or (found & {"train", "test"} and (len(found) > 2 or len(values) <= 3)):
             return {"split": at}
     return {}
 
