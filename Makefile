@@ -1,5 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# pip compiles nothing ahead, so Python must be free to keep what it compiles.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-all test-long lint
 
@@ -10,7 +12,7 @@ test: .venv/ready
 	$(BIN)/pytest --numprocesses=2
 
 test-all: .venv/ready
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[torch]"
+	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable ".[torch]"
 	$(BIN)/pytest --numprocesses=2 -m "not long"
 
 test-long: .venv/ready
@@ -24,5 +26,5 @@ lint: .venv/ready
 
 .venv/ready: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[dev]"
+	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable ".[dev]"
 	touch $@

@@ -154,7 +154,7 @@ def test_resnet20_for_two_steps():
 
 
 @pytest.mark.slow
-def test_resnet20_for_three_steps_in_double_precision(monkeypatch, contraction):
+def test_resnet20_for_three_steps_in_double_precision(monkeypatch):
     """In float32, changing the weights by a rounding error moves the third loss by up to 2 %."""
     monkeypatch.setattr(jnp, "float32", jnp.float64)
     with jax.enable_x64():

@@ -134,9 +134,10 @@ def test_input_workers_can_run_an_augmentation(photos, tmp_path, registry):
             tmp_path / str(workers),
             view__transforms="noise",
             train__epochs=2,
+            protocol__sessions=0,
             data__workers=workers,
         )
-    assert_same_checkpoints(tmp_path / "0", tmp_path / "1")
+    assert_same_checkpoints(tmp_path / "0", tmp_path / "1", sessions=1)
 
 
 def test_the_released_manuals_config_file_runs_unchanged(photos, finished, tmp_path, registry):
