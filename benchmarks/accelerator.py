@@ -1,6 +1,6 @@
 """Check the targets set for one H100. Exits with 1 if any is missed.
 
-pip install ".[cuda,torch]" && python -m benchmarks.accelerator [--data PATH_TO_CIFAR_100]
+pip install ".[cuda,benchmarks]" && python -m benchmarks.accelerator [--data PATH_TO_CIFAR_100]
 """
 
 import argparse

@@ -122,6 +122,7 @@ def main() -> None:
     options = parser.parse_args()
     devices.use_cpu_cores(32)
     fields: Fields = dict(pair.split("=", 1) for pair in options.fields)
+    fields = {"protocol.shots": "seeded"} | fields  # As in docs/results.md.
     fields["protocol.validation"] = options.phase == "tune"
     study = Study(options.config, fields, Path(f"runs/{options.config}-fsc-{options.phase}"))
     study.run(

@@ -12,6 +12,7 @@ import numpy as np
 from fscil_jax.data.protocol import Task
 from fscil_jax.data.sources import downloads, spreadsheets
 from fscil_jax.data.sources.benchmarks import cifar_id
+from fscil_jax.data.sources.columns import is_image_name
 from fscil_jax.errors import UserError
 from fscil_jax.resources import THIRD_PARTY
 
@@ -115,7 +116,7 @@ def _cifar_lists(file: Path) -> dict[int, ShotList]:
 def _parse(file: Path, checksum: str | None) -> ShotList:
     entries: dict[str, int] = {}
     for line, text in spreadsheets.lines(file):
-        if text.isdecimal() or spreadsheets.is_image_name(text):
+        if text.isdecimal() or is_image_name(text):
             entries.setdefault(text.replace("\\", "/"), line)
         elif entries:  # Before the first entry it is a title.
             raise UserError(

@@ -1,7 +1,6 @@
 """Driving a stage's steps: feeding them, watching them, and saving enough to resume."""
 
 import time
-from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import closing
 from dataclasses import dataclass
@@ -16,7 +15,6 @@ from fscil_jax.console import progress
 from fscil_jax.data.augment import Chain, Transform
 from fscil_jax.data.order import Balanced, Order
 from fscil_jax.data.pipeline import Loader, prefetched
-from fscil_jax.errors import UserError
 from fscil_jax.interface import Network, Stage, Tree
 from fscil_jax.interface.network import Embed
 from fscil_jax.interface.optimisers import summing_squares
@@ -24,6 +22,7 @@ from fscil_jax.seeds import generator
 from fscil_jax.training import devices, partition, signals
 from fscil_jax.training.features import CachedFeatures
 from fscil_jax.training.memory import check_accumulation, memory_advice
+from fscil_jax.training.readings import Readings, diverged
 from fscil_jax.training.step import Inputs, State, Step, make_step
 
 SAVE_SECONDS = 30  # A kill loses at most this much work, or one epoch if that is longer.
@@ -162,7 +161,7 @@ class Trainer:
         def snapshot(done: int) -> Snapshot:
             trainable, carried, optimiser = devices.first_copy(state)
             if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves((trainable, carried))):
-                raise _diverged(done)
+                raise diverged(done)
             return Snapshot(
                 self.number,
                 done,
@@ -182,7 +181,7 @@ class Trainer:
             ) as bar,
             closing(self.inputs(steps, stop)) as batches,  # type: ignore[type-var]
         ):
-            readings = _Readings(partial(self.observer.log, self.stage.name), bar)
+            readings = Readings(partial(self.observer.log, self.stage.name), bar)
             for done, inputs in enumerate(batches, start=steps.start + 1):
                 state, terms = step(state, frozen_on_devices, inputs)
                 epoch_over = done % per_epoch == 0
@@ -202,37 +201,6 @@ class Trainer:
         return last.params
 
 
-class _Readings:
-    """Reads each step's losses a little late, so that the devices never wait for the host."""
-
-    LOG_EVERY = 20
-
-    def __init__(self, log: Callable[[int, dict[str, float]], None], bar: Any) -> None:
-        self._log, self._bar = log, bar
-        self._lag = 4 if devices.accelerated() else 1
-        self._pending: deque[tuple[int, Any]] = deque()
-        self._window: list[dict[str, float]] = []
-
-    def add(self, step: int, terms: Any, *, flush: bool) -> bool:
-        """Whether some host has asked to stop."""
-        self._pending.append((step, terms))
-        stop = False
-        while len(self._pending) > (0 if flush else self._lag):
-            step, terms = self._pending.popleft()
-            values = {name: float(value) for name, value in devices.first_copy(terms).items()}
-            if not np.isfinite(values["loss"]):
-                raise _diverged(step)
-            stop |= values.pop("stop") > 0
-            self._window.append(values)
-            self._bar.update()
-            if step % self.LOG_EVERY == 0 or (flush and not self._pending):
-                means = {name: float(np.mean([v[name] for v in self._window])) for name in values}
-                self._log(step, means)
-                self._bar.set_postfix(loss=f"{means['loss']:.3f}", refresh=False)
-                self._window.clear()
-        return stop
-
-
 class _SaveClock:
     def __init__(self) -> None:
         self._saved = self._epoch_began = time.monotonic()
@@ -244,17 +212,3 @@ class _SaveClock:
         due = bool(devices.from_primary(np.array(late)))
         self._saved, self._epoch_began = now if due else self._saved, now
         return due
-
-
-def _diverged(step: int) -> UserError:
-    if step == 1:
-        return UserError(
-            "Training diverged at step 1: the loss or its gradient is not finite. If the method is "
-            "your own, check that the logits have a column for every label: they are numbered "
-            "across all sessions. Otherwise, lower train.learning_rate and use a new --workdir."
-        )
-    return UserError(
-        f"Training diverged: the loss or the weights were not finite at step {step}. "
-        "Lower train.learning_rate or raise train.warmup_steps (after the base session, lower the "
-        "method's session_rate), and use a new --workdir."
-    )

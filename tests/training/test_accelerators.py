@@ -213,3 +213,15 @@ def test_the_check_command_notices_a_wrong_step_and_writes_nothing(
         ),
     )
     assert "One step differs too much" in fscil(*command, status=1).err
+
+
+def test_the_check_command_times_a_frozen_backbone(fscil, photos):
+    weights = f"--config.backbone.weights={FIXTURES / 'pretrained/resnet'}"
+    out = fscil(
+        "check",
+        f"--config={TINY}:backbone=resnet18_imagenet",
+        weights,
+        "--config.view.size=16",
+        f"--config.data.path={photos}",
+    ).out
+    assert "to extract those of 68 images" in out

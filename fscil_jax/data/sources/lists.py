@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from fscil_jax.data.sources import roles, spreadsheets, tree
+from fscil_jax.data.sources.columns import is_image_name
 from fscil_jax.data.sources.entries import Entry
 from fscil_jax.data.sources.layout import Layout
 from fscil_jax.data.sources.tree import Folder
@@ -108,4 +109,4 @@ def _role(file: Path) -> str:
 
 
 def _key(name: str) -> str:
-    return name.rpartition(".")[0] if spreadsheets.is_image_name(name) else name
+    return name.rpartition(".")[0] if is_image_name(name) else name

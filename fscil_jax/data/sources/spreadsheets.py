@@ -11,24 +11,25 @@ from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 
-from fscil_jax.data.images import EXTENSIONS
-from fscil_jax.data.sources import roles, tree
+from fscil_jax.data.sources import roles
+from fscil_jax.data.sources.columns import (
+    Columns,
+    Rows,
+    by_heading,
+    by_next_row,
+    completed,
+    flag_meanings,
+    is_image_name,
+    one_hot,
+    plain_heading,
+    split_by_values,
+)
 from fscil_jax.data.sources.entries import Entry
 from fscil_jax.data.sources.layout import Layout
-from fscil_jax.errors import UserError, unknown
-
-Rows = list[tuple[int, list[str]]]  # Each with the number of its line.
-Columns = dict[str, int]
+from fscil_jax.errors import UserError
 
 _SEPARATORS = ",;\t|"
 _ROWS_ABOVE_THE_HEADER = 50
-_HEADINGS = {  # Without case, spaces or punctuation, and by preference.
-    "path": "path paths filepath imagepath filename file image imagename img fname imageid id",
-    "label": "label labels class classname category target classid",
-    "split": "split set subset partition",
-}
-_YES, _NO = ("true", "1", "yes", "1.0"), ("false", "0", "no", "0.0")
-_NO_SPLIT = "none"
 _NUMBERED_SPLITS = {"0": "train", "1": "val", "2": "test"}  # As in CelebA and Waterbirds.
 
 
@@ -73,7 +74,7 @@ def headed_columns(file: Path, layout: Layout) -> set[str]:
         sure = {"label"} & columns.keys() if header else set()
         if (at := columns.get("split")) is not None:
             words = (roles.read("".join(cells[at : at + 1])).role for _, cells in body)
-            if any(words) or _plain("".join(header[at : at + 1])) not in ("set", "subset"):
+            if any(words) or plain_heading("".join(header[at : at + 1])) not in ("set", "subset"):
                 sure.add("split")
         return sure
     return set()
@@ -85,10 +86,6 @@ def lines(file: Path) -> list[tuple[int, str]]:
     return [(number, line) for number, line in enumerate(stripped, start=1) if line]
 
 
-def is_image_name(text: str) -> bool:
-    return tree.suffix(text) in EXTENSIONS
-
-
 def _records(
     file: Path, layout: Layout, needs_labels: bool
 ) -> Iterator[tuple[int, dict[str, str]]]:
@@ -96,7 +93,7 @@ def _records(
     others = [at for at, name in enumerate(header) if name and at not in columns.values()]
     if "label" not in columns and len(others) == 1:
         columns["label"] = others[0]
-    elif "label" not in columns and others and (marked := _one_hot(body, others)):
+    elif "label" not in columns and others and (marked := one_hot(body, others)):
         body = [
             (line, [*cells[: len(header)], header[at]])
             for (line, cells), at in zip(body, marked, strict=True)
@@ -107,7 +104,7 @@ def _records(
         raise UserError(
             f"Which column of {file} is the label? Set data.label_column to one of: {names}."
         )
-    flag = _flag(header[columns["split"]]) if header and "split" in columns else {}
+    flag = flag_meanings(header[columns["split"]]) if header and "split" in columns else {}
     if not flag and layout.split_column and "split" in columns:
         flag = _NUMBERED_SPLITS
     for line, cells in body:
@@ -118,17 +115,6 @@ def _records(
             )
         row = {name: "".join(cells[at : at + 1]) for name, at in columns.items()}
         yield line, row | ({"split": flag.get(row["split"].lower(), row["split"])} if flag else {})
-
-
-def _one_hot(body: Rows, columns: list[int]) -> list[int] | None:
-    """If each row has a single 1 among 0s in these columns, which column that is."""
-    marked = []
-    for _, cells in body:
-        rest = [at for at in columns if "".join(cells[at : at + 1]).lower() not in _NO]
-        if len(rest) != 1 or "".join(cells[rest[0] : rest[0] + 1]).lower() not in _YES:
-            return None
-        marked += rest
-    return marked
 
 
 def _table(file: Path, layout: Layout) -> tuple[list[str], Rows, Columns]:
@@ -142,7 +128,7 @@ def _table(file: Path, layout: Layout) -> tuple[list[str], Rows, Columns]:
         (separator, index, cells, columns)
         for separator, rows in starts.items()
         for index, (_, cells) in enumerate(rows)
-        if "path" in (columns := _by_heading(cells, layout) | _by_next_row(rows, index, layout))
+        if "path" in (columns := by_heading(cells, layout) | by_next_row(rows, index, layout))
     ]
     for separator, index, header, columns in sorted(
         headers, key=lambda h: (-len(h[3]), -len(h[2]))
@@ -150,7 +136,7 @@ def _table(file: Path, layout: Layout) -> tuple[list[str], Rows, Columns]:
         body = [
             row for row in islice(_rows(text, separator, file), index, None) if row[1] != header
         ]
-        return header, body, _completed(columns, header, body, layout, file)
+        return header, body, completed(columns, header, body, layout, file)
     for separator in (*_SEPARATORS, " "):
         rows = list(_rows(text, separator, file)) if separator != " " else _by_spaces(text)
         first = next(
@@ -159,7 +145,7 @@ def _table(file: Path, layout: Layout) -> tuple[list[str], Rows, Columns]:
         )
         if first is not None and (len(rows[first][1]) > 1 or separator == " "):
             columns = dict(zip(("path", "label"), range(len(rows[first][1])), strict=False))
-            return [], rows[first:], _split_by_values(rows[first:], columns, layout) | columns
+            return [], rows[first:], split_by_values(rows[first:], columns, layout) | columns
     if file.suffix.lower() == ".txt":  # Names without extensions, which only the files can confirm.
         rows = [(n, line.split(maxsplit=1)) for n, line in lines(file) if not line.startswith("#")]
         labelled = all(len(cells) == 2 for _, cells in rows)
@@ -168,76 +154,6 @@ def _table(file: Path, layout: Layout) -> tuple[list[str], Rows, Columns]:
         f"{file} needs a header row with the columns path and label (and, if you like, split). "
         "If yours have other names, set data.path_column and data.label_column."
     )
-
-
-def _by_heading(cells: list[str], layout: Layout) -> Columns:
-    plain = list(map(_plain, cells))
-    stated = {
-        "path": layout.path_column,
-        "label": layout.label_column,
-        "split": layout.split_column,
-    }
-    return {
-        column: plain.index(name)
-        for column, usual in _HEADINGS.items()
-        for name in reversed([_plain(stated[column] or "")] if stated[column] else usual.split())
-        if name in plain
-    }
-
-
-def _by_next_row(rows: Rows, index: int, layout: Layout) -> Columns:
-    """Above a row that names an image, the column of that name, unless the heading's does too."""
-    cells, below = rows[index][1], rows[index + 1][1] if index + 1 < len(rows) else []
-    naming = [at for at, cell in enumerate(below[: len(cells)]) if is_image_name(cell)]
-    headed = _by_heading(cells, layout)
-    if (
-        layout.path_column
-        or not (naming and headed)
-        or any(map(is_image_name, cells))
-        or headed.get("path") in naming
-    ):
-        return {}
-    return {"path": naming[0]}
-
-
-def _completed(
-    columns: Columns, header: list[str], body: Rows, layout: Layout, file: Path
-) -> Columns:
-    for column, stated in (("label", layout.label_column), ("split", layout.split_column)):
-        if stated and stated != _NO_SPLIT and column not in columns:
-            raise UserError(f"In {file}: {unknown('column', stated, filter(None, header))}")
-    if not layout.split_column:
-        flags = [at for at, name in enumerate(header) if _flag(name) and at not in columns.values()]
-        columns = (
-            {"split": flags[0]} if flags else _split_by_values(body, columns, layout)
-        ) | columns
-    return columns
-
-
-def _split_by_values(rows: Rows, taken: Columns, layout: Layout) -> Columns:
-    """Under any heading, a column that says train and test: to ignore it would mix them."""
-    width = max((len(cells) for _, cells in rows), default=0)
-    for at in (
-        at for at in range(width) if at not in taken.values() and layout.split_column != _NO_SPLIT
-    ):
-        values = {cells[at] for _, cells in rows if at < len(cells)}
-        found = {roles.read(value).role for value in values} if len(values) <= 8 else {""}
-        if "" not in found or (found & {"train", "test"} and (len(found) > 2 or len(values) <= 3)):
-            return {"split": at}
-    return {}
-
-
-def _flag(heading: str) -> dict[str, str]:
-    """For a column such as is_valid, the split that each of its values means."""
-    role, rest = roles.read(heading)
-    if not role or set(rest) - {"is"}:
-        return {}
-    yes, no = ("train", "test") if role == "train" else (role, "train")
-    return dict.fromkeys(_YES, yes) | dict.fromkeys(_NO, no)
-
-
-def _plain(heading: str) -> str:
-    return re.sub(r"[\W_]", "", heading).lower()
 
 
 def _rows(text: str, separator: str, file: Path) -> Iterator[tuple[int, list[str]]]:
