@@ -192,7 +192,6 @@ def prepare(source: str, out: str, overrides: dict[str, str]) -> None:
 def conform(name: str, overrides: dict[str, str]) -> None:
     from fscil_jax import testing
 
-    devices.use_cpu_cores(2)
     findings = testing.examine(name, overrides)
     print("\n".join(map(str, findings)))
     if failed := [finding for finding in findings if finding.passed is False]:

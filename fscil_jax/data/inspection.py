@@ -8,13 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from fscil_jax import machine
-from fscil_jax.console import progress
 from fscil_jax.data.dataset import Decoded, Examples, Listed
-from fscil_jax.data.pipeline import prefetched
+from fscil_jax.data.pipeline import for_each_row
 from fscil_jax.errors import UserError
-
-_AT_ONCE = 64
 
 
 def unreadable(examples: Examples) -> dict[int, str]:
@@ -27,7 +23,9 @@ def unreadable(examples: Examples) -> dict[int, str]:
             return str(error)
         return None
 
-    return {at: why for at, why in enumerate(_each(fault, examples, "Checking images")) if why}
+    return {
+        at: why for at, why in enumerate(for_each_row(fault, examples, "Checking images")) if why
+    }
 
 
 def sizes(examples: Examples) -> list[int | None]:
@@ -62,8 +60,10 @@ def copies(train: Examples, test: Examples) -> list[tuple[str, str]]:
     """The ids of each test image and a training image with the same bytes."""
     if not (len(train) and len(test)):
         return []
-    trained = dict(zip(_each(_digest(train), train, "Comparing images"), train.ids, strict=True))
-    tested = zip(_each(_digest(test), test, "Comparing images"), test.ids, strict=True)
+    trained = dict(
+        zip(for_each_row(_digest(train), train, "Comparing images"), train.ids, strict=True)
+    )
+    tested = zip(for_each_row(_digest(test), test, "Comparing images"), test.ids, strict=True)
     return [(name, trained[digest]) for digest, name in tested if digest and digest in trained]
 
 
@@ -88,17 +88,3 @@ def _digest(examples: Examples) -> Callable[[int], Hashable]:
         return None
 
     return digest
-
-
-def _each(function: Callable[[int], Any], examples: Examples, description: str) -> list[Any]:
-    def some(start: int) -> list[Any]:
-        return [function(row) for row in examples.rows[start : start + _AT_ONCE]]
-
-    results: list[Any] = []
-    with progress(description, len(examples), unit="image") as bar:
-        for part in prefetched(
-            some, range(0, len(examples), _AT_ONCE), threads=min(machine.cores(), 16)
-        ):
-            results += part
-            bar.update(len(part))
-    return results

@@ -205,17 +205,25 @@ def _follow_parent(worker: int, workers: int) -> None:
     threading.Thread(target=exit_after_parent, daemon=True).start()
 
 
-def _check_images(examples: Examples) -> None:
-    def check(start: int) -> list[tuple[int, int]]:
-        return [
-            examples.source.open(row, thumbnail=True).size
-            for row in examples.rows[start : start + 32]
-        ]
+def for_each_row(function: Callable[[int], T], examples: Examples, description: str) -> list[T]:
+    """`function` of each example's row in its store, on several threads and with a progress bar."""
 
-    groups = prefetched(check, range(0, len(examples), 32), threads=min(machine.cores(), 16))
-    with progress("Checking images", len(examples), unit="image") as bar:
+    def some(start: int) -> list[T]:
+        return [function(row) for row in examples.rows[start : start + 32]]
+
+    results: list[T] = []
+    groups = prefetched(some, range(0, len(examples), 32), threads=min(machine.cores(), 16))
+    with progress(description, len(examples), unit="image") as bar:
         for group in groups:
+            results += group
             bar.update(len(group))
+    return results
+
+
+def _check_images(examples: Examples) -> None:
+    for_each_row(
+        lambda row: examples.source.open(row, thumbnail=True).size, examples, "Checking images"
+    )
 
 
 def _counted(batches: Iterator[np.ndarray], description: str, total: int) -> Iterator[np.ndarray]:

@@ -1,4 +1,4 @@
-"""The three benchmarks' layouts, filled with stand-in images."""
+"""Layouts on disk: the three benchmarks', filled with stand-in images, and any of empty files."""
 
 import os
 import pickle
@@ -111,4 +111,15 @@ def write_episodic(root, layout):
         tables.mkdir(exist_ok=True)
         rows = "".join(f"{name},{name[:9]}\n" for name in names)
         (tables / f"{split}.csv").write_text(f"filename,label\n{rows}")
+    return root
+
+
+def write(root, *names, **tables):
+    """A table's keyword is its path, with `__` for `/` and its last `_` for the dot."""
+    files = dict.fromkeys(names, "") | {
+        ".".join(k.replace("__", "/").rsplit("_", 1)): v for k, v in tables.items()
+    }
+    for name, text in files.items():
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_text(text)
     return root

@@ -19,13 +19,16 @@ class Entry(NamedTuple):
     id: str
     split: str = ""
 
+    @property
+    def trains(self) -> bool:
+        return roles.read(self.split).role in ("", "train")
+
 
 def by_split(entries: Iterable[Entry], source: object) -> tuple[list[Entry], list[Entry] | None]:
     """Those to train on, and of the other splits the one to test on."""
     groups: dict[str, list[Entry]] = {}
     for entry in entries:
-        trains = roles.read(entry.split).role in ("", "train")
-        groups.setdefault("" if trains else entry.split, []).append(entry)
+        groups.setdefault("" if entry.trains else entry.split, []).append(entry)
     if "" not in groups:
         raise UserError(f"{source} lists no training images.")
     train, names = groups.pop(""), sorted(groups, key=roles.preference)

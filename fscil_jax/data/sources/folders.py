@@ -63,7 +63,7 @@ def read_stated(train: Path, test: Path | None, layout: Layout, *, find_train: b
     trained, tested = part(train, "train/" * bool(test), find_train), test and part(test, "test/")
     if test and not tested:
         raise UserError(f"{test} lists no images.")
-    held = sum(roles.read(entry.split).role not in ("", "train") for entry in trained)
+    held = sum(not entry.trains for entry in trained)
     if held and layout.split_column != "none":
         raise UserError(
             f"{train} marks {held:,} images as not for training. "
@@ -76,7 +76,7 @@ def read_stated(train: Path, test: Path | None, layout: Layout, *, find_train: b
 
 def in_folder(root: Folder, layout: Layout, id_prefix: str = "", split: str = "") -> list[Entry]:
     """Every image below `root`. Its class is the path of the folder that holds it."""
-    depth, entries = layout.class_depth if isinstance(layout.class_depth, int) else None, []
+    depth, entries = layout.stated_depth, []
     for parts, folder in root.walk():
         if parts and folder.images and folder.children and layout.class_depth == "auto":
             warn(
@@ -134,7 +134,7 @@ def _within_classes(root: Folder, found: list[Split], layout: Layout) -> list[En
             f"{odd[0]} lies beside a class's train and test folders. "
             "Rename it to train, val or test."
         )
-    depth, entries = layout.class_depth if isinstance(layout.class_depth, int) else None, []
+    depth, entries = layout.stated_depth, []
     outer: dict[Folder, tuple[tuple[str, ...], str]] = {root: ((), "")}
     for parts, folder in root.walk():
         named = len(parts) > 1 and roles.read(folder.name).role and not folder.children

@@ -19,7 +19,7 @@ def label(
     root: Folder, entries: list[Entry], layout: Layout, *, resplit: bool
 ) -> tuple[list[Entry], str]:
     """Those that have a class, and what gave it. With `resplit`, lists may give the split too."""
-    trained, doubt = list(filter(_trains, entries)), layout.class_depth != "any"
+    trained, doubt = [e for e in entries if e.trains], layout.class_depth != "any"
     classes = {entry.class_name for entry in trained}
     if doubt:
         classes = {splits.name_of_class(tuple(name.split("/"))) for name in classes}
@@ -35,7 +35,7 @@ def label(
         labels.get(e.path, "") if by_list or not e.class_name else e.class_name for e in entries
     ]
     kept = [e._replace(class_name=name) for e, name in zip(entries, names, strict=True) if name]
-    if not any(map(_trains, kept)):
+    if not any(e.trains for e in kept):
         raise UserError(
             f"Found no class folders of images in {root.path}, and no list of their labels. "
             f"Expected {Path(root.path, 'CLASS', 'IMAGE.jpg')}, or a CSV file of paths and labels."
@@ -45,16 +45,17 @@ def label(
             f"Ignoring {loose:,} images that have no class, such as "
             f"{entries[names.index('')].path}."
         )
-    if resplit and (needed or doubt) and layout.split_column != "none" and all(map(_trains, kept)):
+    if (
+        resplit
+        and (needed or doubt)
+        and layout.split_column != "none"
+        and all(e.trains for e in kept)
+    ):
         kept = _split_by_lists(root, kept, found, doubt=doubt and not any(e.split for e in entries))
     return (
         kept,
         f"labels from {_names(each.file for each in found)}" if by_list else "class folders",
     )
-
-
-def _trains(entry: Entry) -> bool:
-    return roles.read(entry.split).role in ("", "train")
 
 
 def _labels(found: list[Description], *, strict: bool) -> dict[str, str]:
@@ -99,11 +100,9 @@ def _split_by_lists(
     split_of: dict[str, str] = {}
     for description in found:
         for path, entry in description.rows.items():
-            if entry.split and not (_trains(entry) and path in split_of):
+            if entry.split and not (entry.trains and path in split_of):
                 split_of[path] = entry.split
-    for_training = [
-        each for each in found if any(e.split and _trains(e) for e in each.rows.values())
-    ]
+    for_training = [each for each in found if any(e.split and e.trains for e in each.rows.values())]
     if (
         len({frozenset(each.rows) for each in for_training}) > 1
         and len({each.file.stem for each in for_training}) > 1

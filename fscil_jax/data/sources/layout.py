@@ -16,3 +16,7 @@ class Layout(Options):
     path_column: str | None = None
     label_column: str | None = None
     split_column: str | None = None
+
+    @property
+    def stated_depth(self) -> int | None:
+        return self.class_depth if isinstance(self.class_depth, int) else None

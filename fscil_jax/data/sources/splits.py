@@ -132,9 +132,5 @@ def _refuse_hidden_splits(trained: Folder) -> None:
 
 
 def _last_names(split: Folder) -> set[str]:
-    paths = (
-        [p for p in parts if not roles.is_filler(p)]
-        for parts, f in contents(split).walk()
-        if f.images
-    )
+    paths = ([p for p in parts if not roles.is_filler(p)] for parts in _paths(split))
     return {parts[-1].casefold() for parts in paths if parts}
