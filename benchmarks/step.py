@@ -20,47 +20,52 @@ RECIPES = {  # With the batch size used on a CPU. Accelerators get the recipe's 
 Reading = dict[str, Any]
 
 
-def time_ours(recipe: str, cpu_batch: int) -> Reading:
-    import jax
-
+def base_trainer(recipe: str, batch: int, steps: int, **fields: Any) -> tuple[Any, Any, Any]:
+    """The model, its parameters and its base session's trainer, on stand-in images."""
     from benchmarks import stand_ins
     from fscil_jax.config import read_config
     from fscil_jax.config.settings import Settings
     from fscil_jax.experiment import origins
     from fscil_jax.learner.model import Model
-    from fscil_jax.scores.composition import cheaper_contraction
-    from fscil_jax.training import devices, signals
     from fscil_jax.training.trainer import Observer
 
-    devices.use_cpu_cores(cpu_batch)
-    batch = 128 if devices.accelerated() else cpu_batch
     # A low rate, because the same few images are seen again and again.
-    settings = Settings.of(
-        read_config(recipe, {"train.batch_size": batch, "train.learning_rate": 1e-3})
-    )
+    train = {"batch_size": batch, "learning_rate": 1e-3} | fields
+    settings = Settings.of(read_config(recipe, {f"train.{k}": v for k, v in train.items()}))
     origin, classes = origins.untrained(settings), settings.protocol.base_classes or 0
     model = Model(origin.settings, origin.architecture)
-    steps = 300 if devices.accelerated() else 10
-    examples = model.loader.preload(
-        stand_ins.examples(steps * batch, classes, settings.view.size), model.cache
+    examples = stand_ins.examples(max(steps * batch, classes), classes, settings.view.size)
+    examples = model.loader.preload(examples, model.cache)
+    session = model.session([stand_ins.names(classes)], examples)
+    params = model.begin(origin.params or model.random_params(), session)
+    return (
+        model,
+        params,
+        model.trainer(params, model.method.stages(params, session)[0], 0, 0, Observer()),
     )
-    params, session = (
-        origin.params or model.random_params(),
-        model.session([stand_ins.names(classes)], examples),
-    )
-    params["method"] = model.method.begin(params, session)
-    trainer = model.trainer(params, model.method.stages(params, session)[0], 0, 0, Observer())
+
+
+def time_ours(recipe: str, cpu_batch: int) -> Reading:
+    import jax
+
+    from fscil_jax.scores.composition import cheaper_contraction
+    from fscil_jax.training import devices
+
+    devices.use_cpu_cores(cpu_batch)
+    batch, steps = (128, 300) if devices.accelerated() else (cpu_batch, 3)
+    model, params, trainer = base_trainer(recipe, batch, steps)
+    settings, classes = model.settings, model.settings.protocol.base_classes
     step, state, frozen = trainer.start(params)
     state, frozen = devices.replicate((state, frozen))
-    batches = trainer.inputs(range(steps + 1), signals.Request())
-    first = next(batches)
+    batches = trainer.groups(range(steps + trainer.steps_together))
+    first, together = next(batches)
 
     def one_step() -> None:
         nonlocal state
         state, _ = jax.block_until_ready(step(state, frozen, first))
 
-    alone, began = milliseconds(one_step, seconds=4), time.perf_counter()
-    for inputs in batches:
+    alone, began = milliseconds(one_step, seconds=4) / together, time.perf_counter()
+    for inputs, _ in batches:
         state, _ = step(state, frozen, inputs)
     jax.block_until_ready(state)
     on_device = jax.local_devices()[0].memory_stats()
@@ -70,7 +75,7 @@ def time_ours(recipe: str, cpu_batch: int) -> Reading:
         "with_input": 1000 * (time.perf_counter() - began) / steps,
         "mb": on_device["peak_bytes_in_use"] / 2**20 if on_device else peak_megabytes(),
         "job": {
-            "architecture": origin.architecture,
+            "architecture": model.architecture,
             "comp": model.method.model_dump(),
             "contraction": cheaper_contraction((batch, *shape), (classes, *shape)),
             "feature_shape": shape,

@@ -38,6 +38,10 @@ def for_latex(text: str) -> str:
     return printable(text).translate(_LATEX)
 
 
+def for_markdown(text: str) -> str:
+    return re.sub(r"[\\`*\[\]<>|&~$]|(?<!\w)_|_(?!\w)", r"\\\g<0>", printable(text))
+
+
 def latex_engine(source: str) -> str:
     note = "% These names need XeLaTeX or LuaLaTeX, and a font that has their letters.\n"
     return "" if source.isascii() else note

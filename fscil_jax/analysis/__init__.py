@@ -1,6 +1,8 @@
 """Studies of saved runs. Each returns data, which `plot` draws. docs/analysis.md is the guide."""
 
 from fscil_jax.analysis.figures import plot
+from fscil_jax.analysis.paper.building import table
+from fscil_jax.analysis.paper.layouts import PaperTable
 from fscil_jax.analysis.reporting import report
 from fscil_jax.analysis.run import Run
 from fscil_jax.analysis.studies.accuracy import (
@@ -10,6 +12,7 @@ from fscil_jax.analysis.studies.accuracy import (
     forgetting,
     published,
 )
+from fscil_jax.analysis.studies.parts import part_locations
 from fscil_jax.analysis.studies.patches import activation_maps, important_patches, top_patches
 from fscil_jax.analysis.studies.reuse import primitive_grid, replaced_primitives, reused_classes
 from fscil_jax.analysis.studies.set_scores import compare_set_scores
@@ -19,6 +22,7 @@ from fscil_jax.analysis.tables import Gallery, Table
 
 __all__ = [
     "Gallery",
+    "PaperTable",
     "Run",
     "Table",
     "accuracy_by_session",
@@ -30,6 +34,7 @@ __all__ = [
     "forgetting",
     "important_patches",
     "lifelong_share",
+    "part_locations",
     "plot",
     "primitive_grid",
     "published",
@@ -38,5 +43,6 @@ __all__ = [
     "reused_classes",
     "space_view",
     "sweep",
+    "table",
     "top_patches",
 ]

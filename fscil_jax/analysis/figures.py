@@ -166,7 +166,10 @@ def _explanation(why: Explanation) -> Figure:
         axes.imshow(picture)
         axes.set_axis_off()
     top = np.argsort(-why.primitives, kind="stable")[:8]
-    like = [f", like {source.class_name}" for source in why.sources] or [""] * len(why.primitives)
+    like = [f", like {source.class_name}" * (not source.weak) for source in why.sources]
+    like = like or [""] * len(why.primitives)
+    if why.linear_primitive is not None:
+        like[why.linear_primitive] = " (linear)" + like[why.linear_primitive]
     bars.barh(
         range(len(top)), why.primitives[top], tick_label=_labels([f"#{k}{like[k]}" for k in top])
     )

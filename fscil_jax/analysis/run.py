@@ -13,6 +13,7 @@ from fscil_jax.backbones import Features
 from fscil_jax.data.dataset import Examples
 from fscil_jax.data.identity import fingerprint, pixel_fingerprint, same_pictures
 from fscil_jax.data.protocol import Task
+from fscil_jax.data.sources.opening import Data
 from fscil_jax.errors import UserError
 from fscil_jax.experiment.identity import plan_of
 from fscil_jax.interface import Tree, tables
@@ -56,7 +57,7 @@ class Run:
 
     @property
     def learner(self) -> Learner:
-        return Learner(*self._restored)
+        return Learner(*self._restored, self.folder.read_calibration())
 
     @property
     def model(self) -> Model:
@@ -78,12 +79,14 @@ class Run:
 
     # The data.
 
+    @property
+    def data(self) -> Data:
+        moved = {} if self._data is None else {"path": os.fspath(self._data)}
+        return self.model.settings.data.model_copy(update=moved)
+
     @cached_property
     def tasks(self) -> list[Task]:
-        settings = self.model.settings
-        data = settings.data
-        if self._data is not None:
-            data = data.model_copy(update={"path": os.fspath(self._data)})
+        settings, data = self.model.settings, self.data
         if not (data.generated or data.location.exists()):  # Analysis downloads no data set.
             raise UserError(f"The data is not at {data.location}. Name its place with --data.")
         with console.muted():  # The run gave these warnings.
@@ -102,8 +105,12 @@ class Run:
     @cached_property
     def test(self) -> Examples:
         """The test images of every class so far. Positions below are among these."""
-        joined = Examples.joined(*(task.test for task in self.tasks))
-        return self.model.loader.preload(joined, self.model.cache)
+        return self.model.loader.preload(self.originals, self.model.cache)
+
+    @cached_property
+    def originals(self) -> Examples:
+        """The same images, at their own sizes."""
+        return Examples.joined(*(task.test for task in self.tasks))
 
     def sample(self, per_class: int | None = None, classes: range | None = None) -> Positions:
         """The first test images of each class."""

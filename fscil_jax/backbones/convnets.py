@@ -10,6 +10,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array
 
+from fscil_jax.backbones import channels
 from fscil_jax.backbones.base import Backbone, Drop, Layers
 from fscil_jax.backbones.convolution import Maps, convolve
 
@@ -35,14 +36,14 @@ class ConvNorm(nn.Module):
         mean, variance = self._statistics(y)
         # One multiply-add; `nn.BatchNorm` subtracts first, and keeps that copy for the gradient.
         gain = scale * lax.rsqrt(variance + 1e-5)
-        return (y * gain + (bias - mean * gain)).astype(x.dtype)
+        return channels.affine(y, gain, bias - mean * gain).astype(x.dtype)
 
     def _statistics(self, y: Maps) -> tuple[Array, Array]:
         running_mean = self.variable("batch_stats", "mean", jnp.zeros, self.width)
         running_variance = self.variable("batch_stats", "variance", jnp.ones, self.width)
         if not self.train:
             return running_mean.value, running_variance.value
-        moments = jnp.stack([y.mean(axis=(0, 1, 2)), jnp.square(y).mean(axis=(0, 1, 2))])
+        moments = channels.moments(y)
         mean, mean_square = lax.pmean(moments, self.axis_name) if self.axis_name else moments
         variance = nn.relu(mean_square - jnp.square(mean))
         running_mean.value = 0.9 * running_mean.value + 0.1 * mean
@@ -166,9 +167,9 @@ def _halve(x: Maps) -> Array:
     It selects, because the gradient of `max` looks for inputs equal to the output. Where XLA
     recomputes them with other rounding, it finds none and gives NaN.
     """
-    images, height, width, channels = x.shape
+    images, height, width, depth = x.shape
     x = x[:, : height // 2 * 2, : width // 2 * 2]
-    x = x.reshape(images, height // 2, 2, width // 2, 2, channels)
+    x = x.reshape(images, height // 2, 2, width // 2, 2, depth)
     for axis in (4, 2):
         first, second = jnp.unstack(x, axis=axis)
         x = jnp.where(second > first, second, first)

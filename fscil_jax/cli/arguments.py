@@ -24,11 +24,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):  # A class's name may be in any script.
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        from fscil_jax.cli import commands  # Brings in JAX, which --help should not wait for.
+        from fscil_jax.cli import commands, learners  # --help should not wait for JAX.
 
         with commands.stoppable():
             commands.load_plugins(plugins)
-            getattr(commands, command)(**options)
+            (vars(commands) | vars(learners))[command](**options)
     except KeyboardInterrupt as stop:
         print("\nStopped." + " Repeat the command to resume." * trains, file=sys.stderr)
         return 128 + getattr(stop, "number", 2)
@@ -79,6 +79,19 @@ def _add_config(command: argparse.ArgumentParser) -> None:
     command.add_argument(
         "--workdir", metavar="DIR", help="its folder, local or gs:// (default: under runs/)"
     )
+
+
+def _add_layouts(command: argparse.ArgumentParser, **layouts: str) -> None:
+    group = command.add_mutually_exclusive_group()
+    for name, text in layouts.items():
+        group.add_argument(
+            f"--{name}",
+            dest="layout",
+            action="store_const",
+            const=name,
+            default="text",
+            help=f"print {text}",
+        )
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -160,19 +173,20 @@ def _parser() -> argparse.ArgumentParser:
         metavar="K",
         help="classes to list for each image (default: 5)",
     )
-    layout = predict.add_mutually_exclusive_group()
-    for name, text in (
-        ("csv", "rows of image, rank, class and score"),
-        ("json", "a list of {image, predictions: [{class, score}]}"),
-    ):
-        layout.add_argument(
-            f"--{name}",
-            dest="layout",
-            action="store_const",
-            const=name,
-            default="text",
-            help=f"print {text}",
-        )
+    _add_layouts(
+        predict,
+        csv="rows of image, rank, class and score",
+        json="a list of {image, predictions: [{class, score}]}",
+    )
+    predict.add_argument("--probabilities", action="store_true", help="print these, and not scores")
+    predict.add_argument(
+        "--or-none", action="store_true", help="list no class for an image that fits none well"
+    )
+
+    embed = command("embed", "Save images' pooled features, and print the images in their order.")
+    embed.add_argument("folder", metavar="RUN")
+    embed.add_argument("images", metavar="IMAGE", nargs="+", help="image files, or folders of them")
+    embed.add_argument("--out", required=True, metavar="FILE", help="a new .npy file")
 
     add = command("add", "Teach a saved run new classes, and save the result as a new one.")
     add.add_argument("folder", metavar="RUN")
@@ -181,7 +195,25 @@ def _parser() -> argparse.ArgumentParser:
         metavar="FOLDER",
         help="class folders, one class's folder, or a CSV of paths and labels",
     )
-    add.add_argument("--out", required=True, metavar="NEW", help="a new folder")
+    add.add_argument(
+        "--extend", action="store_true", help="give a class that it knows these images too"
+    )
+
+    remove = command("remove", "Take classes out of a saved run, and save the result as a new one.")
+    remove.add_argument("folder", metavar="RUN")
+    remove.add_argument("names", metavar="CLASS", nargs="+")
+
+    calibrate = command("calibrate", "Fit a saved run's probabilities to images it has never seen.")
+    calibrate.add_argument("folder", metavar="RUN")
+    calibrate.add_argument("held_out", metavar="FOLDER", help="class folders, or a CSV")
+    for saves_anew in (add, remove, calibrate):
+        saves_anew.add_argument("--out", required=True, metavar="NEW", help="a new folder")
+
+    export = command("export", "Write a model that runs without this package.")
+    export.add_argument("folder", metavar="RUN")
+    export.add_argument(
+        "--out", required=True, metavar="FILE", help="a new .jaxexport or .onnx file"
+    )
 
     explain = command("explain", "Take an image's score apart by patch and by primitive.")
     explain.add_argument("folder", metavar="RUN")
@@ -207,13 +239,23 @@ def _parser() -> argparse.ArgumentParser:
         action="store_true",
         help="add the slow studies: top patches, replaced primitives and other set scores",
     )
-    for loads_a_run in (predict, add, explain, report):
+    for loads_a_run in (predict, embed, add, remove, calibrate, export, explain, report):
         loads_a_run.add_argument(
             "--session", type=int, metavar="N", help="the session to load (default: the last)"
         )
 
     compare = command("compare", "List runs side by side, and say if their splits differ.")
     compare.add_argument("folders", metavar="RUN", nargs="+")
+
+    table = command("table", "Print a paper's table: a row a method, and a column a session.")
+    table.add_argument("folders", metavar="RUN_OR_SWEEP", nargs="+")
+    _add_layouts(
+        table, latex="a booktabs table", markdown="a Markdown table", csv="numbers in full"
+    )
+    table.add_argument(
+        "--published", nargs="*", metavar="METHOD", help="add the papers' rows: these, or all"
+    )
+    table.add_argument("--baseline", metavar="ROW", help="add paired differences from this row")
 
     sweep = command(
         "sweep",

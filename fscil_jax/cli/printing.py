@@ -62,43 +62,46 @@ def format_comparison(runs: Mapping[str, dict[str, Any]]) -> str:
 
 
 def rank(
-    images: Sequence[str], scores: Float[np.ndarray, "B C"], class_names: Sequence[str], top: int
+    images: Sequence[str],
+    values: Float[np.ndarray, "B C"],
+    class_names: Sequence[str],
+    top: int,
+    measure: str = "score",
 ) -> list[dict[str, Any]]:
     """Each image's `top` classes, best first."""
     return [
         {
             "image": image,
             "predictions": [
-                {"class": class_names[c], "score": float(row[c])}
+                {"class": class_names[c], measure: float(row[c])}
                 for c in np.argsort(-row, kind="stable")[:top]
             ],
         }
-        for image, row in zip(images, scores, strict=True)
+        for image, row in zip(images, values, strict=True)
     ]
 
 
-def format_predictions(ranked: list[dict[str, Any]], layout: str) -> str:
+def format_predictions(ranked: list[dict[str, Any]], layout: str, measure: str = "score") -> str:
+    """An image without predictions fits none of the classes."""
     if layout == "json":
         return json.dumps(ranked, indent=1) + "\n"
     text = io.StringIO()
-    rows = csv.writer(text, lineterminator="\n")
     if layout == "csv":
-        rows.writerow(["image", "rank", "class", "score"])
+        (rows := csv.writer(text, lineterminator="\n")).writerow(
+            ["image", "rank", "class", measure]
+        )
     for entry in ranked:
-        if layout == "text":
-            print(printable(entry["image"]), file=text)
-        for place, guess in enumerate(entry["predictions"], start=1):
-            if layout == "csv":
-                rows.writerow(
-                    [
-                        for_spreadsheet(entry["image"]),
-                        place,
-                        for_spreadsheet(guess["class"]),
-                        f"{guess['score']:.6f}",
-                    ]
-                )
-            else:
-                print(f"  {guess['score']:7.4f}  {printable(guess['class'])}", file=text)
+        guesses = [(guess["class"], guess[measure]) for guess in entry["predictions"]]
+        if layout == "csv":
+            cells = [
+                [i, for_spreadsheet(name), f"{x:.6f}"] for i, (name, x) in enumerate(guesses, 1)
+            ]
+            rows.writerows(
+                [for_spreadsheet(entry["image"]), *row] for row in cells or [[1, "", ""]]
+            )
+        else:
+            lines = [f"{value:7.4f}  {printable(name)}" for name, value in guesses]
+            print(printable(entry["image"]), *lines or ["none of these"], sep="\n  ", file=text)
     return text.getvalue()
 
 
@@ -108,10 +111,14 @@ def format_explanation(why: Explanation, top: int) -> str:
     rows: list[list[Any]] = [["primitive", "contributes"]]
     rows[0] += ["most like", "likeness"] * bool(why.sources)
     for number in carriers:
-        rows.append([number, f"{why.primitives[number]:.4f}"])
+        marked = f"{number} (linear)" if number == why.linear_primitive else number
+        rows.append([marked, f"{why.primitives[number]:.4f}"])
         if why.sources:
             source = why.sources[number]
-            rows[-1] += [f"{source.class_name} #{source.primitive}", source.likeness]
+            rows[-1] += [
+                f"{source.class_name} #{source.primitive}" + " (weak)" * source.weak,
+                source.likeness,
+            ]
     shares = 100 * why.heat_map / (np.abs(why.heat_map).sum() or 1)
     reused = [[name, f"{carried:.4f}"] for name, carried in why.reused.items()]
     parts = [
@@ -122,6 +129,15 @@ def format_explanation(why: Explanation, top: int) -> str:
         parts.append(
             f"The top {len(carriers)} of {len(why.primitives)} primitives:\n{aligned(rows)}"
         )
+    if why.linear_primitive in carriers:
+        parts.append(
+            "The linear primitive stands for the whole image's mean patch, and not for a part."
+        )
     if reused:
         parts.append(aligned([["reused base class", "contributes"], *reused[:top]]))
+    if why.sources and (weak := sum(why.sources[number].weak for number in carriers)):
+        parts.append(
+            f"WARNING: {weak} of these {len(carriers)} matches are weak. Below a likeness of 0.71, "
+            "the nearest base primitive is mostly unlike, and its class means little."
+        )
     return "\n\n".join(parts)

@@ -7,6 +7,7 @@ import ctypes
 import os
 import platform
 import resource
+from importlib.util import find_spec
 
 from fscil_jax.machine import cache_folder
 
@@ -23,7 +24,14 @@ def tune(*, several_hosts: bool = False) -> None:
     if 0 <= soft < _OPEN_FILES and not 0 <= hard < _OPEN_FILES:  # Input workers take many.
         resource.setrlimit(resource.RLIMIT_NOFILE, (_OPEN_FILES, hard))
     tuned_by_user = any(name.startswith(("MALLOC_", "GLIBC_TUNABLES")) for name in os.environ)
-    if platform.libc_ver()[0] == "glibc" and not tuned_by_user:
+    if platform.libc_ver()[0] == "glibc" and not (tuned_by_user or _accelerator_installed()):
         # Otherwise each step's scratch memory goes back to the kernel, to be faulted in again.
         for option, value in ((_M_MMAP_MAX, 0), (_M_TRIM_THRESHOLD, 2**31 - 1), (_M_ARENA_MAX, 1)):
             ctypes.CDLL(None).mallopt(option, value)
+
+
+def _accelerator_installed() -> bool:
+    """Its scratch memory is its own, and one arena would make the input's threads queue."""
+    return os.environ.get("JAX_PLATFORMS") != "cpu" and any(
+        map(find_spec, ("jax_plugins", "libtpu"))
+    )

@@ -18,6 +18,7 @@ from fscil_jax.interface.optimisers import Training
 from fscil_jax.methods import Head, Method
 from fscil_jax.options import Affects, Incidental, Options, Seed, affects, is_batch_size
 from fscil_jax.registry import REGISTRY, Role
+from fscil_jax.storage.migrations import FORMER_DEFAULTS
 
 T = TypeVar("T", bound=Options)
 
@@ -39,6 +40,13 @@ class BackboneSettings(Options):
         return self
 
 
+class Wandb(Options):
+    """Weights & Biases. Nothing is logged there without a `project`."""
+
+    project: Incidental[str | None] = None
+    entity: Incidental[str | None] = None
+
+
 class Common(Options):
     """The fields that every config has. Each method and head adds a section."""
 
@@ -52,6 +60,7 @@ class Common(Options):
     view: View = View()
     backbone: BackboneSettings = BackboneSettings()
     train: Training = Training()
+    wandb: Wandb = Wandb()
 
 
 class Settings(Common):
@@ -109,7 +118,9 @@ class Settings(Common):
             _validated(Data, recorded["data"], "data"),
         )
         backbone = _validated(BackboneSettings, recorded["backbone"], "backbone")
-        filled: dict[str, Any] = {"view": self.view.following(dict(view))}
+        filled: dict[str, Any] = {
+            "view": _as_formerly(self.view.following(dict(view)), "view", recorded)
+        }
         open_fields = (
             name for name in ("official_split", "class_depth") if getattr(self.data, name) == "auto"
         )
@@ -121,6 +132,15 @@ class Settings(Common):
         if self.backbone.revision is None and self.backbone.weights == backbone.weights:
             filled["backbone"] = self.backbone.model_copy(update={"revision": backbone.revision})
         return self.model_copy(update=filled)
+
+    def resuming(self, recorded: Mapping[str, Any]) -> "Settings":
+        """For the run's own folder: its method also keeps the defaults that it began with."""
+        parts = {"chosen_method": self.method, "chosen_head": str(self.head)}
+        kept = {
+            field: _as_formerly(getattr(self, field), name, recorded)
+            for field, name in parts.items()
+        }
+        return self.following(recorded).model_copy(update=kept)
 
     def settled(
         self, view: Mapping[str, Any] | None = None, revision: str | None = None
@@ -208,6 +228,17 @@ def default_fields() -> dict[str, Any]:
     return Common().model_dump() | {
         name: kind().model_dump() for name, kind in REGISTRY.sections().items()
     }
+
+
+def _as_formerly(part: T, section: str, recorded: Mapping[str, Any]) -> T:
+    """Where it has today's default and the run had the former one, with the run's."""
+    former = {
+        name: value
+        for name, value in FORMER_DEFAULTS.get(section, {}).items()
+        if recorded.get(section, {}).get(name) == value
+        and getattr(part, name) == type(part).model_fields[name].default
+    }
+    return part.model_copy(update=former) if former else part
 
 
 def _plain(value: Any) -> Any:

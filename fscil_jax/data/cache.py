@@ -19,13 +19,14 @@ class Rows:
     def __init__(self, batches: Iterable[np.ndarray], count: int, *, memory_bytes: int) -> None:
         self._array: np.ndarray | None = None
         self._lock, self._count = threading.Lock(), count
+        self.disk_bytes = 0
         filled = 0
         for batch in batches:
             if filled == 0:
                 self._allocate(batch, count, memory_bytes)
             if self._array is None:
                 with temporary_space():
-                    self._file.write(batch.tobytes())
+                    self.disk_bytes += self._file.write(batch.tobytes())
                     self._file.flush()
             else:
                 self._array[filled : filled + len(batch)] = batch
@@ -62,12 +63,20 @@ class Rows:
 class RowCache:
     """Makes `Rows` that together keep within one memory allowance."""
 
-    def __init__(self, memory_bytes: int) -> None:
-        self._allowance = memory_bytes
+    def __init__(self, memory_bytes: int, disk_bytes: int = 0) -> None:
+        self._allowance, self._disk_allowance = memory_bytes, disk_bytes
         self._alive: weakref.WeakSet[Rows] = weakref.WeakSet()
 
+    def has_room(self, size: int) -> bool:
+        """For so many bytes, in memory or on disk. It is advice: `store` takes any number."""
+        on_disk = sum(rows.disk_bytes for rows in self._alive)
+        return size <= max(self._memory_left, self._disk_allowance - on_disk)
+
+    @property
+    def _memory_left(self) -> int:
+        return self._allowance - sum(rows.memory_bytes for rows in self._alive)
+
     def store(self, batches: Iterable[np.ndarray], count: int) -> Rows:
-        left = self._allowance - sum(rows.memory_bytes for rows in self._alive)
-        rows = Rows(batches, count, memory_bytes=left)
+        rows = Rows(batches, count, memory_bytes=self._memory_left)
         self._alive.add(rows)
         return rows

@@ -14,8 +14,8 @@ from fscil_jax.data.cache import Rows
 
 
 class ImageStore(Protocol):
-    def open(self, row: int, *, thumbnail: bool = False) -> Image.Image:
-        """Upright RGB. With `thumbnail` it may be smaller: a quick check that it decodes."""
+    def open(self, row: int, *, least_side: int | None = None) -> Image.Image:
+        """Upright RGB. To save time it may be shrunk, but to no less than `least_side`."""
 
     def encoded(self, row: int) -> bytes:
         """An image file's contents that decode to the same pixels."""
@@ -27,8 +27,8 @@ class Listed:
 
     items: Sequence[images.ImageLike]
 
-    def open(self, row: int, *, thumbnail: bool = False) -> Image.Image:
-        return images.load(self.items[row], thumbnail=thumbnail)
+    def open(self, row: int, *, least_side: int | None = None) -> Image.Image:
+        return images.load(self.items[row], least_side=least_side)
 
     def encoded(self, row: int) -> bytes:
         item = self.items[row]
@@ -43,7 +43,7 @@ class Decoded:
     size: int
     viewed: bool = False  # Already resized and cropped as for testing.
 
-    def open(self, row: int, *, thumbnail: bool = False) -> Image.Image:
+    def open(self, row: int, *, least_side: int | None = None) -> Image.Image:
         return Image.fromarray(self.pixels[np.array([row])][0])
 
     def encoded(self, row: int) -> bytes:
@@ -64,9 +64,9 @@ class Joined:
                 yield inside, part[rows[inside] - first]
             first += len(part)
 
-    def open(self, row: int, *, thumbnail: bool = False) -> Image.Image:
+    def open(self, row: int, *, least_side: int | None = None) -> Image.Image:
         ((_, found),) = self.divide(np.array([row]))
-        return found.source.open(found.rows[0], thumbnail=thumbnail)
+        return found.source.open(found.rows[0], least_side=least_side)
 
     def encoded(self, row: int) -> bytes:
         return images.as_png(self.open(row))

@@ -37,11 +37,11 @@ _TURNS = dict(
 )
 
 
-def load(image: ImageLike, *, thumbnail: bool = False) -> Image.Image:
+def load(image: ImageLike, *, least_side: int | None = None) -> Image.Image:
     if isinstance(image, Image.Image):
         return _upright_rgb(image)
     if isinstance(image, str | os.PathLike):
-        return read(image, thumbnail=thumbnail)
+        return read(image, least_side=least_side)
     array = np.asarray(image)
     channels = array.shape[2:] in ((), (1,), (3,), (4,))
     if array.dtype != np.uint8 or array.ndim < 2 or not channels or not array.size:
@@ -52,22 +52,22 @@ def load(image: ImageLike, *, thumbnail: bool = False) -> Image.Image:
     return _upright_rgb(Image.fromarray(array[..., 0] if array.shape[2:] == (1,) else array))
 
 
-def read(path: str | os.PathLike[str], *, thumbnail: bool = False) -> Image.Image:
+def read(path: str | os.PathLike[str], *, least_side: int | None = None) -> Image.Image:
     try:
         with epath.Path(path).open("rb") as file:
-            return decode(file, os.fspath(path), thumbnail=thumbnail)
+            return decode(file, os.fspath(path), least_side=least_side)
     except OSError as error:
         raise UserError(f"Cannot open the image {path}: {error.strerror or error}.") from error
 
 
-def decode(file: IO[bytes], name: str, *, thumbnail: bool = False) -> Image.Image:
-    """With `thumbnail`, a JPEG is read to its end at an eighth of its size: a quick check."""
+def decode(file: IO[bytes], name: str, *, least_side: int | None = None) -> Image.Image:
+    """A JPEG is decoded at a half, a quarter or an eighth, if it keeps `least_side` pixels."""
     too_large = UserError(f"The image {name} has over {MAX_PIXELS:,} pixels. Shrink or remove it.")
     try:
         image = Image.open(file, formats=_FORMATS)
         if image.width * image.height <= MAX_PIXELS:
-            if thumbnail:
-                image.draft(None, (1, 1))
+            if least_side:
+                image.draft(None, (least_side, least_side))
             return _upright_rgb(image)
     except Image.DecompressionBombError:
         pass

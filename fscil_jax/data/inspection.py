@@ -18,7 +18,7 @@ def unreadable(examples: Examples) -> dict[int, str]:
 
     def fault(row: int) -> str | None:
         try:
-            examples.source.open(row, thumbnail=True)
+            examples.source.open(row, least_side=1)
         except UserError as error:
             return str(error)
         return None

@@ -15,6 +15,7 @@ from PIL import Image
 
 from fscil_jax import machine
 from fscil_jax.console import progress, warn
+from fscil_jax.data import shrunk
 from fscil_jax.data.augment import Transform
 from fscil_jax.data.cache import RowCache
 from fscil_jax.data.dataset import Decoded, Examples, Joined
@@ -54,6 +55,29 @@ class Loader:
         Rows take the `transforms` in turn, so that each of an image's views can have its own.
         """
 
+        if not (
+            self.view.crops and self.view.crop_from and len(steps) * order.rows > len(examples)
+        ):
+            return self._batches(examples, order, steps, share, transforms)
+
+        def from_a_decoded_copy() -> Iterator[tuple[RawImages, np.ndarray]]:
+            def small(row: int) -> Image.Image:
+                return self.view.to_crop_from(self._open(examples, row))
+
+            with shrunk.stored(_each_row(small, examples, "Decoding images")) as source:
+                copy = replace(examples, source=source, rows=np.arange(len(examples)))
+                yield from self._batches(copy, order, steps, share, transforms)
+
+        return from_a_decoded_copy()
+
+    def _batches(
+        self,
+        examples: Examples,
+        order: Order,
+        steps: range,
+        share: slice,
+        transforms: tuple[Transform, ...],
+    ) -> Iterator[tuple[RawImages, Int[np.ndarray, " b"]]]:
         def transformed(pixels: np.ndarray, step: int, row: int) -> np.ndarray:
             rng = generator(order.seed, "transform", step, row)
             return np.asarray(transforms[row % len(transforms)](Image.fromarray(pixels), rng))
@@ -104,12 +128,15 @@ class Loader:
         """Pixels to store, no more of them than this view needs. `revive` undoes it."""
         if not self.view.crops or self.view.fit == "stretch":
             return self._pixels(examples)
-        views = (self.view.with_margin(examples.source.open(row)) for row in examples.rows)
+        views = (self.view.with_margin(self._open(examples, row)) for row in examples.rows)
         return np.stack([np.asarray(view) for view in views])
 
     def revive(self, pixels: UInt8[np.ndarray, "k side side 3"], labels: np.ndarray) -> Examples:
         source = Decoded(pixels, pixels.shape[1], viewed=True)
         return Examples.of(source, labels, ["(kept)"] * len(labels))
+
+    def _open(self, examples: Examples, row: int) -> Image.Image:
+        return examples.source.open(row, least_side=self.view.least_side)
 
     def _is_decoded(self, examples: Examples) -> bool:
         source = examples.source
@@ -127,7 +154,7 @@ class Loader:
             for inside, part in batch.source.divide(batch.rows):
                 pixels[inside] = self._pixels(part)
             return pixels
-        views = (self.view.for_testing(batch.source.open(row)) for row in batch.rows)
+        views = (self.view.for_testing(self._open(batch, row)) for row in batch.rows)
         return np.stack([np.asarray(view) for view in views])
 
     def _augmented(
@@ -138,7 +165,7 @@ class Loader:
             return RawImages(self._pixels(batch[share]), jitter)
         crops = (
             self.view.for_training(
-                batch.source.open(batch.rows[i]), generator(seed, "crop", step, i)
+                self._open(batch, batch.rows[i]), generator(seed, "crop", step, i)
             )
             for i in range(len(batch))[share]
         )
@@ -207,22 +234,23 @@ def _follow_parent(worker: int, workers: int) -> None:
 
 def for_each_row(function: Callable[[int], T], examples: Examples, description: str) -> list[T]:
     """`function` of each example's row in its store, on several threads and with a progress bar."""
+    return list(_each_row(function, examples, description))
 
+
+def _each_row(function: Callable[[int], T], examples: Examples, description: str) -> Iterator[T]:
     def some(start: int) -> list[T]:
         return [function(row) for row in examples.rows[start : start + 32]]
 
-    results: list[T] = []
     groups = prefetched(some, range(0, len(examples), 32), threads=min(machine.cores(), 16))
     with progress(description, len(examples), unit="image") as bar:
         for group in groups:
-            results += group
+            yield from group
             bar.update(len(group))
-    return results
 
 
 def _check_images(examples: Examples) -> None:
     for_each_row(
-        lambda row: examples.source.open(row, thumbnail=True).size, examples, "Checking images"
+        lambda row: examples.source.open(row, least_side=1).size, examples, "Checking images"
     )
 
 

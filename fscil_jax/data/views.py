@@ -16,6 +16,7 @@ from pydantic import BeforeValidator, Field, PositiveFloat, model_validator
 from fscil_jax.options import Options
 
 SHIFT = 4  # Pixels of black padding on each side before a random crop.
+_LEAST_DECODED = 320  # Pixels. So only photos of twice this are decoded smaller.
 
 NORMALISATIONS = {  # Mean and deviation by channel, for pixels in [0, 1].
     "cifar": ((0.507, 0.487, 0.441), (0.267, 0.256, 0.276)),
@@ -46,6 +47,8 @@ class View(Options):
     augment: Literal["none", "shift", "shift_flip", "crop_flip"] = "shift_flip"
     transforms: Names = ()
     normalisation: Normalisation = "imagenet"
+    quick_decoding: bool = True
+    crop_from: Annotated[int, Field(ge=16, le=2048)] | None = None
 
     @model_validator(mode="after")
     def _the_crop_fits(self) -> "View":
@@ -68,6 +71,14 @@ class View(Options):
     def enlarged(self) -> int:
         """The size before a centre crop: by default 96 for 84, and 256 for 224."""
         return self.resize or round(self.size * 8 / 7)
+
+    @property
+    def least_side(self) -> int | None:
+        """The short side down to which a large JPEG may be shrunk as it is decoded."""
+        # The smallest random crop has a quarter of the side.
+        for_crops = self.crop_from or 4 * self.size * (self.fit != "crop")
+        needed = max(_LEAST_DECODED, self.enlarged, for_crops * self.crops)
+        return needed if self.quick_decoding else None
 
     @property
     def shifts(self) -> bool:
@@ -104,9 +115,14 @@ class View(Options):
     def for_training(self, image: Image.Image, rng: np.random.Generator) -> Image.Image:
         if not self.crops:
             return self.for_testing(image)
-        if self.fit == "crop":
+        image = self.to_crop_from(image)
+        if self.fit == "crop" and min(image.size) != self.enlarged:
             image = self._resize_short_side(image, self.enlarged)
         return self._resize(image.crop(random_box(*image.size, rng)), self.size, self.size)
+
+    def to_crop_from(self, image: Image.Image) -> Image.Image:
+        shrinks = self.crop_from and min(image.size) > self.crop_from
+        return self._resize_short_side(image, self.crop_from or 0) if shrinks else image
 
     def draw_jitter(self, count: int, rng: np.random.Generator) -> Int[np.ndarray, "count 3"]:
         """For each image: rows to shift by, columns to shift by, and whether to flip."""

@@ -2,7 +2,7 @@
 
 import copy
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -16,6 +16,8 @@ from fscil_jax.interface import Tree
 from fscil_jax.learner.model import Model
 from fscil_jax.training import devices
 from fscil_jax.training.features import Extractor
+
+Choices = dict[str, list[np.ndarray]]  # By score, those of each batch.
 
 
 class Evaluation(NamedTuple):
@@ -40,24 +42,52 @@ class Evaluator:
         other._model = model
         return other
 
+    @property
+    def tests_all_at_once(self) -> bool:
+        """Whether one pass should serve every session, as the patches are too large to keep."""
+        model = self._model
+        streams = model.features_are_fixed and "patches" in model.head.reads
+        # Host 0 decides, since the hosts' shares differ.
+        return bool(
+            devices.from_primary(np.array(streams and not model.can_keep_patches(*self._tests)))
+        )
+
     def __call__(self, params: Tree, session: int) -> Evaluation:
-        model, counts, tests = self._model, self._counts[: session + 1], self._tests[: session + 1]
+        model = self._model
 
         def read(extractor: Extractor, weights: Tree) -> Iterator[Features]:
-            for test in tests:
-                yield from extractor.cached(
-                    weights, test, patches="patches" in model.head.reads
-                ).batches(model.scoring_batch)
+            for test in self._tests[: session + 1]:
+                kept = extractor.cached(weights, test, patches="patches" in model.head.reads)
+                yield from kept.batches(model.scoring_batch)
 
-        choices = defaultdict(list)
+        choices: Choices = defaultdict(list)
         for scores in model.scores(params, read):
-            for name, values in scores.items():
-                if values.shape[1] != sum(counts):
-                    raise UserError(
-                        f"The score {name!r} has {values.shape[1]} columns for {sum(counts)} "
-                        "classes. A head's enrol must keep the old classes, and add the session's."
-                    )
-                choices[name].append(metrics.choose(values, counts[0]))
+            self._choose(scores, session, choices)
+        return self._evaluation(choices, session)
+
+    def all_at_once(self, by_session: Mapping[int, Tree]) -> dict[int, Evaluation]:
+        """For sessions with the same features. Each batch is scored by them all, and dropped."""
+        model, last = self._model, max(by_session)
+        scorers = {session: model.scorer(params) for session, params in by_session.items()}
+        choices: dict[int, Choices] = {session: defaultdict(list) for session in by_session}
+        for taught, test in enumerate(self._tests[: last + 1]):
+            for batch in model.extractor.stream(by_session[last], test):
+                for session in (session for session in by_session if session >= taught):
+                    self._choose(scorers[session](batch), session, choices[session])
+        return {session: self._evaluation(made, session) for session, made in choices.items()}
+
+    def _choose(self, scores: Tree, session: int, choices: Choices) -> None:
+        classes = sum(self._counts[: session + 1])
+        for name, values in scores.items():
+            if values.shape[1] != classes:
+                raise UserError(
+                    f"The score {name!r} has {values.shape[1]} columns for {classes} "
+                    "classes. A head's enrol must keep the old classes, and add the session's."
+                )
+            choices[name].append(metrics.choose(values, self._counts[0]))
+
+    def _evaluation(self, choices: Choices, session: int) -> Evaluation:
+        model, counts, tests = self._model, self._counts[: session + 1], self._tests[: session + 1]
         labels = devices.from_all_hosts(np.concatenate([test.labels for test in tests]))
         chosen = {k: devices.from_all_hosts(np.concatenate(v)) for k, v in sorted(choices.items())}
         figures = {k: metrics.session_figures(v, labels, counts) for k, v in chosen.items()}

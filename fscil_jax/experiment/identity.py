@@ -25,7 +25,7 @@ def default_folder(settings: Settings) -> RunFolder:
 def as_recorded(settings: Settings, folder: RunFolder) -> Settings:
     """What the config leaves open follows the folder's run, or else that of `init_from`."""
     if folder.holds_run:
-        return settings.following(folder.read_manifest().config)
+        return settings.resuming(folder.read_manifest().config)
     if settings.init_from:
         return settings.following(RunFolder(settings.init_from).read_manifest().config)
     return settings
@@ -44,7 +44,7 @@ def check_folder(folder: RunFolder, settings: Settings, plan: Plan | None = None
     if not folder.holds_run:
         return folder.check_vacant()
     manifest = folder.read_manifest()
-    changed = Settings.of(manifest.config).differences(settings.following(manifest.config))
+    changed = Settings.of(manifest.config).differences(settings.resuming(manifest.config))
     if not folder.saved_sessions():  # It is the remedy for a step that did not fit.
         changed.pop("train.accumulation", None)
     if manifest.extended:

@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -20,13 +20,13 @@ from fscil_jax.data.protocol import Task
 from fscil_jax.data.sources.benchmarks import BENCHMARKS
 from fscil_jax.data.sources.opening import FromPython
 from fscil_jax.errors import UserError
-from fscil_jax.experiment import origins
-from fscil_jax.experiment.evaluation import Evaluator
+from fscil_jax.experiment import origins, tracking
+from fscil_jax.experiment.evaluation import Evaluation, Evaluator
 from fscil_jax.experiment.identity import as_recorded, check_folder, default_folder, plan_of
 from fscil_jax.experiment.origins import Work
 from fscil_jax.experiment.writer import RunWriter, SessionObserver
 from fscil_jax.interface import Session, Tree
-from fscil_jax.learner import provenance
+from fscil_jax.learner import calibrating, provenance
 from fscil_jax.learner.embedder import Embedder
 from fscil_jax.learner.model import Model
 from fscil_jax.storage.run_folder import Manifest, RunFolder, SessionRecord, assemble_results
@@ -74,6 +74,7 @@ def run_in(folder: RunFolder, settings: Settings, reused: LastUsed) -> dict[str,
         provenance.check(folder.read_manifest(), folder)
     settings = as_recorded(settings, folder)
     check_folder(folder, settings)
+    tracking.check(settings.wandb)
     if results := _finished_without_data(folder, settings):
         return results
     recorded = folder.read_manifest() if folder.holds_run else None
@@ -131,7 +132,7 @@ def run_in(folder: RunFolder, settings: Settings, reused: LastUsed) -> dict[str,
     saved, tested = newest[0] if newest else -1, results["sessions"] if results else []
     # This also holds the first write back until every host has read the folder.
     experiment.writer.check_same_everywhere(saved, len(tested))
-    with experiment.writer.claimed(inspect):
+    with experiment.writer.claimed(inspect, settings):
         return experiment.finish(origin, saved, tested)
 
 
@@ -146,15 +147,8 @@ class _Experiment:
     def finish(self, origin: origins.Origin, saved: int, tested: list[Tree]) -> Tree:
         """Carry on from the checkpoint of session `saved` and the results so far."""
         folder, tested = self.writer.folder, tested[: max(saved, 0)]
-        params = origin.params or self.model.random_params()
-        for index in range(len(tested), len(self.tasks)):
-            began = time.monotonic()
-            if index <= saved:
-                params = partition.complete(folder.load_session(index))
-            else:
-                params = self._learn(params, index, origin)
-                self.writer.commit(partial(folder.save_session, index, params))
-            figures, collapsed = self.evaluate(params, index)
+        sessions, began = self._sessions(origin, saved, len(tested)), time.monotonic()
+        for index, params, (figures, collapsed) in self._tested(sessions):
             tested.append(figures)
             if collapsed and index in (0, len(self.tasks) - 1):
                 console.warn(collapsed + self._stale_statistics(params))
@@ -167,8 +161,34 @@ class _Experiment:
                 f"Session {index}: {figures['accuracy']:.2f} % on {figures['classes']} classes "
                 f"({time.monotonic() - began:.1f} s)"
             )
+            began = time.monotonic()
         self.writer.commit(folder.remove_snapshots)
         return results
+
+    def _sessions(
+        self, origin: origins.Origin, saved: int, first: int
+    ) -> Iterator[tuple[int, Tree]]:
+        """Each one's parameters, once they are saved."""
+        folder, params = self.writer.folder, origin.params or self.model.random_params()
+        for index in range(first, len(self.tasks)):
+            if index <= saved:
+                params = partition.complete(folder.load_session(index))
+            else:
+                params = self._learn(params, index, origin)
+                self.writer.commit(partial(folder.save_session, index, params))
+            yield index, params
+
+    def _tested(
+        self, sessions: Iterator[tuple[int, Tree]]
+    ) -> Iterator[tuple[int, Tree, Evaluation]]:
+        if not self.evaluate.tests_all_at_once:
+            return ((index, params, self.evaluate(params, index)) for index, params in sessions)
+        console.say(
+            "The test images' features exceed data.temporary_mb, so all sessions are tested in one "
+            "pass at the end."
+        )
+        learnt = dict(sessions)
+        return ((i, learnt[i], found) for i, found in self.evaluate.all_at_once(learnt).items())
 
     def _learn(self, params: Tree, index: int, origin: origins.Origin) -> Tree:
         names = [task.class_names for task in self.tasks[: index + 1]]
@@ -182,7 +202,13 @@ class _Experiment:
             params = self.model.learn(params, session, observer, 0 if index else origin.stages_done)
         # Each host finished the session by itself. All must go on from what is saved.
         written = {"method", "head", *(path.split("/")[0] for path in self.model.method.rewrites)}
-        return params | devices.from_primary({branch: params[branch] for branch in written})
+        params = params | devices.from_primary({branch: params[branch] for branch in written})
+        if index == 0:
+            found = origin.calibration or calibrating.within_base_session(
+                self.model, params, session
+            )
+            self.writer.commit(partial(self.writer.folder.write_calibration, found))
+        return params
 
     def _accuracy(self, session: Session, params: Tree) -> float:
         return self.evaluate(self.model.conclude(params, session), session.index).figures[
@@ -208,6 +234,8 @@ def _warn_of_copies(plan: Plan) -> None:
 def _manifest(plan: Plan, origin: origins.Origin, reused: LastUsed) -> Manifest:
     return Manifest(
         config=origin.settings.to_json(),
+        code=provenance.library_code(),
+        devices=devices.describe(),
         architecture=origin.architecture,
         weights_commit=origin.weights_commit,
         plugins=provenance.code_hashes(origin.settings.to_json(), origin.architecture),
@@ -219,7 +247,9 @@ def _manifest(plan: Plan, origin: origins.Origin, reused: LastUsed) -> Manifest:
         base_config=origin.base_config,
         sessions=tuple(
             SessionRecord(
-                class_names=task.class_names, shots=tuple(task.train.ids) if index else ()
+                class_names=task.class_names,
+                shots=tuple(task.train.ids) if index else (),
+                counts=tuple(map(len, task.train.positions_by_class().values())),
             )
             for index, task in enumerate(plan.tasks)
         ),

@@ -13,7 +13,7 @@ from fscil_jax.data.plan import Plan
 from fscil_jax.errors import UserError
 from fscil_jax.experiment import sharing
 from fscil_jax.learner import provenance
-from fscil_jax.storage.run_folder import Manifest, RunFolder
+from fscil_jax.storage.run_folder import Calibration, Manifest, RunFolder
 from fscil_jax.training.partition import complete
 from fscil_jax.trees import Tree
 from fscil_jax.weights import loading, matching
@@ -45,6 +45,7 @@ class Origin:
     stages_done: int = 0
     base_config: Tree | None = None
     weights_commit: str | None = None
+    calibration: Calibration | None = None
 
 
 def resumed(settings: Settings, manifest: Manifest, params: Tree) -> Origin:
@@ -148,6 +149,7 @@ def _from_run(donor: RunFolder, settings: Settings, plan: Plan, reused: LastUsed
         shared.stages,
         manifest.base_config or manifest.config,
         manifest.weights_commit,
+        donor.read_calibration() if shared.head else None,
     )
 
 

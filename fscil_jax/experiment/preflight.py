@@ -20,7 +20,7 @@ from fscil_jax.experiment import origins
 from fscil_jax.experiment.identity import as_recorded, check_folder, plan_of
 from fscil_jax.learner.model import Model
 from fscil_jax.storage.run_folder import RunFolder
-from fscil_jax.training import devices, signals
+from fscil_jax.training import devices
 from fscil_jax.training.memory import memory_advice
 from fscil_jax.training.trainer import Observer, Trainer
 from fscil_jax.trees import Tree
@@ -101,17 +101,20 @@ def _against_the_cpu(model: Model, params: Tree, trainer: Trainer) -> Line:
     def one_step(precision: str, **fields: Any) -> tuple[float, np.ndarray]:
         stage = replace(
             trainer.stage,
-            training=training.model_copy(update=small | {"precision": precision}),
+            training=training.model_copy(update=small | {"precision": precision, "epochs": 1}),
+            steps_per_epoch=1,
             order=None,
             images_per_class=None,
         )
         own = replace(model.trainer(params, stage, 0, 0, Observer()), **fields)
         step, state, frozen = own.start(params, optax.scale(-1))
-        (inputs,) = own.inputs(range(1), signals.Request())
+        ((group, _),) = own.groups(range(1))
         copies = jax.tree.map(lambda x: np.stack([x] * count), (state, frozen))
-        after, terms = jax.tree.map(lambda x: np.asarray(x)[0], step(*copies, inputs))
+        after, terms = jax.tree.map(lambda x: np.asarray(x)[0], step(*copies, group))
         moves = (np.ravel(after.trainable[path] - leaf) for path, leaf in state.trainable.items())
-        return float(terms["loss"]), np.concatenate(list(moves)).astype(float)
+        return float(terms.values[0, terms.names.index("loss")]), np.concatenate(
+            list(moves)
+        ).astype(float)
 
     precision = devices.precision(training.precision)
     (loss, move), (expected, true_move) = (
@@ -133,17 +136,17 @@ def _against_the_cpu(model: Model, params: Tree, trainer: Trainer) -> Line:
 def _timings(trainer: Trainer, params: Tree, steps: int) -> Iterator[Line]:
     step, state, frozen = trainer.start(params)
     state, frozen = devices.replicate((state, frozen))
-    with closing(trainer.inputs(range(max(steps, 10_000)), signals.Request())) as batches:  # type: ignore[type-var]
-        first = next(batches)
+    with closing(trainer.groups(range(max(steps, 10_000)))) as batches:
+        first, together = next(batches)
         state, _ = jax.block_until_ready(step(state, frozen, first))
         began, done = time.perf_counter(), 0
         while time.perf_counter() - began < TIMED_SECONDS:
             (state, _), done = jax.block_until_ready(step(state, frozen, first)), done + 1
-        a_step, began = (time.perf_counter() - began) / done, time.perf_counter()
+        a_step, began = (time.perf_counter() - began) / done / together, time.perf_counter()
         for done, _ in enumerate(batches, start=1):  # noqa: B007
             if time.perf_counter() - began > TIMED_SECONDS:
                 break
-        a_batch = (time.perf_counter() - began) / done
+        a_batch = (time.perf_counter() - began) / done / together
     rows = trainer.order.rows
     yield Line("Speed", f"{rows / a_step:,.0f} images a second")
     verdict = "keeps up" if a_batch < a_step else "holds training back; give it more cores"

@@ -1,14 +1,17 @@
 """What a run writes as it goes. Every host calls it; one writes."""
 
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
 
+from fscil_jax.config.settings import Settings
 from fscil_jax.console import say
 from fscil_jax.errors import UserError
+from fscil_jax.experiment import tracking
 from fscil_jax.interface import Tree
 from fscil_jax.storage import lock
 from fscil_jax.storage.events import EventLog, event_log
@@ -21,10 +24,13 @@ class RunWriter:
     def __init__(self, folder: RunFolder) -> None:
         self.folder = folder
         self._events: EventLog | None = None
+        self._logs: list[tracking.Log] = []
         self._check_lock: Callable[[], None] = lambda: None
+        self._background = ThreadPoolExecutor(1, "snapshots")
+        self._pending: Future[None] | None = None
 
     @contextmanager
-    def claimed(self, inspect: Callable[[], None]) -> Iterator[None]:
+    def claimed(self, inspect: Callable[[], None], settings: Settings) -> Iterator[None]:
         """Hold the folder, once `inspect` has accepted it under the lock."""
         with ExitStack() as stack:
 
@@ -33,22 +39,46 @@ class RunWriter:
                 self._check_lock = stack.enter_context(lock.held(self.folder.path))
                 inspect()
                 self._events = stack.enter_context(event_log(self.folder.path / "tensorboard"))
+                self._logs = [self._events.write]
+                if settings.wandb.project:
+                    self._logs.append(
+                        stack.enter_context(tracking.wandb_log(settings, self.folder))
+                    )
 
             devices.on_primary(claim)
+            stack.callback(self._settle)  # Before the lock is given up, whatever ends the run.
             yield
 
     def commit(self, write: Callable[[], None]) -> None:
-        def checked() -> None:
-            self._check_lock()
-            write()
-            if self._events:
-                self._events.upload()
+        def now() -> None:
+            self._settle()
+            self._checked(write)
 
-        devices.on_primary(checked)
+        devices.on_primary(now)
+
+    def commit_in_background(self, write: Callable[[], None]) -> None:
+        """One write at a time. If it fails, the next commit or the end of the run says so."""
+
+        def begin() -> None:
+            self._settle()
+            self._pending = self._background.submit(self._checked, write)
+
+        devices.on_primary(begin)
+
+    def _checked(self, write: Callable[[], None]) -> None:
+        self._check_lock()
+        write()
+        if self._events:
+            self._events.upload()
+
+    def _settle(self) -> None:
+        pending, self._pending = self._pending, None
+        if pending:
+            pending.result()
 
     def log(self, group: str, step: int, scalars: dict[str, float]) -> None:
-        if self._events:
-            self._events.write(group, step, scalars)
+        for log in self._logs:
+            log(group, step, scalars)
 
     def check_same_everywhere(self, *position: int) -> None:
         if (devices.from_all_hosts(np.array([position])) != position).any():
@@ -84,7 +114,7 @@ class SessionObserver(Observer):
         optimiser = {f"leaf_{index:05d}": leaf for index, leaf in enumerate(snapshot.optimiser)}
         tree = {"params": snapshot.params, "optimiser": optimiser}
         position = self.session, snapshot.stage, snapshot.step
-        self.writer.commit(partial(self.writer.folder.save_snapshot, position, tree))
+        self.writer.commit_in_background(partial(self.writer.folder.save_snapshot, position, tree))
 
     def log(self, stage: str | None, step: int, scalars: dict[str, float]) -> None:
         self.writer.log(f"train_session_{self.session}" + f"_{stage}" * bool(stage), step, scalars)

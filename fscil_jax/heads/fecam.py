@@ -52,6 +52,9 @@ class Fecam(Head):
         images = normalise(features.pooled)
         return {"mahalanobis": -in_chunks(distances, images, elements_per_row=means.size)}
 
+    def keep_classes(self, head: Tree, kept: np.ndarray) -> Tree:
+        return {name: rows[kept[: len(rows)]] for name, rows in head.items()}
+
     def _precision(self, covariance: Matrix) -> Matrix:
         """The inverse of the shrunk covariance's correlation matrix."""
         variance = covariance.diagonal().mean() or 1  # One image has none.

@@ -1,5 +1,6 @@
 """A class is the mean of its pooled features, and an image goes to the nearest by cosine."""
 
+import numpy as np
 from jaxtyping import Array, Float
 
 from fscil_jax.backbones import Features
@@ -25,3 +26,6 @@ class PrototypeHead(Head):
 
     def contributions(self, head: Tree, features: Features) -> Terms:
         return cosine_terms(features.patches, head["prototypes"])
+
+    def merged(self, pair: Tree, counts: np.ndarray) -> Tree:
+        return {"prototypes": tables.mean_row(pair["prototypes"], counts)}

@@ -59,6 +59,9 @@ class Ranpac(Head):
     def scores(self, head: Tree, features: Features) -> dict[str, Float[Array, "B C"]]:
         return {"ridge": jax.nn.relu(features.pooled @ head["projection"]) @ head["weights"]}
 
+    def keep_classes(self, head: Tree, kept: np.ndarray) -> Tree:
+        return head | {"weights": head["weights"][:, kept]}
+
     def _base(self, pooled: Pooled, labels: Labels, session: Session) -> Tree:
         rng = session.numpy_rng()
         projection = rng.standard_normal((pooled.shape[1], self.width), np.float32)

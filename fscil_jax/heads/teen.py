@@ -27,6 +27,9 @@ class Teen(PrototypeHead):
             means = shifted(means, base, weights, self.session_shift)
         return tables.appended(params["head"], {"prototypes": means})
 
+    def merged(self, pair: Tree, counts: np.ndarray) -> Tree:
+        return super().merged({"prototypes": np.asarray(normalise(pair["prototypes"]))}, counts)
+
 
 def kinship(novel: Means, base: Means, sharpness: float) -> Kinship:
     """Weights of the base classes, which sum to 1 for each novel one."""

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 from pydantic import Field, PositiveFloat
+from scipy import linalg
 
 from fscil_jax.backbones import Features
 from fscil_jax.estimators import whitening
@@ -24,11 +25,13 @@ _IMAGES_FOR_AXES = 512
 
 class CompPlusHead(Head):
     """The base session fixes its `space`. A class has a row of `weights` on an image's descriptor,
-    and the same again as `primitives` with their `signs` and `usual` responses.
+    and the same again as `primitives` with their `signs` and `usual` responses. Its whitened
+    mean's length is in `lengths`.
     """
 
     explained = "whitened"
     has_primitives = True
+    linear_primitive = 0
 
     power: PositiveFloat = 0.8
     axes: HeadField[int] = Field(64, ge=1, le=128)
@@ -57,7 +60,23 @@ class CompPlusHead(Head):
         classes = whitening.summarise(described, labels, spread=base)
         if base:
             head = {"space": whitening.fit(classes, self.shrinkage) | {"axes": axes}}
-        return tables.appended(head, self._rows(head["space"], classes))
+        space = head["space"]
+        rows = self._rows(
+            space, (classes.means - space["centre"]) @ space["whitening"].T, classes.counts
+        )
+        if not base and "lengths" not in head:  # An earlier release made this head.
+            del rows["lengths"]
+        return tables.appended(head, rows)
+
+    def merged(self, pair: Tree, counts: np.ndarray) -> Tree:
+        space = pair["space"]
+        directions = linalg.solve_triangular(
+            space["whitening"], pair["weights"].T, "T", lower=True
+        ).T
+        lengths = pair.get("lengths", np.sqrt(space["signal"] + space["noise"] / counts))
+        mean = tables.mean_row(lengths[:, None] * np.asarray(normalise(directions)), counts)
+        rows = self._rows(space, mean[None], counts.sum(keepdims=True))
+        return {name: rows[name][0] for name in rows.keys() & pair.keys()}
 
     def scores(self, head: Tree, features: Features) -> dict[str, Float[Array, "B C"]]:
         offsets, shrink = self._placed(head["space"], features)
@@ -90,10 +109,10 @@ class CompPlusHead(Head):
         whitened = jnp.einsum("bd,ed->be", offsets, space["whitening"], precision="highest")
         return offsets, inverse_norm(jnp.square(whitened).sum(axis=1))
 
-    def _rows(self, space: Tree, classes: whitening.Classes) -> Tree:
-        means = (classes.means - space["centre"]) @ space["whitening"].T
+    def _rows(self, space: Tree, means: Float[np.ndarray, "C D"], counts: np.ndarray) -> Tree:
+        """From the classes' whitened means."""
         # Noise lengthens the mean of a few shots, and so lowers all of its cosines.
-        kept = 1 - self.calibration * whitening.noise_share(space, classes.counts)
+        kept = 1 - self.calibration * whitening.noise_share(space, counts)
         lengths = np.sqrt(kept * np.square(means).sum(axis=1)).clip(1e-12)
         weights = (means / lengths[:, None]).astype(np.float32) @ space["whitening"]
 
@@ -103,6 +122,7 @@ class CompPlusHead(Head):
         first, second, _ = np.split(space["centre"], blocks)
         return {
             "weights": weights,
+            "lengths": np.linalg.norm(means, axis=1).astype(np.float32),
             "primitives": primitives.vectors,
             "signs": primitives.signs,
             "usual": moments.total_responses(first, second / self.second_weight, primitives, axes),

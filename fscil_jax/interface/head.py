@@ -3,9 +3,12 @@
 from abc import abstractmethod
 from typing import ClassVar
 
-from jaxtyping import Array, Float
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int
 
 from fscil_jax.backbones import Features
+from fscil_jax.errors import UserError
+from fscil_jax.interface import tables
 from fscil_jax.interface.session import Session
 from fscil_jax.options import Options
 from fscil_jax.registry import REGISTRY, wrong_signature
@@ -26,6 +29,9 @@ class Head(Options):
     reads: ClassVar[tuple[str, ...]] = Features._fields  # Patches are cached only if it has them.
     explained: ClassVar[str | None] = None  # The score that `contributions` takes apart.
     has_primitives: ClassVar[bool] = False  # Its branch has `primitives [C, N, d]`.
+    linear_primitive: ClassVar[int | None] = (
+        None  # One that responds linearly, and not by a square.
+    )
 
     @property
     def mirrors(self) -> bool:
@@ -55,3 +61,14 @@ class Head(Options):
     def contributions(self, head: Tree, features: Features) -> Float[Array, "B C n N"]:
         """Each patch and primitive's part in the `explained` score."""
         raise NotImplementedError
+
+    def keep_classes(self, head: Tree, kept: Bool[np.ndarray, " C"]) -> Tree:
+        """The branch with only these classes. By default, in each array that has a row a class."""
+        return head | {name: head[name][kept] for name in tables.by_class(head, len(kept))}
+
+    def merged(self, pair: Tree, counts: Int[np.ndarray, " 2"]) -> Tree:
+        """One row for each table, from a branch of two classes enrolled from so many images."""
+        raise UserError(
+            f"The head {type(self).__name__.lower()} cannot add shots to a class. "
+            "Remove the class, and add it again with all of its images."
+        )

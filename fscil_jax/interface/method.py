@@ -6,6 +6,9 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, ClassVar
 
+import numpy as np
+from jaxtyping import Bool
+
 from fscil_jax.backbones import Features, Images, Pretrained
 from fscil_jax.console import warn
 from fscil_jax.interface.network import Embed, Network
@@ -98,6 +101,10 @@ class Method(Options):
     def end_session(self, params: Tree, session: Session) -> Tree:
         """All branches after the stages."""
         return params | {"method": self.finish(params, session)}
+
+    def keep_rows(self, branch: Tree, kept: Bool[np.ndarray, " C"]) -> Tree:
+        """The `method` branch with only these classes, where later sessions read it by class."""
+        return branch
 
     def stages_done_by(self, other: "Method") -> int:
         """How many of its base session's stages a run of `other` spares it, under `init_from`.

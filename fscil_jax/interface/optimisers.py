@@ -71,16 +71,16 @@ class Training(Options):
 
 
 def descend(
-    loss: Callable[[Any], jax.Array],
+    loss: Callable[[Any, jax.Array], jax.Array],
     start: Any,
     optimiser: optax.GradientTransformation,
     steps: int,
 ) -> Any:
-    """So many full-batch steps, as one compiled loop."""
+    """So many full-batch steps on `loss(params, step)`, as one compiled loop."""
 
-    def step(_: int, state: tuple[Any, optax.OptState]) -> tuple[Any, optax.OptState]:
+    def step(number: Any, state: tuple[Any, optax.OptState]) -> tuple[Any, optax.OptState]:
         params, momentum = state
-        updates, momentum = optimiser.update(jax.grad(loss)(params), momentum, params)
+        updates, momentum = optimiser.update(jax.grad(loss)(params, number), momentum, params)
         return optax.tree.add(params, updates), momentum
 
     return jax.lax.fori_loop(0, steps, step, (start, optimiser.init(start)))[0]

@@ -46,3 +46,12 @@ def random_table(key: PRNGKeyArray, shape: tuple[int, ...]) -> Float[Array, "C .
     """Uniform in ±1/sqrt(a row's size), as PyTorch initialises a linear layer."""
     bound = float(np.prod(shape[1:])) ** -0.5
     return jax.random.uniform(key, shape, minval=-bound, maxval=bound)
+
+
+def by_class(branch: Tree, classes: int) -> list[str]:
+    """The names of its arrays that have so many rows. Nested dicts belong to all classes."""
+    return [name for name, rows in branch.items() if getattr(rows, "shape", ())[:1] == (classes,)]
+
+
+def mean_row(rows: Float[np.ndarray, "k ..."], counts: np.ndarray) -> Float[np.ndarray, "..."]:
+    return np.average(rows, axis=0, weights=counts).astype(np.float32)

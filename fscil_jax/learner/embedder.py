@@ -23,7 +23,7 @@ class Embedder:
         method, self.backbone = settings.chosen_method, backbones.build(architecture)
         self.outline = Outline(self.backbone, settings.view.size)
         self.loader = Loader(settings.view, settings.data.workers)
-        self.cache = RowCache(settings.data.cache_mb * 2**20)
+        self.cache = RowCache(settings.data.cache_mb * 2**20, settings.data.temporary_mb * 2**20)
         self.paths = "backbone", "batch_stats", *method.embeds_with * method.has_own_embed
         common = self.paths, Network(self.backbone, self.outline), self.loader, self.cache
         self.plain, self.mirrored = (

@@ -24,6 +24,11 @@ class Source(NamedTuple):
     primitive: int
     likeness: float
 
+    @property
+    def weak(self) -> bool:
+        """Whether they share under half of their variance, which is what the score compares."""
+        return self.likeness**2 < 0.5
+
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Explanation:
@@ -33,6 +38,7 @@ class Explanation:
         score_name: which of the head's scores is explained.
         picture: the image as the backbone saw it.
         sources: one for each primitive of a novel class, and none for a base class.
+        linear_primitive: the one that stands for the mean patch, and not for a part.
     """
 
     class_name: str
@@ -41,6 +47,7 @@ class Explanation:
     picture: UInt8[np.ndarray, "H W 3"]
     contributions: Float[np.ndarray, "n N"]
     sources: tuple[Source, ...]
+    linear_primitive: int | None = None
 
     @property
     def heat_map(self) -> Float[np.ndarray, "h w"]:
@@ -63,7 +70,8 @@ class Explanation:
             "contributions": self.contributions.tolist(),
             "heat_map": self.heat_map.tolist(),
             "primitives": self.primitives.tolist(),
-            "sources": [source._asdict() for source in self.sources],
+            "sources": [source._asdict() | {"weak": source.weak} for source in self.sources],
+            "linear_primitive": self.linear_primitive,
             "reused": self.reused,
         }
 
@@ -108,10 +116,13 @@ def of_class(table: Tree, label: int) -> Tree:
     return table | {name: table[name][label : label + 1] for name in by_class}
 
 
-def base_sources(table: Tree, label: int, base_names: Sequence[str]) -> tuple[Source, ...]:
-    """The source of each primitive of a novel class, among those of its own sign."""
+def base_sources(
+    table: Tree, label: int, base_names: Sequence[str], linear: int | None = None
+) -> tuple[Source, ...]:
+    """The source of each primitive of a novel class, among those of its own sign or kind."""
     primitives = table["primitives"]
-    signs = table.get("signs", np.ones(primitives.shape[:2])) < 0
+    signs = np.where(table.get("signs", np.ones(primitives.shape[:2])) < 0, -1, 1)
+    signs *= np.arange(primitives.shape[1]) != linear
     base = primitives[: len(base_names)].reshape(-1, primitives.shape[2])
     sources = {}
     for sign in np.unique(signs[label]):

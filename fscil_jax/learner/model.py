@@ -59,6 +59,18 @@ class Model:
         _, patches, channels = self.outline.features.patches.shape
         return patches, channels
 
+    def can_keep_patches(self, *some: Examples) -> bool:
+        """Whether theirs are kept already, or fit `data.cache_mb` or `data.temporary_mb`."""
+        images = sum(len(examples) for examples in some if not self.extractor.holds(examples))
+        patches, channels = self.feature_shape
+        return not images or self.cache.has_room(4 * (patches + 1) * channels * images)
+
+    @property
+    def features_are_fixed(self) -> bool:
+        """Whether an image has the same ones in every session."""
+        method = self.method
+        return self.settings.backbone.frozen and not (method.has_own_embed or method.rewrites)
+
     def random_params(self) -> Tree:
         return self._embedder.random_params(self._key("backbone"))
 
@@ -109,7 +121,7 @@ class Model:
             params: Tree, examples: Examples | None = None, *, augment: bool = False
         ) -> FeatureStream:
             examples = own if examples is None else examples
-            if frozen and not read_once:
+            if frozen and not read_once and (not patches or self.can_keep_patches(examples)):
                 batches = extractor.cached(params, examples, patches=patches).batches(
                     self.scoring_batch
                 )
@@ -139,7 +151,10 @@ class Model:
                 for caveat in contract.ignored_fields(stages[0], self.settings, self.outline):
                     warn(caveat)
             if resumed := observer.resume() if stages else None:
-                params = partition.complete(resumed.params)
+                # A snapshot may predate some leaves that `begin` now makes.
+                params = partition.merge(
+                    *(partition.split(p, ())[1] for p in (params, resumed.params))
+                )
             for number, stage in enumerate(stages):
                 if stage.training.epochs and number >= (resumed.stage if resumed else stages_done):
                     trainer = self.trainer(params, stage, session.index, number, observer)
@@ -240,6 +255,17 @@ class Model:
         for batch in read(self.extractor, params):
             more = {name: next(streams[name]) if streams else batch for name in others}
             yield self._score(head, (batch, more))
+
+    def class_count(self, params: Tree) -> int:
+        """How many columns the head's scores have, found without computing any."""
+        others = dict.fromkeys(self.head.other_backbones(params), self.outline.features)
+        shapes = jax.eval_shape(self.head.scores, params["head"], self.outline.features, **others)
+        return shapes[self.head.headline].shape[1]
+
+    def scorer(self, params: Tree) -> Callable[[Features], dict[str, Float[np.ndarray, "B C"]]]:
+        """For a frozen backbone, which stands for all of a head's `other_backbones` too."""
+        head, others = devices.place(params["head"]), self.head.other_backbones(params)
+        return lambda batch: self._score(head, (batch, dict.fromkeys(others, batch)))
 
     def _seed(self, purpose: str, *position: int) -> int:
         return int(generator(self.settings.seed, purpose, *position).integers(2**31))

@@ -1,6 +1,11 @@
 """Which plug-ins a run used. Its folder names them, and never says where to find them."""
 
+import hashlib
+import shutil
+import subprocess
 from collections.abc import Iterator
+from functools import cache
+from pathlib import Path
 
 from fscil_jax.backbones import Architecture
 from fscil_jax.console import warn
@@ -48,3 +53,18 @@ def _parts(config: Tree, architecture: Architecture) -> Iterator[tuple[Role, str
         yield "backbone", architecture["registered"]
     yield from (("augmentation", name) for name in config["view"].get("transforms", ()))
     yield "data source", config["data"].get("name", "folder")
+
+
+@cache
+def library_code() -> dict[str, str]:
+    """A hash of this package's source, and its commit if it runs from a git checkout."""
+    package, digest = Path(__file__).parents[1], hashlib.sha256()
+    for file in sorted(package.rglob("*.py")):
+        if file.parent != package / "configs":  # A wheel has them, and a checkout has not.
+            digest.update(file.read_bytes())
+    found = {"source_hash": digest.hexdigest()[:16]}
+    if (package.parent / ".git").exists() and shutil.which("git"):
+        command = ["git", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
+        described = subprocess.run(command, cwd=package, capture_output=True, text=True)
+        found |= {"commit": described.stdout.strip()} if described.returncode == 0 else {}
+    return found

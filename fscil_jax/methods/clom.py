@@ -74,6 +74,9 @@ class Clom(BaseOnly, Head):
         second = cosine(hidden(head["layer"], features.pooled), head["second"])
         return {"prototype": first, "second": second, "combined": first + second}
 
+    def merged(self, pair: Tree, counts: np.ndarray) -> Tree:
+        return {name: tables.mean_row(pair[name], counts) for name in ("prototypes", "second")}
+
 
 def margins_by_likeness(
     weights: Float[Array, "C d"], labels: Int[Array, " B"], average: float, extreme: float

@@ -6,14 +6,14 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float, Int, PRNGKeyArray
 from pydantic import Field, NonNegativeInt, PositiveFloat, model_validator
 
 from fscil_jax.backbones import Features
 from fscil_jax.errors import UserError
 from fscil_jax.interface import BaseOnly, Batch, Head, Scalars, Session, Tree, tables
 from fscil_jax.interface.optimisers import Training, descend
-from fscil_jax.options import SessionField
+from fscil_jax.options import Proportion, SessionField
 from fscil_jax.scores.transforms import normalise
 
 Pooled = Float[Array, "B d"]
@@ -45,6 +45,7 @@ class NcFscil(BaseOnly, Head):
     classes: int | None = Field(None, ge=2)  # The simplex's corners. None: as many as dimensions.
     session_steps: SessionField[NonNegativeInt] = 100
     session_rate: SessionField[PositiveFloat] = 0.25
+    session_mixing: SessionField[Proportion] = 0.75  # The chance that a step mixes its features.
 
     @model_validator(mode="after")
     def _the_simplex_fits(self) -> "NcFscil":
@@ -64,8 +65,8 @@ class NcFscil(BaseOnly, Head):
         return {"projector": jax.jit(Projector(self.dimensions).init)(session.key, blank)["params"]}
 
     def loss(self, params: Tree, batch: Batch) -> tuple[Float[Array, ""], Scalars]:
-        errors = self._errors(params["method"]["projector"], batch.features.pooled, batch.labels)
-        return errors.mean(), {}
+        cosines = self._cosines(params["method"]["projector"], batch.features.pooled)
+        return _errors(cosines, batch.labels).mean(), {}
 
     @property
     def headline(self) -> str:
@@ -85,7 +86,7 @@ class NcFscil(BaseOnly, Head):
         extra = 0, -len(labels) % 64
         rows = np.pad(np.arange(len(labels)), extra)
         projector = self._tuned(
-            head["projector"], pooled[rows], labels[rows], np.pad(weights, extra)
+            head["projector"], pooled[rows], labels[rows], np.pad(weights, extra), session.key
         )
         return tables.appended(head | {"projector": projector}, means)
 
@@ -94,25 +95,34 @@ class NcFscil(BaseOnly, Head):
             "simplex": self._cosines(head["projector"], features.pooled)[:, : len(head["means"])]
         }
 
+    def keep_classes(self, head: Tree, kept: np.ndarray) -> Tree:
+        raise UserError("NC-FSCIL ties each class to a corner, so it cannot remove or extend one.")
+
     @partial(jax.jit, static_argnums=0)
     def _tuned(
-        self, projector: Tree, pooled: Pooled, labels: Int[Array, " B"], weights: Float[Array, " B"]
+        self,
+        projector: Tree,
+        pooled: Pooled,
+        labels: Int[Array, " B"],
+        weights: Float[Array, " B"],
+        key: PRNGKeyArray,
     ) -> Tree:
         training = Training(
             epochs=self.session_steps, learning_rate=self.session_rate, warmup_steps=5
         )
-        return descend(
-            lambda projector: weights @ self._errors(projector, pooled, labels),
-            projector,
-            training.optimiser(steps_per_epoch=1),
-            self.session_steps,
-        )
 
-    def _errors(
-        self, projector: Tree, pooled: Pooled, labels: Int[Array, " B"]
-    ) -> Float[Array, " B"]:
-        own = jnp.take_along_axis(self._cosines(projector, pooled), labels[:, None], axis=1)
-        return 5 * jnp.square(own[:, 0] - 1)
+        def loss(projector: Tree, step: Array) -> Float[Array, ""]:
+            cosines = self._cosines(projector, pooled)  # Linear in the projected feature.
+            keys = jax.random.split(jax.random.fold_in(key, step), 3)
+            partners = jax.random.choice(keys[0], len(labels), labels.shape, p=weights)
+            mixes = jax.random.bernoulli(keys[1], self.session_mixing)
+            share = jnp.where(mixes, jax.random.beta(keys[2], 0.5, 0.5), 1)
+            mixed = share * cosines + (1 - share) * cosines[partners]
+            own, theirs = (_errors(mixed, aims) for aims in (labels, labels[partners]))
+            return weights @ (share * own + (1 - share) * theirs)
+
+        optimiser = training.optimiser(steps_per_epoch=1)
+        return descend(loss, projector, optimiser, self.session_steps)
 
     def _cosines(self, projector: Tree, pooled: Pooled) -> Float[Array, "B corners"]:
         directions = Projector(self.dimensions).bind({"params": projector})(pooled)
@@ -121,6 +131,10 @@ class NcFscil(BaseOnly, Head):
     @property
     def _corners(self) -> int:
         return self.classes or self.dimensions
+
+
+def _errors(cosines: Float[Array, "B corners"], labels: Int[Array, " B"]) -> Float[Array, " B"]:
+    return 5 * jnp.square(jnp.take_along_axis(cosines, labels[:, None], axis=1)[:, 0] - 1)
 
 
 def simplex_cosines(

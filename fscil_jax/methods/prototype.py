@@ -1,5 +1,6 @@
 """The baseline: train with cosine logits, then let each class be the mean of its features."""
 
+import numpy as np
 from jaxtyping import Array, Float
 from pydantic import PositiveFloat
 
@@ -8,6 +9,7 @@ from fscil_jax.heads.prototype import PrototypeHead
 from fscil_jax.interface import BaseOnly, Batch, Scalars, Session, Tree, tables
 from fscil_jax.options import HeadField
 from fscil_jax.scores.pooled import cosine
+from fscil_jax.scores.transforms import normalise
 
 
 class CosineTraining(BaseOnly):
@@ -41,3 +43,8 @@ class Prototype(CosineTraining, PrototypeHead):
                 "file of backbone.weights."
             )
         return {"prototypes": params["method"]["weights"]}
+
+    def merged(self, pair: Tree, counts: np.ndarray) -> Tree:
+        if self.keep_classifier:  # A trained row's length is not a mean's.
+            pair = {"prototypes": np.asarray(normalise(pair["prototypes"]))}
+        return super().merged(pair, counts)

@@ -14,12 +14,13 @@ from fscil_jax.console import warn
 from fscil_jax.errors import UserError, look_up
 from fscil_jax.options import Options
 from fscil_jax.resources import ZOO
-from fscil_jax.storage import checkpoints, files
+from fscil_jax.storage import checkpoints, files, migrations
 from fscil_jax.trees import Tree
 
 FORMAT = 2
 ZOO_PREFIX = "zoo:"
 _SAVING = ".saving"  # While it is there, the checkpoints are those of a save that did not finish.
+_SAVED_FIRST = "checkpoints", "calibration.json", f"calibration.json{files.PARTIAL}"
 
 
 class SessionRecord(Options):
@@ -27,6 +28,21 @@ class SessionRecord(Options):
 
     class_names: tuple[str, ...]
     shots: tuple[str, ...] = ()
+    counts: tuple[int, ...] = ()  # Of each class's images. Earlier releases kept none.
+
+    @property
+    def sizes(self) -> tuple[int, ...]:
+        """The `counts`, or what the shots say of them. 0 stands for unknown."""
+        classes = len(self.class_names)
+        return self.counts or (len(self.shots) // max(1, classes),) * classes
+
+
+class Calibration(Options):
+    """`calibration.json`. Below the `threshold`, a top score is taken for an unknown class."""
+
+    temperature: pydantic.PositiveFloat
+    threshold: float
+    images: int
 
 
 def _versions() -> dict[str, str]:
@@ -39,6 +55,8 @@ class Manifest(Options):
 
     format: int = FORMAT
     versions: dict[str, str] = pydantic.Field(default_factory=_versions)
+    code: dict[str, str] = pydantic.Field(default_factory=dict)  # Which source made the run.
+    devices: str | None = None  # Those on which it began.
     config: Tree
     architecture: Tree
     weights_commit: str | None = None  # On the hub.
@@ -107,7 +125,7 @@ class RunFolder:
         if self.path.exists() and not self.path.is_dir():
             raise UserError(f"{self} is a file. Choose a new folder.")
         # What a command killed before its first write leaves, and what file managers do.
-        ours = {f"run.json{files.PARTIAL}", *["checkpoints"] * (self.path / _SAVING).exists()}
+        ours = {f"run.json{files.PARTIAL}", *_SAVED_FIRST * (self.path / _SAVING).exists()}
         if any(name not in ours and not name.startswith(".") for name in _names(self.path)):
             raise UserError(
                 f"{self} is not empty, and nothing in it will be overwritten. Choose a new folder."
@@ -128,9 +146,7 @@ class RunFolder:
                     f"{self} has format {fields['format']}; this fscil-jax reads up to {FORMAT}. "
                     "Upgrade it."
                 )
-            if fields["format"] == 1:  # Data was taken as it came.
-                fields["config"]["data"] |= {"official_split": False, "class_depth": "any"}
-            manifest = Manifest.model_validate(fields)
+            manifest = Manifest.model_validate(migrations.migrated(fields))
             _Config.model_validate(manifest.config)
             return manifest
         except (pydantic.ValidationError, KeyError, TypeError) as error:
@@ -156,6 +172,17 @@ class RunFolder:
     def write_results(self, results: Tree) -> None:
         files.write_json(self.path / "results.json", results)
 
+    def read_calibration(self) -> Calibration | None:
+        file = self.path / "calibration.json"
+        try:
+            return Calibration.model_validate(files.read_json(file)) if file.exists() else None
+        except pydantic.ValidationError as error:
+            raise UserError(f"{file} is damaged. Remove it, and use fscil calibrate.") from error
+
+    def write_calibration(self, calibration: Calibration | None) -> None:
+        if calibration:
+            files.write_json(self.path / "calibration.json", calibration.model_dump())
+
     # One checkpoint a session.
 
     def saved_sessions(self) -> list[int]:
@@ -164,17 +191,24 @@ class RunFolder:
     def save_session(self, session: int, params: Tree) -> None:
         checkpoints.save(self._session(session), params)
 
-    def save_learner(self, manifest: Manifest, params: Tree) -> None:
+    def save_learner(
+        self, manifest: Manifest, params: Tree, calibration: Calibration | None
+    ) -> None:
         """Fill a vacant folder. If that fails it is left vacant, so the command can be repeated."""
         files.write(self.path / _SAVING, b"")
         try:
-            files.remove(self.path / "checkpoints")
+            self._remove_learner()
             self.save_session(len(manifest.sessions) - 1, params)
+            self.write_calibration(calibration)
             self.write_manifest(manifest)
         except BaseException:
-            files.remove(self.path / "checkpoints")
+            self._remove_learner()
             raise
         (self.path / _SAVING).unlink()
+
+    def _remove_learner(self) -> None:
+        for name in _SAVED_FIRST:
+            files.remove(self.path / name)
 
     def load_session(self, session: int) -> Tree:
         return checkpoints.load(self._session(session))

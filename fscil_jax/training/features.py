@@ -92,6 +92,9 @@ class Extractor:
             )
         return self._kept[examples]
 
+    def holds(self, examples: Examples) -> bool:
+        return examples in self._kept and bool(self._kept[examples].patch_shape[0])
+
     @contextmanager
     def temporary(self) -> Iterator[None]:
         """Forget, on leaving, the features that were first extracted inside."""

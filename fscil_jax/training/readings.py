@@ -8,37 +8,42 @@ import numpy as np
 
 from fscil_jax.errors import UserError
 from fscil_jax.training import devices
+from fscil_jax.training.dispatch import Terms
 
 
 class Readings:
-    """Reads each step's losses a little late, so that the devices never wait for the host."""
+    """Reads the losses a little late, so that the devices never wait for the host."""
 
     LOG_EVERY = 20
 
     def __init__(self, log: Callable[[int, dict[str, float]], None], bar: Any) -> None:
         self._log, self._bar = log, bar
-        self._lag = 4 if devices.accelerated() else 1
-        self._pending: deque[tuple[int, Any]] = deque()
+        self._lag = 2 if devices.accelerated() else 1
+        self._pending: deque[tuple[range, Terms]] = deque()
         self._window: list[dict[str, float]] = []
 
-    def add(self, step: int, terms: Any, *, flush: bool) -> bool:
-        """Whether some host has asked to stop."""
-        self._pending.append((step, terms))
+    def add(self, steps: range, terms: Terms, *, flush: bool) -> bool:
+        """Whether some host has asked to stop. `steps` count from 1."""
+        self._pending.append((steps, terms))
         stop = False
         while len(self._pending) > (0 if flush else self._lag):
-            step, terms = self._pending.popleft()
-            values = {name: float(value) for name, value in devices.first_copy(terms).items()}
-            if not np.isfinite(values["loss"]):
-                raise diverged(step)
-            stop |= values.pop("stop") > 0
-            self._window.append(values)
-            self._bar.update()
-            if step % self.LOG_EVERY == 0 or (flush and not self._pending):
-                means = {name: float(np.mean([v[name] for v in self._window])) for name in values}
-                self._log(step, means)
-                self._bar.set_postfix(loss=f"{means['loss']:.3f}", refresh=False)
-                self._window.clear()
+            read, terms = self._pending.popleft()
+            for step, row in zip(read, devices.first_copy(terms.values).tolist(), strict=False):
+                values = dict(zip(terms.names, row, strict=True))
+                stop |= values.pop("stop") > 0
+                self._note(step, values, last=flush and step == steps[-1])
         return stop
+
+    def _note(self, step: int, values: dict[str, float], *, last: bool) -> None:
+        if not np.isfinite(values["loss"]):
+            raise diverged(step)
+        self._window.append(values)
+        self._bar.update()
+        if last or step % self.LOG_EVERY == 0:
+            means = {name: float(np.mean([v[name] for v in self._window])) for name in values}
+            self._log(step, means)
+            self._bar.set_postfix(loss=f"{means['loss']:.3f}", refresh=False)
+            self._window.clear()
 
 
 def diverged(step: int) -> UserError:

@@ -53,9 +53,8 @@ def make_step(
     network: Network,
     embed: Embed,
     view: View,
-    mapping: Callable[[Step], Step] = devices.parallel,
 ) -> Step:
-    """The mapped `step(state, frozen, inputs)`. Only `state.trainable` is differentiated."""
+    """`step(state, frozen, inputs)`. Only `state.trainable` is differentiated."""
 
     def first_batch(params: Tree, inputs: Inputs) -> Batch:
         seen: Any = inputs.seen
@@ -135,7 +134,7 @@ def make_step(
             )
         return State(trainable, carried, optimiser_state), terms
 
-    return mapping(step)
+    return step
 
 
 def _in_parts(inputs: Inputs, parts: int, views: int) -> Inputs:

@@ -1,7 +1,7 @@
 """Driving a stage's steps: feeding them, watching them, and saving enough to resume."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator
 from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
@@ -19,11 +19,11 @@ from fscil_jax.interface import Network, Stage, Tree
 from fscil_jax.interface.network import Embed
 from fscil_jax.interface.optimisers import summing_squares
 from fscil_jax.seeds import generator
-from fscil_jax.training import devices, partition, signals
+from fscil_jax.training import devices, dispatch, partition, signals
 from fscil_jax.training.features import CachedFeatures
 from fscil_jax.training.memory import check_accumulation, memory_advice
 from fscil_jax.training.readings import Readings, diverged
-from fscil_jax.training.step import Inputs, State, Step, make_step
+from fscil_jax.training.step import Inputs, State, make_step
 
 SAVE_SECONDS = 30  # A kill loses at most this much work, or one epoch if that is longer.
 
@@ -75,7 +75,7 @@ class Trainer:
     seed: int
     observer: Observer
     device_count: int | None = None
-    mapping: Callable[[Step], Step] = devices.parallel
+    mapping: Callable[[dispatch.Dispatch], dispatch.Dispatch] = devices.parallel
 
     @property
     def order(self) -> Order:
@@ -105,17 +105,32 @@ class Trainer:
     def start(
         self, params: Tree, optimiser: optax.GradientTransformation | None = None
     ) -> tuple[Any, State, partition.Leaves]:
-        """The mapped step, its first state and the frozen leaves, the last two on the host."""
+        """The mapped dispatch, its first state and the frozen leaves, the last two on the host."""
         stage, optimiser = self.stage, optimiser or self.optimiser
         devices.check_batch_sizes({"A stage's batch size": self.order.rows})
         check_accumulation(self.order.batch_size, stage.training.accumulation)
         measures = self.cached is None and stage.update_statistics
         carried, others = partition.split(params, [*stage.carry, *["batch_stats"] * measures])
         trainable, frozen = partition.split(partition.merge(others), stage.trainable)
-        step = make_step(stage, optimiser, self.network, self.embed, self.loader.view, self.mapping)
-        return step, State(trainable, carried, jax.jit(optimiser.init)(trainable)), frozen
+        step = make_step(stage, optimiser, self.network, self.embed, self.loader.view)
+        state = State(trainable, carried, jax.jit(optimiser.init)(trainable))
+        return self.mapping(dispatch.together(step)), state, frozen
 
-    def inputs(self, steps: range, stop: signals.Request) -> Iterator[Inputs]:
+    @property
+    def steps_together(self) -> int:
+        exact_epochs = self.observer.saves_every_epoch or self.stage.training.watch
+        if exact_epochs or not devices.accelerated():
+            return 1
+        return min(dispatch.STEPS_TOGETHER, self.stage.training.epochs * self.order.steps_per_epoch)
+
+    def groups(
+        self, steps: range, stop: signals.Request | None = None
+    ) -> Generator[tuple[dispatch.Group, int]]:
+        """The inputs of each dispatch, and how many of `steps` it takes."""
+        with closing(self._inputs(steps, stop or signals.Request())) as batches:
+            yield from dispatch.grouped(batches, self.steps_together)
+
+    def _inputs(self, steps: range, stop: signals.Request) -> Generator[Inputs]:
         order, examples, cached = self.order, self.stage.examples, self.cached
         share, count = devices.host_slice(order.rows), self.device_count or devices.local_count()
         batches: Any
@@ -143,8 +158,8 @@ class Trainer:
         steps = range(min(max_batches, self.order.steps_per_epoch))
         step, state, frozen = self.start(params, summing_squares())
         state, frozen = devices.replicate((state, frozen), self.device_count)
-        for inputs in self.inputs(steps, signals.Request()):
-            state, _ = jax.block_until_ready(step(state, frozen, inputs))
+        for group, _ in self.groups(steps):
+            state, _ = jax.block_until_ready(step(state, frozen, group))
         total: Any = devices.first_copy(state.optimiser)
         return partition.merge({path: leaf / len(steps) for path, leaf in total.items()})
 
@@ -169,7 +184,7 @@ class Trainer:
                 jax.tree.leaves(optimiser),
             )
 
-        clock = _SaveClock()
+        clock, done = _SaveClock(), steps.start
         with (
             memory_advice(),
             signals.deferred() as stop,
@@ -179,13 +194,14 @@ class Trainer:
                 unit="step",
                 done=steps.start,
             ) as bar,
-            closing(self.inputs(steps, stop)) as batches,  # type: ignore[type-var]
+            closing(self.groups(steps, stop)) as groups,
         ):
             readings = Readings(partial(self.observer.log, self.stage.name), bar)
-            for done, inputs in enumerate(batches, start=steps.start + 1):
-                state, terms = step(state, frozen_on_devices, inputs)
-                epoch_over = done % per_epoch == 0
-                stopping = readings.add(done, terms, flush=done == steps.stop)
+            for group, count in groups:
+                state, terms = step(state, frozen_on_devices, group)
+                taken, done = range(done + 1, done + count + 1), done + count
+                epoch_over = done % per_epoch < count
+                stopping = readings.add(taken, terms, flush=done == steps.stop)
                 if epoch_over:  # The hosts are about to confer, which must not overlap a step.
                     jax.block_until_ready((state, terms))
                 if stopping or (epoch_over and (self.observer.saves_every_epoch or clock.due())):

@@ -8,7 +8,15 @@ from fscil_jax.backbones.convolution import convolve
 
 @pytest.mark.parametrize(
     ("side", "size", "stride", "inputs", "outputs"),
-    [(8, 3, 1, 3, 16), (7, 3, 1, 16, 8), (8, 3, 1, 8, 40), (9, 3, 2, 4, 8), (8, 1, 2, 4, 8)],
+    [
+        (8, 3, 1, 3, 16),
+        (7, 3, 1, 16, 8),
+        (8, 3, 1, 8, 40),
+        (9, 3, 2, 4, 8),
+        (8, 1, 2, 4, 8),
+        (19, 3, 1, 64, 72),
+        (7, 3, 1, 256, 264),
+    ],  # The last two take Winograd's route.
 )
 def test_the_cpu_convolution_is_a_convolution(side, size, stride, inputs, outputs):
     rng = np.random.default_rng(0)
@@ -26,7 +34,7 @@ def test_the_cpu_convolution_is_a_convolution(side, size, stride, inputs, output
         return y, *pull_back(np.random.default_rng(1).standard_normal(y.shape, np.float32))
 
     for ours, expected in zip(with_gradients(convolve), with_gradients(stock), strict=True):
-        np.testing.assert_allclose(ours, expected, atol=2e-4)
+        np.testing.assert_allclose(ours, expected, atol=1e-5 * np.abs(expected).max())
 
 
 @pytest.mark.parametrize(

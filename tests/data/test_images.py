@@ -46,8 +46,8 @@ def test_jpegs_come_out_upright_and_in_colour(tmp_path, image, options):
 
 
 @pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")
-@pytest.mark.parametrize("thumbnail", [False, True])
-def test_bad_files_are_named(tmp_path, thumbnail):
+@pytest.mark.parametrize("least_side", [None, 1])
+def test_bad_files_are_named(tmp_path, least_side):
     cut = save(PHOTO, tmp_path / "cut.jpg")
     cut.write_bytes(cut.read_bytes()[:-900])
     (tmp_path / "empty.png").touch()
@@ -58,7 +58,7 @@ def test_bad_files_are_named(tmp_path, thumbnail):
         ("vast.png", "has over 120,000,000"),
     ):
         with pytest.raises(UserError, match=f"{name} {message}"):
-            images.load(tmp_path / name, thumbnail=thumbnail)
+            images.load(tmp_path / name, least_side=least_side)
 
 
 @pytest.mark.parametrize(

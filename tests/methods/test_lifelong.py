@@ -9,15 +9,18 @@ import numpy as np
 import pytest
 from sklearn.decomposition import PCA
 from sklearn.neighbors import NearestCentroid
+from sklearn.preprocessing import normalize
 
 import fscil_jax
 from fscil_jax import UserError
 from fscil_jax.data.dataset import Examples, Listed
 from fscil_jax.data.pipeline import Loader
 from fscil_jax.data.views import View
+from fscil_jax.experiment.writer import RunWriter
 from fscil_jax.learner.model import Model
 from fscil_jax.storage.run_folder import RunFolder
-from fscil_jax.training import trainer
+from fscil_jax.training import devices, trainer
+from fscil_jax.training.readings import Readings
 from tests.support import (
     FIXTURES,
     assert_identical,
@@ -277,3 +280,59 @@ def test_mistakes_are_refused_early(photos, folder_of, tmp_path, keys, fields, m
     with pytest.raises(UserError, match=message):
         run(photos, tmp_path / "run", keys, **fields)
     assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize("method", ["icarl", "lucir", "topic"])
+def test_every_session_runs_one_compiled_program(photos, folder_of, tmp_path, monkeypatch, method):
+    programs, start_stage, base = [], trainer.Trainer.start, str(folder_of("finetune"))
+
+    def noted(self, params):
+        step, state, frozen = start_stage(self, params)
+        ((group, _),) = self.groups(range(1))
+        programs.append(step.lower(*devices.replicate((state, frozen)), group).as_text())
+        return step, state, frozen
+
+    monkeypatch.setattr(trainer.Trainer, "start", noted)
+    run(photos, tmp_path, f"method={method}", init_from=base)
+    assert len(programs) == 2 and programs[0] == programs[1]  # So the compilation cache has it.
+
+
+def accuracy_on_its_shots(photos, folder, session):
+    shots = shots_of(photos, folder, session)
+    predicted = fscil_jax.load(folder, session).predict(shots)
+    return np.mean([name == shot.parent.name for name, shot in zip(predicted, shots, strict=True)])
+
+
+def test_joint_and_finetune_fit_their_shots_and_finetune_forgets(photos, folder_of, tmp_path):
+    assert accuracy_on_its_shots(photos, folder_of("joint"), 2) >= 0.9
+    base = str(folder_of("finetune"))
+    results = run(photos, tmp_path, "method=finetune", init_from=base, finetune__session_epochs=70)
+    assert accuracy_on_its_shots(photos, tmp_path, 2) == 1
+    assert results["sessions"][2]["base_accuracy"] < results["sessions"][0]["base_accuracy"] / 2
+
+
+def test_lucir_without_steps_is_the_nearest_class_mean(photos, folder_of, tmp_path):
+    run(
+        photos, tmp_path, "method=lucir", init_from=str(folder_of("lucir")), lucir__session_epochs=0
+    )
+    learner = fscil_jax.load(tmp_path)
+    files, _ = images_of(photos, "train", learner.class_names[:4])
+    files += shots_of(photos, tmp_path, 1) + shots_of(photos, tmp_path, 2)
+    unit = normalize(learner.embed(files))
+    means = NearestCentroid().fit(unit, [file.parent.name for file in files]).centroids_
+    np.testing.assert_allclose(learner.scores(files), unit @ normalize(means).T, atol=1e-5)
+    linear = fscil_jax.load(folder_of("finetune"), 0).params["method"]["classifier"]
+    assert_identical(learner.params["method"]["softmax"], linear)
+
+
+def test_topic_starts_at_its_anchors_and_keeps_its_old_rows(
+    photos, folder_of, tmp_path, monkeypatch
+):
+    base, logged = str(folder_of("topic")), []
+    monkeypatch.setattr(Readings, "LOG_EVERY", 1)
+    monkeypatch.setattr(RunWriter, "log", lambda _, group, step, terms: logged.append(terms))
+    run(photos, tmp_path, "method=topic", init_from=base, protocol__sessions=1)
+    anchors = [terms["anchor"] for terms in logged if "anchor" in terms]
+    assert anchors[0] < 1e-9 < max(anchors)
+    first, last = (fscil_jax.load(base, s).params["head"]["weights"] for s in (0, 2))
+    assert_identical(last[:4], first)

@@ -21,7 +21,6 @@ SMALL = {
     "nc_fscil.dimensions": 16,
     "eeil.session_epochs": 40,  # Its 10 epochs are 30 steps on so few images.
 }
-LEARN_NO_NEW_CLASS = ("finetune", "joint", "topic")  # Known faults. Mending one fails its test.
 
 
 class TwoLayers(ConvNet5):
@@ -49,10 +48,7 @@ def failures(part, **fields):
 )
 def test_a_method_or_a_head(name):
     findings = testing.examine(name, SMALL)
-    expected = ["added classes are predicted"] * (name in LEARN_NO_NEW_CLASS)
-    assert [finding.check for finding in findings if not finding.passed] == expected, findings
-    if expected:
-        pytest.xfail("its sessions learn too little of a new class")
+    assert all(finding.passed for finding in findings), findings
 
 
 @pytest.mark.parametrize("name", REGISTRY.parts("augmentation"))

@@ -16,7 +16,6 @@ from fscil_jax.interface.optimisers import descend
 from fscil_jax.learner import contract
 from fscil_jax.methods.prototype import CosineTraining
 from fscil_jax.plugins import Features, Network, Stage, Training, augmentations, register
-from fscil_jax.training import signals
 from tests.support import FIXTURES, assert_identical, run
 from tests.training.steps import (
     EXAMPLES,
@@ -109,8 +108,8 @@ def test_each_view_has_its_own_augmentation_and_a_row_its_own_key(params):
         order=lambda rng, step: np.arange(8)[::-1],
         steps_per_epoch=3,
     )
-    (inputs,) = trainer.inputs(range(1), signals.Request())
-    pixels = inputs.seen.pixels.reshape(8, 2, 16, 16, 3)
+    ((group, _),) = trainer.groups(range(1))
+    pixels = group.inputs.seen.pixels.reshape(8, 2, 16, 16, 3)
     assert (pixels[:, 0] == PIXELS[::-1]).all() and not pixels[:, 1].any()
     assert trainer.order.steps_per_epoch == 3
 
@@ -254,7 +253,7 @@ def test_the_optimisers_are_pytorchs(fields, name, options):
         theirs.sin().sum().backward()
         optimiser.step()
     ours = Training(schedule="milestones", weight_decay=0.3, **fields).optimiser(1)
-    end = descend(lambda x: jnp.sin(x).sum(), jnp.array([3.0, -4.0]), ours, 5)
+    end = descend(lambda x, _: jnp.sin(x).sum(), jnp.array([3.0, -4.0]), ours, 5)
     np.testing.assert_allclose(end, theirs.detach(), rtol=1e-5)
 
 

@@ -2,6 +2,7 @@
 
 import json
 import resource
+import threading
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -12,13 +13,16 @@ import pytest
 
 import fscil_jax
 from fscil_jax import UserError, backbones, machine, paths
+from fscil_jax.backbones import channels
 from fscil_jax.data import pipeline
 from fscil_jax.data.order import Order
 from fscil_jax.data.pipeline import Loader
 from fscil_jax.data.views import View
 from fscil_jax.experiment import preflight
+from fscil_jax.experiment.writer import RunWriter
 from fscil_jax.storage.run_folder import RunFolder
-from fscil_jax.training import devices, signals, trainer
+from fscil_jax.training import devices, trainer
+from fscil_jax.training.readings import Readings
 from fscil_jax.weights import loading
 from tests.support import FIXTURES, TINY, flax_variables, picture, run
 from tests.training.steps import EXAMPLES, PLAIN, start_params, trained, trainer_of
@@ -81,7 +85,7 @@ def with_training(**fields):
 
 def lowered(made, params):
     step, state, frozen = made.start(params)
-    (inputs,) = made.inputs(range(1), signals.Request())
+    ((inputs, _),) = made.groups(range(1))
     return jax.export.export(jax.jit(step), platforms=["tpu"])(
         *devices.replicate((state, frozen)), inputs
     ).mlir_module()
@@ -125,7 +129,8 @@ def test_accumulation_is_the_whole_batch_but_for_batch_statistics():
 
 def test_out_of_memory_names_the_remedies_and_the_run_continues(photos, tmp_path, monkeypatch):
     def too_large(*arguments):
-        return jax.block_until_ready(jnp.zeros(2**50, jnp.uint8))
+        with jax.ensure_compile_time_eval():
+            return jax.block_until_ready(jnp.zeros(2**50, jnp.uint8))
 
     fields = {"train__epochs": 1, "protocol__sessions": 0}
     with (
@@ -207,8 +212,10 @@ def test_the_check_command_notices_a_wrong_step_and_writes_nothing(
         devices,
         "on_one_cpu",
         lambda step, real=devices.on_one_cpu: (
-            lambda state, frozen, inputs: real(step)(
-                state, frozen, inputs._replace(labels=(inputs.labels + 1) % 4)
+            lambda state, frozen, group: real(step)(
+                state,
+                frozen,
+                group._replace(inputs=group.inputs._replace(labels=(group.inputs.labels + 1) % 4)),
             )
         ),
     )
@@ -225,3 +232,51 @@ def test_the_check_command_times_a_frozen_backbone(fscil, photos):
         f"--config.data.path={photos}",
     ).out
     assert "to extract those of 68 images" in out
+
+
+def test_ten_steps_a_dispatch_are_the_steps_one_by_one(request, monkeypatch):
+    params, logged = start_params(), []
+    fields = with_training(epochs=13, momentum=0.9, learning_rate=0.01, precision="float32")
+    monkeypatch.setattr(Readings, "LOG_EVERY", 1)
+    monkeypatch.setattr(
+        trainer.Observer, "log", lambda _, name, step, terms: logged.append((step, terms["loss"]))
+    )
+    expected = trained(params, **fields)
+    request.getfixturevalue("accelerator")
+    made = trainer_of(params, **fields)
+    assert [count for _, count in made.groups(range(13))] == [10, 3]
+    assert_close(made.run(params), expected)
+    np.testing.assert_allclose(logged[13:], logged[:13], rtol=1e-4)
+
+
+def test_a_gpus_paired_sums_are_the_plain_ones(monkeypatch):
+    y, gain = np.random.default_rng(0).standard_normal((2, 4, 3, 3, 5), np.float32)
+
+    def ours(y, gain):
+        return jnp.sin(channels.affine(y, gain, channels.moments(y).prod(axis=0))).sum()
+
+    def plain(y, gain):
+        shift = y.mean(axis=(0, 1, 2)) * jnp.square(y).mean(axis=(0, 1, 2))
+        return jnp.sin(y * gain + shift).sum()
+
+    monkeypatch.setattr(jax.lax, "platform_dependent", lambda *a, cuda, default: cuda(*a))
+    assert_close(*(jax.value_and_grad(f, (0, 1))(y, gain[0, 0, 0]) for f in (ours, plain)))
+
+
+def test_training_goes_on_while_a_snapshot_is_written_and_hears_if_that_fails(
+    photos, tmp_path, monkeypatch
+):
+    logged = threading.Event()
+
+    def slow_and_failing(*_):
+        assert logged.wait(
+            60
+        )  # The first log comes after step 5, and the first snapshot at step 4.
+        raise UserError("The disk is full.")
+
+    monkeypatch.setattr(trainer, "SAVE_SECONDS", 0)
+    monkeypatch.setattr(Readings, "LOG_EVERY", 5)
+    monkeypatch.setattr(RunFolder, "save_snapshot", slow_and_failing)
+    monkeypatch.setattr(RunWriter, "log", lambda *_: logged.set())
+    with pytest.raises(UserError, match="The disk is full"):
+        run(photos, tmp_path, "method=prototype")

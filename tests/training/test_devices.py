@@ -12,7 +12,7 @@ from fscil_jax.config.settings import Settings
 from fscil_jax.data.dataset import Decoded, Examples
 from fscil_jax.experiment import origins
 from fscil_jax.learner.model import Model
-from fscil_jax.training import devices, signals
+from fscil_jax.training import devices
 from fscil_jax.training.trainer import Observer
 from tests.support import finish, has_snapshot, run, start, wait_for
 
@@ -103,7 +103,7 @@ def test_the_real_step_lowers_for_accelerators(platform):
     params["method"] = model.method.begin(params, session)
     trainer = model.trainer(params, model.method.stages(params, session)[0], 0, 0, Observer())
     step, state, frozen = trainer.start(params)
-    (inputs,) = trainer.inputs(range(1), signals.Request())
+    ((inputs, _),) = trainer.groups(range(1))
     exported = jax.export.export(jax.jit(step), platforms=[platform])(
         *devices.replicate((state, frozen)), inputs
     )

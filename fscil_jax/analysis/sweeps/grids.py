@@ -18,6 +18,7 @@ Axis = dict[str, Fields]  # A label for each step, and the fields or recipe keys
 MAX_RUNS = 10_000
 _RECIPE_KEYS = {field.name for field in fields(Recipe)}
 _CHOOSE_PARTS = {*_RECIPE_KEYS, "view.transforms", "data.name"}
+_VALUE = re.compile(r"(?:[(\[][^)\]]*[)\]]|[^,])+")  # Commas inside brackets belong to a tuple.
 _SEEDS = {"seed": "--seeds", "protocol.seed": "--draws"}
 
 
@@ -52,11 +53,11 @@ class Cell:
 
 
 def parse_axes(specs: Sequence[str]) -> dict[str, Axis]:
-    """Each is `FIELD=A,B,...`, or the name of a ready sweep."""
+    """Each is `FIELD=A,B,...`, with any tuple in brackets, or the name of a ready sweep."""
     axes: dict[str, Axis] = {}
     for spec in (spec for spec in specs if spec != "draws"):
         name, equals, listed = (part.strip() for part in spec.partition("="))
-        values = [value.strip() for value in listed.split(",") if value.strip()]
+        values = [value.strip() for value in _VALUE.findall(listed) if value.strip()]
         if not equals and name not in READY:
             advice = "An axis of your own is written FIELD=A,B."
             raise UserError(f"{unknown('ready sweep', name, [*READY, 'draws'])} {advice}")

@@ -76,6 +76,8 @@ class Data(Layout):
     test_per_class: PositiveInt | None = None
     workers: Incidental[NonNegativeInt | None] = None
     cache_mb: Incidental[NonNegativeInt] = 1024
+    temporary_mb: Incidental[NonNegativeInt] = 1900
+    calibration_images: Incidental[NonNegativeInt] = 1000
     configured: DataSource | None = Field(default=None, exclude=True)  # With its section's fields.
 
     @property

@@ -39,8 +39,8 @@ class Unpacked:
             file.seek(self.ends[row])
             return file.read(self.ends[row + 1] - self.ends[row])
 
-    def open(self, row: int, *, thumbnail: bool = False) -> Image.Image:
-        return images.decode(io.BytesIO(self.encoded(row)), self.ids[row], thumbnail=thumbnail)
+    def open(self, row: int, *, least_side: int | None = None) -> Image.Image:
+        return images.decode(io.BytesIO(self.encoded(row)), self.ids[row], least_side=least_side)
 
 
 def files_in(path: Path) -> list[Path]:

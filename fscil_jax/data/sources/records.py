@@ -41,8 +41,8 @@ class Records:
     def encoded(self, row: int) -> bytes:
         return _fields(self.examples[row])[self.feature].bytes_list.value[0]
 
-    def open(self, row: int, *, thumbnail: bool = False) -> Image.Image:
-        return images.decode(io.BytesIO(self.encoded(row)), self.ids[row], thumbnail=thumbnail)
+    def open(self, row: int, *, least_side: int | None = None) -> Image.Image:
+        return images.decode(io.BytesIO(self.encoded(row)), self.ids[row], least_side=least_side)
 
 
 def read(folder: epath.Path) -> Dataset:
@@ -208,7 +208,7 @@ class FscilImages(tfds.core.GeneratorBasedBuilder, skip_registration=True):  # t
             for row, label, name in zip(
                 examples.rows.tolist(), examples.labels.tolist(), examples.ids, strict=True
             ):
-                examples.source.open(row, thumbnail=True)  # A damaged image is named now.
+                examples.source.open(row, least_side=1)  # A damaged image is named now.
                 name = name.encode(errors="surrogateescape")
                 yield row, {"image": examples.source.encoded(row), "label": label, "id": name}
                 bar.update()

@@ -35,6 +35,18 @@ def from_second_moments(
     )
 
 
+def of_mean_gram(
+    sets: Float[np.ndarray, "k N d"], shares: Float[np.ndarray, " k"]
+) -> Float[np.ndarray, "N d"]:
+    """The primitives closest to these sets' mean unit Gram matrix, on the scale of the first."""
+    centred = sets - sets.mean(axis=2, keepdims=True)
+    grams = centred.mT @ centred
+    norms = np.linalg.norm(grams, axis=(1, 2)).clip(1e-24)
+    gram = norms[0] * np.tensordot(shares / norms, grams, 1)
+    found = _top_directions(gram, centred[0].sum(axis=0), sets.shape[1], np.random.default_rng(0))
+    return found.astype(np.float32)
+
+
 def _top_directions(
     gram: Float[np.ndarray, "d d"],
     along: Float[np.ndarray, " d"],

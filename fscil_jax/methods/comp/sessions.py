@@ -18,6 +18,7 @@ from fscil_jax.backbones import Features
 from fscil_jax.interface import Head, Session, Tree, cross_entropy, tables
 from fscil_jax.interface.method import RecipeChoice
 from fscil_jax.interface.optimisers import dampened_sgd, descend
+from fscil_jax.methods.comp import primitives
 from fscil_jax.methods.comp.training import CompTraining, Logits
 from fscil_jax.options import SessionField
 from fscil_jax.scores.attribution import Terms, composition_terms
@@ -114,7 +115,7 @@ class Comp(CompTraining, Head):
     def _descend(
         self, trainable: Tree, frozen: Tree, shots: Features, labels: Int[Array, " B"]
     ) -> Tree:
-        def loss(trainable: Tree) -> Float[Array, ""]:
+        def loss(trainable: Tree, _: Array) -> Float[Array, ""]:
             table = trainable | frozen
             logits = self._session_logits(table, shots)
             rivals = frozen["rivals"] | {"reuse": frozen["rivals"]["composition"]}
@@ -155,3 +156,10 @@ class Comp(CompTraining, Head):
 
     def contributions(self, head: Tree, features: Features) -> Terms:
         return composition_terms(features.patches, head["primitives"], self.power)
+
+    def merged(self, pair: Tree, counts: np.ndarray) -> Tree:
+        lengths = np.linalg.norm(pair["weights"], axis=1, keepdims=True).clip(1e-12)
+        return {
+            "weights": lengths[0] * tables.mean_row(pair["weights"] / lengths, counts),
+            "primitives": primitives.of_mean_gram(pair["primitives"], counts / counts.sum()),
+        }

@@ -8,7 +8,7 @@ from jaxtyping import Array, Float
 from pydantic import PositiveFloat
 
 from fscil_jax.interface import Batch, Scalars, Session, Stage, Tree
-from fscil_jax.methods.lifelong.finetune import logits_of_all, previous_logits
+from fscil_jax.methods.lifelong.finetune import columns, logits_of_all, previous_logits
 from fscil_jax.methods.lifelong.memory import Rehearsal
 from fscil_jax.options import SessionField
 
@@ -31,7 +31,7 @@ class Eeil(Rehearsal):
     def loss(self, params: Tree, batch: Batch) -> tuple[Float[Array, ""], Scalars]:
         logits = logits_of_all(params, batch)
         terms = {
-            "classification": batch.cross_entropy(logits),
+            "classification": batch.cross_entropy(logits, columns(params, batch)),
             "distillation": distillation(logits, previous_logits(params, batch)),
         }
         return terms["classification"] + self.session_weight * terms["distillation"], terms

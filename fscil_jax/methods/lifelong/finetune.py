@@ -1,10 +1,13 @@
 """The two ends of the softmax baselines: learn from the new images alone, or from all so far."""
 
+from dataclasses import replace
 from typing import Literal
 
+import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
-from pydantic import NonNegativeInt, PositiveFloat
+import numpy as np
+from jaxtyping import Array, Float, Int
+from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 
 from fscil_jax.backbones import Features
 from fscil_jax.data.dataset import Examples
@@ -21,20 +24,24 @@ from fscil_jax.methods.lifelong.softmax import Softmax, copy_of_layers, linear, 
 from fscil_jax.options import BatchSize, SessionField
 from fscil_jax.scores.attribution import Terms, linear_terms
 
+_ROWS_AT_ONCE = 256
+_NO_CLASS = -1e4  # A logit whose softmax and sigmoid are exactly 0.
+
 
 class Finetune(Softmax):
     """Cross-entropy over all classes, on the session's images. The other baselines add to it.
 
     During a session its branch holds the old classes' `classifier`, the `new` rows, and the
-    `previous` session's classifier and layers.
+    `previous` session's classifier and layers. The old rows are padded beyond the number of
+    `old_classes`, so that every session runs the same compiled program.
     """
 
     default_head = "finetune"
     needs_training = True
     explained = "classifier"
 
-    session_epochs: SessionField[NonNegativeInt] = 20
-    session_rate: SessionField[PositiveFloat] = 0.0001
+    session_epochs: SessionField[NonNegativeInt] = 70
+    session_rate: SessionField[PositiveFloat] = 0.01
     session_batch_size: SessionField[BatchSize] = 32
     session_layers: SessionField[Literal["last_block", "all"]] = "last_block"
 
@@ -44,11 +51,14 @@ class Finetune(Softmax):
     def begin(self, params: Tree, session: Session) -> Tree:
         if session.index == 0:
             return {"classifier": self.first_classifier(params, session)}
-        previous = {
-            "classifier": params["method"]["classifier"],
-            "backbone": copy_of_layers(params, self._layers(session)),
+        old = jax.tree.map(padded, params["method"]["classifier"])
+        previous = {"classifier": old, "backbone": copy_of_layers(params, self._layers(session))}
+        return params["method"] | {
+            "classifier": old,
+            "old_classes": np.int32(session.old_classes),
+            "new": random_classifier(session),
+            "previous": previous,
         }
-        return params["method"] | {"new": random_classifier(session), "previous": previous}
 
     def stages(self, params: Tree, session: Session) -> tuple[Stage, ...]:
         if session.index == 0:
@@ -68,9 +78,13 @@ class Finetune(Softmax):
         return (stage,)
 
     def finish(self, params: Tree, session: Session) -> Tree:
-        kept = {k: v for k, v in params["method"].items() if k not in ("new", "previous")}
-        new = params["method"].get("new", {})
-        return kept | {"classifier": tables.appended(kept["classifier"], new)}
+        branch = dict(params["method"])
+        if session.index == 0:
+            return branch
+        del branch["previous"], branch["old_classes"]
+        old = {name: rows[: session.old_classes] for name, rows in branch["classifier"].items()}
+        new = branch.pop("new")
+        return branch | {"classifier": tables.appended(old, new)}
 
     def also_trained(self) -> tuple[str, ...]:
         """The paths that a session trains beside the layers and the new rows."""
@@ -80,7 +94,7 @@ class Finetune(Softmax):
         return session.examples
 
     def loss(self, params: Tree, batch: Batch) -> tuple[Float[Array, ""], Scalars]:
-        return batch.cross_entropy(logits_of_all(params, batch)), {}
+        return batch.cross_entropy(logits_of_all(params, batch), columns(params, batch)), {}
 
     @property
     def headline(self) -> str:
@@ -106,8 +120,16 @@ class Joint(Finetune):
     needs_old_data = True
 
     session_epochs: SessionField[NonNegativeInt] = 1
-    session_rate: SessionField[PositiveFloat] = 0.003
+    session_rate: SessionField[PositiveFloat] = 0.03
     session_batch_size: SessionField[BatchSize] = 128
+    session_balanced: SessionField[bool] = True  # If not, five shots are lost among all images.
+    session_steps: SessionField[PositiveInt] = 100  # Of a balanced epoch.
+
+    def stages(self, params: Tree, session: Session) -> tuple[Stage, ...]:
+        (stage,) = super().stages(params, session)
+        if session.index and self.session_balanced:
+            stage = replace(stage, images_per_class=1, steps_per_epoch=self.session_steps)
+        return (stage,)
 
     def examples(self, params: Tree, session: Session) -> Examples:
         return Examples.joined(*session.earlier, session.examples)
@@ -115,8 +137,25 @@ class Joint(Finetune):
 
 def logits_of_all(params: Tree, batch: Batch) -> Float[Array, "B C"]:
     """During a session: the old classes' logits, then the new ones'."""
-    parts = (params["method"][name] for name in ("classifier", "new"))
-    return jnp.concatenate([linear(part, batch.features.pooled) for part in parts], axis=1)
+    old, new = (
+        linear(params["method"][part], batch.features.pooled) for part in ("classifier", "new")
+    )
+    return jnp.hstack([without_padding(params, old), new])
+
+
+def padded(rows: np.ndarray) -> np.ndarray:
+    return np.pad(rows, [(0, -len(rows) % _ROWS_AT_ONCE)] + [(0, 0)] * (rows.ndim - 1))
+
+
+def without_padding(params: Tree, logits: Float[Array, "B old"]) -> Float[Array, "B old"]:
+    real = jnp.arange(logits.shape[1])[None] < params["method"]["old_classes"]
+    return jnp.where(real, logits, _NO_CLASS)
+
+
+def columns(params: Tree, batch: Batch) -> Int[Array, " B"]:
+    """Each label's place in `logits_of_all`."""
+    old, rows = params["method"]["old_classes"], len(params["method"]["classifier"]["bias"])
+    return jnp.where(batch.labels < old, batch.labels, batch.labels - old + rows)
 
 
 def previous_pooled(params: Tree, batch: Batch) -> Float[Array, "B d"]:
@@ -125,4 +164,5 @@ def previous_pooled(params: Tree, batch: Batch) -> Float[Array, "B d"]:
 
 
 def previous_logits(params: Tree, batch: Batch) -> Float[Array, "B old"]:
-    return linear(params["method"]["previous"]["classifier"], previous_pooled(params, batch))
+    logits = linear(params["method"]["previous"]["classifier"], previous_pooled(params, batch))
+    return without_padding(params, logits)

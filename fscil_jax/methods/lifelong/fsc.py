@@ -54,6 +54,9 @@ class Fsc(Embedding):
             | {"projection": branch["base"]["projection"]},
         }
 
+    def keep_classes(self, head: Tree, kept: np.ndarray) -> Tree:
+        return {name: space | {"centres": space["centres"][kept]} for name, space in head.items()}
+
     def other_backbones(self, params: Tree) -> dict[str, Tree]:
         return {"base": params["method"]["base"].get("backbone", params["backbone"])}
 

@@ -8,7 +8,7 @@ from pydantic import PositiveFloat
 
 from fscil_jax.backbones import Features
 from fscil_jax.interface import Batch, Scalars, Session, Tree
-from fscil_jax.methods.lifelong.finetune import logits_of_all, previous_logits
+from fscil_jax.methods.lifelong.finetune import columns, logits_of_all, previous_logits
 from fscil_jax.methods.lifelong.memory import Rehearsal, recall
 from fscil_jax.options import SessionField
 from fscil_jax.scores.attribution import Terms, cosine_terms
@@ -24,7 +24,7 @@ class Icarl(Rehearsal):
 
     def loss(self, params: Tree, batch: Batch) -> tuple[Float[Array, ""], Scalars]:
         terms = sigmoid_losses(
-            logits_of_all(params, batch), previous_logits(params, batch), batch.labels
+            logits_of_all(params, batch), previous_logits(params, batch), columns(params, batch)
         )
         return terms["classification"] + self.session_weight * terms["distillation"], terms
 

@@ -8,7 +8,7 @@ from pydantic import PositiveFloat
 
 from fscil_jax.backbones import Features
 from fscil_jax.interface import Batch, Scalars, Session, Tree
-from fscil_jax.methods.lifelong.finetune import previous_pooled
+from fscil_jax.methods.lifelong.finetune import columns, previous_pooled, without_padding
 from fscil_jax.methods.lifelong.memory import Rehearsal
 from fscil_jax.options import SessionField
 from fscil_jax.scores.attribution import Terms, cosine_terms
@@ -19,19 +19,25 @@ FIRST_SCALE, LESS_FORGETTING, MARGIN, HARD_NEGATIVES = 16.0, 5.0, 0.5, 2
 
 
 class Lucir(Rehearsal):
-    """It starts from the directions of the base session's linear rows, without their biases."""
+    """Every row starts as its class's mean direction: linear rows have far lower cosines."""
 
     default_head = "lucir"
 
+    base_means: bool = True
     session_rate: SessionField[PositiveFloat] = 0.01
 
     def begin(self, params: Tree, session: Session) -> Tree:
         branch = super().begin(params, session)
         if session.index == 0:
             return branch | {"scale": np.float32(FIRST_SCALE)}
-        means = session.examples.class_means(normalise(session.pooled(params)))
-        length = np.linalg.norm(branch["classifier"]["weights"], axis=1).mean()
-        return branch | {"new": branch["new"] | {"weights": length * normalise(means)}}
+        return branch | {"new": branch["new"] | _imprinted(params, session)}
+
+    def finish(self, params: Tree, session: Session) -> Tree:
+        branch = super().finish(params, session)
+        if session.index or not self.base_means:
+            return branch
+        linear = branch["classifier"]
+        return branch | {"softmax": linear, "classifier": linear | _imprinted(params, session)}
 
     def also_trained(self) -> tuple[str, ...]:
         return ("method/scale",)
@@ -39,12 +45,14 @@ class Lucir(Rehearsal):
     def loss(self, params: Tree, batch: Batch) -> tuple[Float[Array, ""], Scalars]:
         branch, pooled = params["method"], batch.features.pooled
         old, new = (cosine(pooled, branch[name]["weights"]) for name in ("classifier", "new"))
+        logits = jnp.hstack([without_padding(params, branch["scale"] * old), branch["scale"] * new])
+        labels = columns(params, batch)
         terms = {
-            "classification": batch.cross_entropy(branch["scale"] * jnp.hstack([old, new])),
+            "classification": batch.cross_entropy(logits, labels),
             "less_forgetting": less_forgetting(
-                pooled, previous_pooled(params, batch), old.shape[1], new.shape[1]
+                pooled, previous_pooled(params, batch), branch["old_classes"], new.shape[1]
             ),
-            "ranking": margin_ranking(*map(batch.gather, (old, new, batch.labels))),
+            "ranking": margin_ranking(*map(batch.gather, (old, new, labels))),
         }
         held = self.session_weight * terms["less_forgetting"]
         return terms["classification"] + held + terms["ranking"], terms
@@ -54,6 +62,13 @@ class Lucir(Rehearsal):
 
     def contributions(self, head: Tree, features: Features) -> Terms:
         return cosine_terms(features.patches, head["weights"])
+
+
+def _imprinted(params: Tree, session: Session) -> Tree:
+    """The session's classes' mean directions, as long as the rows so far."""
+    means = session.examples.class_means(normalise(session.pooled(params)))
+    length = np.linalg.norm(params["method"]["classifier"]["weights"], axis=1).mean()
+    return {"weights": length * normalise(means)}
 
 
 def less_forgetting(

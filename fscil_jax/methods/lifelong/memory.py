@@ -1,5 +1,6 @@
 """The memory of old images that the rehearsing baselines share. It is part of the checkpoint."""
 
+import jax
 import numpy as np
 from jaxtyping import Float, Int
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt
@@ -24,6 +25,13 @@ class Rehearsal(Finetune):
 
     def finish(self, params: Tree, session: Session) -> Tree:
         return super().finish(params, session) | self.remember(params, session)
+
+    def keep_rows(self, branch: Tree, kept: np.ndarray) -> Tree:
+        stays = kept[branch["memory"]["labels"]]
+        by_image = {name: branch[name] for name in branch.keys() & {"memory", "nodes"}}
+        left = jax.tree.map(lambda rows: rows[stays], by_image)
+        left["memory"]["labels"] = (np.cumsum(kept, dtype=np.int32) - 1)[left["memory"]["labels"]]
+        return super().keep_rows(branch, kept) | left
 
     def remember(self, params: Tree, session: Session) -> Tree:
         """An equal share of the memory for each class, and at least one image."""

@@ -17,15 +17,23 @@ from fscil_jax.interface import (
 
 
 class Softmax(Method, Head):
-    """Its first stage trains the backbone under a linear `classifier`, by cross-entropy."""
+    """Its first stage trains the backbone under a linear `classifier`, by cross-entropy.
+
+    A method that then replaces those rows keeps them as `softmax`, for runs that start from it.
+    """
 
     stands_alone = False
     lifelong = True
     reads = ("pooled",)
 
     def first_classifier(self, params: Tree, session: Session) -> Tree:
-        borrowed = params["method"].get("classifier")
+        borrowed = params["method"].get("softmax") or params["method"].get("classifier")
         return borrowed or random_classifier(session)
+
+    def keep_rows(self, branch: Tree, kept: np.ndarray) -> Tree:
+        rows = {name: table[kept[: len(table)]] for name, table in branch["classifier"].items()}
+        centres = {name: branch[name][kept] for name in branch.keys() & {"centres", "base_centres"}}
+        return branch | centres | {"classifier": rows}
 
     def first_stage(self, session: Session) -> Stage:
         def loss(params: Tree, batch: Batch) -> tuple[Float[Array, ""], Scalars]:

@@ -3,9 +3,6 @@
 Row i of the memory is the image closest to node i. docs/fsc.md lists what we had to choose.
 """
 
-from dataclasses import replace
-from functools import partial
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -15,11 +12,14 @@ from pydantic import NonNegativeFloat, PositiveFloat
 
 from fscil_jax.estimators import neural_gas
 from fscil_jax.estimators.neural_gas import Nodes, Points
-from fscil_jax.interface import Batch, Scalars, Session, Stage, Tree, tables
-from fscil_jax.methods.lifelong.finetune import logits_of_all
+from fscil_jax.interface import Batch, Scalars, Session, Tree, tables
+from fscil_jax.methods.lifelong.finetune import columns, logits_of_all, previous_pooled
 from fscil_jax.methods.lifelong.memory import Rehearsal, stored
 from fscil_jax.options import SessionField
 from fscil_jax.scores.embeddings import distance
+from fscil_jax.scores.transforms import normalise
+
+_NODES_AT_ONCE = 512  # Their tables are padded, so that sessions share a compiled program.
 
 
 class Topic(Rehearsal):
@@ -27,41 +27,50 @@ class Topic(Rehearsal):
 
     default_head = "topic"
 
-    session_rate: SessionField[PositiveFloat] = 0.001
+    session_rate: SessionField[PositiveFloat] = 0.01
     session_weight: SessionField[NonNegativeFloat] = 10.0
     session_min_max_weight: SessionField[NonNegativeFloat] = 0.005
+    # If not, old rows train too, and an image is anchored to its node's centre.
+    session_as_released: SessionField[bool] = True
 
     def begin(self, params: Tree, session: Session) -> Tree:
         branch = super().begin(params, session)
         if session.index == 0:
             return branch
-        shots, labels = session.pooled(params), session.examples.labels - session.old_classes
-        return branch | {"growth": grown(branch["nodes"]["centres"], shots, labels)}
+        nodes, shots = branch["nodes"], session.pooled(params)
+        growth = grown(nodes["centres"], shots, session.examples.labels - session.old_classes)
+        before = -len(growth["centres"]) % _NODES_AT_ONCE, 0  # No shot has these as neighbours.
+        growth["centres"] = np.pad(growth["centres"], [before, (0, 0)])
+        growth["neighbours"] = np.pad(growth["neighbours"], [(0, 0), before])
+        rows = np.resize(np.arange(len(nodes["centres"])), len(growth["centres"]))
+        share = np.float32(len(shots) / (len(shots) + len(nodes["centres"])))
+        anchors = {name: table[rows] for name, table in nodes.items()}
+        return branch | {"growth": growth, "anchors": anchors, "share_of_shots": share}
 
-    def stages(self, params: Tree, session: Session) -> tuple[Stage, ...]:
-        (stage,) = super().stages(params, session)
-        if session.index == 0:
-            return (stage,)
-        share_of_shots = len(session.examples) / len(stage.examples)
-        return (replace(stage, loss=partial(self.node_loss, share_of_shots)),)
+    def also_trained(self) -> tuple[str, ...]:
+        return () if self.session_as_released else super().also_trained()
 
-    def node_loss(
-        self, share_of_shots: float, params: Tree, batch: Batch
-    ) -> tuple[Float[Array, ""], Scalars]:
+    def loss(self, params: Tree, batch: Batch) -> tuple[Float[Array, ""], Scalars]:
         """A batch mixes shots and nodes' images. Each term estimates a mean over one of the two."""
         branch, pooled = params["method"], batch.features.pooled
-        is_shot = batch.positions >= len(branch["nodes"]["centres"])
-        of_shots, of_nodes = is_shot / share_of_shots, ~is_shot / (1 - share_of_shots)
+        is_shot, share = batch.labels >= branch["old_classes"], branch["share_of_shots"]
+        of_shots, of_nodes = is_shot / share, ~is_shot / (1 - share)
         own = jax.tree.map(
-            lambda rows: rows[jnp.where(is_shot, 0, batch.positions)], branch["nodes"]
+            lambda rows: rows[jnp.where(is_shot, 0, batch.positions)], branch["anchors"]
         )
-        new_class = jnp.maximum(batch.labels - len(branch["classifier"]["bias"]), 0)
+        if self.session_as_released:
+            then = normalise(previous_pooled(params, batch))
+            moved = anchor(normalise(pooled), then, own["variances"]) * pooled.shape[1]
+            moved /= (1 / own["variances"]).mean(axis=1)  # So the channels' weights average 1.
+        else:
+            moved = anchor(pooled, own["centres"], own["variances"])
+        new_class = jnp.maximum(batch.labels - branch["old_classes"], 0)
         losses = {
             "classification": of_shots
             * optax.softmax_cross_entropy_with_integer_labels(
-                logits_of_all(params, batch), batch.labels
+                logits_of_all(params, batch), columns(params, batch)
             ),
-            "anchor": of_nodes * anchor(pooled, own["centres"], own["variances"]),
+            "anchor": of_nodes * moved,
             "min_max": of_shots * min_max(pooled, new_class, **branch["growth"]),
         }
         terms = {name: values.mean() for name, values in losses.items()}
@@ -71,7 +80,8 @@ class Topic(Rehearsal):
         return terms["classification"] + added, terms
 
     def finish(self, params: Tree, session: Session) -> Tree:
-        return {k: v for k, v in super().finish(params, session).items() if k != "growth"}
+        passing = ("growth", "anchors", "share_of_shots")
+        return {k: v for k, v in super().finish(params, session).items() if k not in passing}
 
     def remember(self, params: Tree, session: Session) -> Tree:
         points = session.pooled(params)

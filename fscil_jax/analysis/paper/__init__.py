@@ -1,0 +1,1 @@
+"""The table that FSCIL papers print."""

@@ -1,0 +1,154 @@
+"""The commands that use or change a saved learner."""
+
+import io
+import json
+from pathlib import Path
+
+import numpy as np
+from etils import epath
+
+from fscil_jax import paths
+from fscil_jax.cli import printing
+from fscil_jax.console import say, warn
+from fscil_jax.data import inspection
+from fscil_jax.data.dataset import Examples, Listed
+from fscil_jax.data.images import ImageLike
+from fscil_jax.data.sources import opening, roles, tree
+from fscil_jax.data.sources.entries import canonical
+from fscil_jax.data.sources.layout import Layout
+from fscil_jax.errors import UserError
+from fscil_jax.learner.learner import Learner, load
+from fscil_jax.paths import expanded
+from fscil_jax.storage.run_folder import RunFolder
+from fscil_jax.text import printable
+from fscil_jax.training import devices
+
+
+def predict(
+    folder: str,
+    images: list[str],
+    top: int,
+    layout: str,
+    probabilities: bool,
+    or_none: bool,
+    session: int | None,
+) -> None:
+    files = [path for given in images for path in _files_of(given)]
+    devices.use_cpu_cores(min(len(files), 8))
+    learner, measure = load(folder, session), "probability" if probabilities else "score"
+    least = learner.threshold if or_none else -np.inf
+    faults = inspection.unreadable(Examples.of(Listed(files), [0] * len(files), files))
+    good = [file for position, file in enumerate(files) if position not in faults]
+    scores = learner.scores(good)
+    values = learner._softmax(scores) if probabilities else scores
+    ranked = printing.rank(good, values, learner.class_names, top, measure)
+    for position in np.flatnonzero(scores.max(axis=1) < least):
+        ranked[position]["predictions"] = []
+    print(printing.format_predictions(ranked, layout, measure) if good else "", end="")
+    if faults:
+        say("\n".join(faults.values()))
+        raise UserError(f"Images that could not be read: {len(faults):,} of {len(files):,}.")
+
+
+def embed(folder: str, images: list[str], out: str, session: int | None) -> None:
+    check_new_file(out, "--out", ".npy")
+    files = [path for given in images for path in _files_of(given)]
+    devices.use_cpu_cores(min(len(files), 8))
+    np.save(contents := io.BytesIO(), load(folder, session).embed(files))
+    Path(out).parent.mkdir(parents=True, exist_ok=True)
+    Path(out).write_bytes(contents.getvalue())
+    print("\n".join(map(printable, files)))
+
+
+def add(folder: str, shots: str, out: str, extend: bool, session: int | None) -> None:
+    learner, given = _to_change(folder, session, out), _class_images(expanded(shots))
+    known = {
+        name: given[name] for name in given if extend and canonical(name) in learner.class_names
+    }
+    if new := {name: images for name, images in given.items() if name not in known}:
+        learner = learner.add_classes(new)
+    (learner.add_shots(known) if known else learner).save(out)
+    added = ", ".join(f"{name} ({len(images)})" for name, images in given.items())
+    say(
+        f"Added, with their numbers of images: {added}. "
+        f"{out} knows {len(learner.class_names)} classes."
+    )
+
+
+def remove(folder: str, names: list[str], out: str, session: int | None) -> None:
+    (learner := _to_change(folder, session, out).remove_classes(names)).save(out)
+    say(f"{out} knows {len(learner.class_names)} classes.")
+
+
+def calibrate(folder: str, held_out: str, out: str, session: int | None) -> None:
+    learner, images = _to_change(folder, session, out), _class_images(expanded(held_out))
+    learner.calibrate(images).save(out)
+    say(f"{out} is calibrated on {sum(map(len, images.values())):,} images.")
+
+
+def export(folder: str, out: str, session: int | None) -> None:
+    load(folder, session).export(expanded(out))
+    say(f"Wrote {out}. Its class names and preprocessing are in {Path(out).with_suffix('.json')}.")
+
+
+def explain(
+    folder: str,
+    image: str,
+    class_name: str | None,
+    top: int,
+    out: str | None,
+    as_json: bool,
+    session: int | None,
+) -> None:
+    if out:
+        check_new_file(out, "--out", ".png", ".pdf")
+    why = load(folder, session).explain(image, class_name)
+    if out:
+        from fscil_jax import analysis  # matplotlib is slow to import.
+
+        Path(out).parent.mkdir(parents=True, exist_ok=True)
+        analysis.plot(why).savefig(out, dpi=200)
+    print(json.dumps(why.to_json(), indent=1) if as_json else printing.format_explanation(why, top))
+
+
+def _to_change(folder: str, session: int | None, out: str) -> Learner:
+    RunFolder(out).check_vacant()
+    paths.check_writable(out)
+    return load(folder, session)
+
+
+def check_new_file(path: str, flag: str, *suffixes: str) -> None:
+    # Never over a file that exists, which could be one of the photos.
+    if Path(path).suffix.lower() not in suffixes or Path(path).exists():
+        raise UserError(
+            f"{flag} must name a new {' or '.join(suffixes)} file, which {path} is not."
+        )
+    paths.check_writable(path)
+
+
+def _files_of(path: str) -> list[str]:
+    return list(map(str, tree.images_below(Path(path)))) if Path(path).is_dir() else [path]
+
+
+def _class_images(path: Path) -> dict[str, list[ImageLike]]:
+    if not path.exists():
+        raise UserError(
+            f"There is no {path}. Name a folder that holds one folder of images a new class."
+        )
+    root = tree.scan(path) if path.is_dir() else tree.Folder(str(path))
+    # A stray picture beside several fuller class folders does not make them one class.
+    stray = len(root.children) > 1 and len(root.images) < min(c.count() for c in root.children)
+    listed = any(tree.suffix(name) in (".csv", ".jsonl") for name in root.others)
+    if root.images and not (stray or listed or any(roles.plain(c.name) for c in root.children)):
+        return {path.resolve().name: list(tree.images_below(path))}
+    mixed = any(child.images and child.children for child in root.children)
+    dataset = opening.read(epath.Path(path), Layout(class_depth=1 if mixed else "auto"))
+    if dataset.test is not None:
+        warn(f"Learning from the training images in {path}, and not from its test images.")
+    train = dataset.train.in_order()
+    source = train.source
+    image = source.items.__getitem__ if isinstance(source, Listed) else source.open
+    return {
+        dataset.class_names[label]: [image(row) for row in train.rows[positions]]
+        for label, positions in train.positions_by_class().items()
+    }

@@ -1,0 +1,78 @@
+"""Changing the classes that a learner knows, without a session of training."""
+
+from dataclasses import replace
+from itertools import islice
+from typing import Any
+
+import numpy as np
+from jaxtyping import Bool
+
+from fscil_jax.data.dataset import Examples
+from fscil_jax.errors import UserError
+from fscil_jax.interface import Tree, tables
+from fscil_jax.learner.model import Model
+from fscil_jax.storage.run_folder import SessionRecord
+
+Sessions = tuple[SessionRecord, ...]
+Kept = Bool[np.ndarray, " C"]
+
+
+def keeping(model: Model, params: Tree, sessions: Sessions, kept: Kept) -> tuple[Tree, Sessions]:
+    if not kept[: len(sessions[0].class_names)].any():
+        raise UserError("At least one base class must stay.")
+    branches = {
+        "head": model.head.keep_classes(params["head"], kept),
+        "method": model.method.keep_rows(params["method"], kept),
+    }
+    if model.class_count(params | branches) != kept.sum():
+        raise UserError(
+            f"{type(model.head).__name__} does not hold one row a class. Define its keep_classes."
+        )
+    stays = iter(kept.tolist())
+    records = ([own for own in _by_class(session) if next(stays)] for session in sessions)
+    return params | branches, tuple(map(_joined, records))
+
+
+def with_more_shots(
+    model: Model, params: Tree, sessions: Sessions, label: int, shots: Examples
+) -> tuple[Tree, Sessions]:
+    """The shots are enrolled as a class in the old one's absence, and the two are then merged."""
+    records = [_by_class(session) for session in sessions]
+    own = [record for some in records for record in some][label]
+    (name,), (count,) = own.class_names, own.sizes
+    if not count:
+        raise UserError(
+            f"An earlier release made this run, and did not record how many images {name!r} had. "
+            "Start a new run from it with init_from, and add the shots to that."
+        )
+    old, classes = params["head"], sum(map(len, records))
+    others, without = keeping(model, params, sessions, np.arange(classes) != label)
+    as_last = replace(shots, labels=np.full_like(shots.labels, classes - 1))
+    with model.extractor.temporary():
+        session = model.session([*(s.class_names for s in without), (name,)], as_last)
+        new = model.enrol(others, session)["head"]
+    names = set(tables.by_class(old, classes)) & set(tables.by_class(new, classes))
+    pair = old | {table: np.stack([old[table][label], new[table][-1]]) for table in names}
+    head: Any = dict(old)
+    for table, row in model.head.merged(pair, np.array([count, len(shots)])).items():
+        head[table] = np.concatenate([old[table][:label], row[None], old[table][label + 1 :]])
+    ids = (*own.shots, *shots.ids) if own.shots else ()
+    more = SessionRecord(class_names=(name,), shots=ids, counts=(count + len(shots),))
+    return params | {"head": head}, tuple(
+        _joined([more if record is own else record for record in some]) for some in records
+    )
+
+
+def _by_class(session: SessionRecord) -> list[SessionRecord]:
+    shots = iter(session.shots)
+    return [
+        SessionRecord(class_names=(name,), shots=tuple(islice(shots, size)), counts=(size,))
+        for name, size in zip(session.class_names, session.sizes, strict=True)
+    ]
+
+
+def _joined(records: list[SessionRecord]) -> SessionRecord:
+    fields = SessionRecord.model_fields
+    return SessionRecord.model_validate(
+        {name: [item for record in records for item in getattr(record, name)] for name in fields}
+    )

@@ -1,0 +1,134 @@
+"""A learner as one file that runs without this package: uint8 images in, scores out."""
+
+import logging
+from collections.abc import Callable, Sequence
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from etils import epath
+from jax.extend.core import jaxpr_as_fun
+from jaxtyping import Array, Float, UInt8
+
+from fscil_jax import paths
+from fscil_jax.backbones import convolution
+from fscil_jax.errors import UserError
+from fscil_jax.interface import Network, Tree
+from fscil_jax.interface.network import mirrored
+from fscil_jax.learner.model import Model
+from fscil_jax.storage import files
+from fscil_jax.storage.run_folder import Calibration
+from fscil_jax.training import devices
+
+Scoring = Callable[[UInt8[Array, "B H W 3"]], Float[Array, "B C"]]
+
+_TOLERANCE = 1e-4  # Of the largest score, or of 1.
+
+
+def export(
+    model: Model, params: Tree, names: Sequence[str], calibration: Calibration | None, path: Path
+) -> None:
+    kind, beside = path.suffix.lower(), path.with_name(f"{path.stem}.json")
+    if kind not in _FORMATS:
+        raise UserError(
+            f"An exported model's name ends in .jaxexport or .onnx, which {path} does not."
+        )
+    convert, needed = _FORMATS[kind]
+    if not find_spec(needed):
+        raise UserError(f'Exporting needs {needed}. Install the extra: pip install ".[export]"')
+    description = _description(model, names, calibration)
+    # One description may serve both formats.
+    if path.exists() or (beside.exists() and files.read_json(epath.Path(beside)) != description):
+        raise UserError(f"{path if path.exists() else beside} exists. Choose another name.")
+    paths.check_writable(path)
+    shape = model.settings.view.size, model.settings.view.size, 3
+    contents, run = convert(scoring := _scoring(model, params, shape), shape)
+    sample = np.random.default_rng(0).integers(256, size=(2, *shape), dtype=np.uint8)
+    with devices.full_precision():
+        expected = np.asarray(jax.jit(scoring)(sample))
+    if not (gap := np.abs(run(sample) - expected).max()) <= _TOLERANCE * max(
+        1, abs(expected).max()
+    ):
+        raise UserError(
+            f"The converted model's scores are off by {gap:.2g}, so it was not written."
+        )
+    files.write_json(epath.Path(beside), description)
+    files.write(epath.Path(path), contents)
+
+
+def _scoring(model: Model, params: Tree, shape: tuple[int, ...]) -> Scoring:
+    embed = mirrored(model.method.inference) if model.settings.mirrors else model.method.inference
+    mean, deviation = model.settings.view.mean_and_deviation.astype(np.float32)[:, None, None, None]
+
+    def of_one(pixels: UInt8[Array, "H W 3"]) -> Float[Array, " C"]:
+        images = (pixels[None].astype(jnp.float32) / 255 - mean) / deviation
+
+        def features(weights: Tree) -> Any:
+            return embed(
+                arrays | {"backbone": weights}, Network(model.backbone, model.outline), images
+            )
+
+        others = {name: features(w) for name, w in model.head.other_backbones(arrays).items()}
+        scores = model.head.scores(arrays["head"], features(arrays["backbone"]), **others)
+        return scores[model.head.headline][0]
+
+    arrays = jax.tree.map(jnp.asarray, params)
+    # Traced for one image and then mapped, so that no part needs to cope with a symbolic batch.
+    with convolution.portable(), devices.full_precision():
+        traced = jax.make_jaxpr(of_one)(jax.ShapeDtypeStruct(shape, np.uint8))
+    return jax.vmap(lambda pixels: jaxpr_as_fun(traced)(pixels)[0])
+
+
+def _for_jax(scoring: Scoring, shape: tuple[int, ...]) -> tuple[bytes, Callable[..., Any]]:
+    images = jax.ShapeDtypeStruct((*jax.export.symbolic_shape("batch"), *shape), np.uint8)
+    exported = jax.export.export(jax.jit(scoring), platforms=("cpu", "cuda", "tpu"))(images)
+    contents = exported.serialize()
+    return bytes(contents), jax.export.deserialize(contents).call
+
+
+def _for_onnx(scoring: Scoring, shape: tuple[int, ...]) -> tuple[bytes, Callable[..., Any]]:
+    import jax2onnx
+    import onnxruntime
+
+    logging.getLogger("jax2onnx").setLevel(logging.ERROR)
+    images = jax.ShapeDtypeStruct(("batch", *shape), np.uint8)
+    try:
+        graph = jax2onnx.to_onnx(scoring, [images], input_names=["images"], output_names=["scores"])
+    except NotImplementedError as error:
+        raise UserError(f"jax2onnx cannot convert this model: {error}. Try .jaxexport.") from error
+    contents = graph.SerializeToString()
+    session = onnxruntime.InferenceSession(contents, providers=["CPUExecutionProvider"])
+    return contents, lambda pixels: session.run(None, {"images": pixels})[0]
+
+
+def _description(model: Model, names: Sequence[str], calibration: Calibration | None) -> Tree:
+    view = model.settings.view
+    resize = view.size if view.fit == "stretch" else view.enlarged
+    return {
+        "format": 1,
+        "class_names": list(names),
+        "input": {"dtype": "uint8", "shape": [None, view.size, view.size, 3], "channels": "RGB"},
+        "preprocessing": {
+            "size": view.size,
+            "fit": view.fit,
+            "resize": resize,
+            "interpolation": view.interpolation,
+            "steps": [
+                "Turn the image upright by its EXIF tag, and convert it to RGB.",
+                f"Resize {'its short side' if view.fit == 'crop' else 'both sides'} to {resize} "
+                f"pixels, with Pillow's {view.interpolation} filter.",
+                *[f"Take the central {view.size} x {view.size} pixels."]
+                * (resize > view.size or view.fit == "crop"),
+                "Pass them as uint8. The model normalises them itself.",
+            ],
+        },
+        "score": model.head.headline,
+        "temperature": calibration and calibration.temperature,
+        "threshold": calibration and calibration.threshold,
+    }
+
+
+_FORMATS = {".jaxexport": (_for_jax, "flatbuffers"), ".onnx": (_for_onnx, "jax2onnx")}

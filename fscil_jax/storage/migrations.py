@@ -1,0 +1,25 @@
+"""What keeps a stored run as it was, whatever the defaults have become since."""
+
+from typing import Any
+
+from fscil_jax.trees import Tree
+
+# By section, what a field was before its default changed, or in effect before it existed.
+FORMER_DEFAULTS: dict[str, dict[str, Any]] = {
+    "view": {"quick_decoding": False},
+    "finetune": {"session_rate": 0.0001, "session_epochs": 20},
+    "joint": {"session_rate": 0.003, "session_balanced": False},
+    "lucir": {"base_means": False},
+    "topic": {"session_as_released": False, "session_rate": 0.001},
+    "nc_fscil": {"session_mixing": 0.0},
+}
+
+
+def migrated(manifest: Tree) -> Tree:
+    """The contents of a run.json, with the fields that it predates."""
+    config = manifest["config"]
+    if manifest["format"] == 1:  # Data was taken as it came.
+        config["data"] |= {"official_split": False, "class_depth": "any"}
+    for section in FORMER_DEFAULTS.keys() & config.keys():
+        config[section] = FORMER_DEFAULTS[section] | config[section]
+    return manifest

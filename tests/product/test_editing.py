@@ -1,0 +1,168 @@
+"""Removing classes, adding shots, and probabilities."""
+
+import json
+import shutil
+import subprocess
+import sys
+from functools import cache
+
+import numpy as np
+import pytest
+from scipy.special import softmax
+
+import fscil_jax
+from fscil_jax import UserError
+from fscil_jax.estimators import calibration
+from tests.support import picture, run, save
+
+IMAGES = [picture(label, 700) for label in range(8)]
+
+
+@pytest.fixture(scope="module")
+def learner_of(photos, finished, tmp_path_factory):
+    @cache
+    def made(head):
+        folder, fields = tmp_path_factory.mktemp(head), {"ranpac__width": 50, "comp_plus__axes": 4}
+        run(photos, folder, f"head={head}", init_from=str(finished), **fields)
+        return fscil_jax.load(folder)
+
+    return lambda head: fscil_jax.load(finished) if head == "comp" else made(head)
+
+
+def shots(label, indices):
+    return [picture(label, index) for index in indices]
+
+
+@pytest.mark.parametrize("head", ["comp", "comp_plus", "prototype", "teen", "fecam", "ranpac"])
+def test_removing_classes_changes_no_other_score(learner_of, head):
+    learner = learner_of(head)
+    fewer = learner.remove_classes(["class 1", "class 4", "class 5"])  # Session 1 is now empty.
+    assert fewer.class_names == [f"class {c}" for c in (0, 2, 3, 6, 7)]
+    np.testing.assert_allclose(
+        fewer.scores(IMAGES), learner.scores(IMAGES)[:, [0, 2, 3, 6, 7]], atol=1e-5
+    )
+    if head != "comp":  # Which would compile its session again.
+        again = fewer.add_classes({"class 4": shots(4, range(5))})
+        assert again.scores(IMAGES)[:, -1].argmax() == 4
+
+
+@pytest.mark.parametrize("head", ["prototype", "comp_plus"])
+def test_adding_shots_equals_enrolling_them_all_at_once(learner_of, head):
+    learner = learner_of(head)
+    whole = learner.add_classes({"new": shots(20, range(5))})
+    parts = learner.add_classes({"new": shots(20, [0])})
+    assert np.abs(parts.scores(IMAGES) - whole.scores(IMAGES)).max() > 1e-3
+    parts = parts.add_shots({"new": shots(20, [1, 2])}).add_shots({"new": shots(20, [3, 4])})
+    np.testing.assert_allclose(parts.scores(IMAGES), whole.scores(IMAGES), atol=1e-4)
+
+
+def test_shots_draw_a_class_of_primitives_towards_them(learner_of):
+    learner, other = learner_of("comp"), shots(30, range(12))
+    before, after = (
+        each.scores(other[6:]) for each in (learner, learner.add_shots({"class 6": other[:6]}))
+    )
+    assert (after[:, 6] > before[:, 6]).all()
+    np.testing.assert_array_equal(np.delete(after, 6, 1), np.delete(before, 6, 1))
+
+
+def test_the_embedding_is_the_mean_patch(learner_of):
+    learner = learner_of("prototype")
+    np.testing.assert_allclose(
+        learner.embed(IMAGES), learner.patches(IMAGES).mean(axis=1), atol=1e-5
+    )
+    assert learner.embed([]).shape == (0, 32) and learner.probabilities([]).shape == (0, 8)
+
+
+def test_calibration_finds_a_known_temperature_and_threshold():
+    rng = np.random.default_rng(0)
+    scores = rng.normal(size=(20_000, 5))
+    labels = (scores / 0.4 + rng.gumbel(size=scores.shape)).argmax(axis=1)
+    assert calibration.temperature(scores, labels) == pytest.approx(0.4, rel=0.05)
+    errors = [calibration.expected_error(softmax(scores / t, axis=1), labels) for t in (0.4, 0.1)]
+    assert errors[0] < 1.5 < 15 < errors[1]
+    apart = rng.uniform(0, 0.3, (50, 5)) + 0.7 * np.eye(5)[labels[:50]]
+    assert 0.3 < calibration.threshold(apart, labels[:50]) < 0.7
+    sure = softmax(apart / calibration.temperature(apart, labels[:50]), axis=1).max(axis=1)
+    assert 0.9 < sure.mean() < 0.995  # Fifty right answers prove no more.
+
+
+def test_test_images_have_no_part_in_the_calibration(photos, finished, learner_of, tmp_path):
+    shutil.copytree(photos, data := tmp_path / "data")
+    for number, file in enumerate(data.glob("test/*/*")):
+        save(picture(40, number), file)
+    run(data, tmp_path / "run", "head=prototype", init_from=str(finished))
+    found = fscil_jax.load(tmp_path / "run").probabilities(IMAGES)
+    np.testing.assert_array_equal(found, learner_of("prototype").probabilities(IMAGES))
+    np.testing.assert_allclose(found.sum(axis=1), 1)
+
+
+def test_none_of_these(learner_of):
+    learner = learner_of("comp_plus").remove_classes("class 2")
+    answers = learner.predict([picture(0, 700), picture(2, 700)], or_none=True)
+    assert answers == ["class 0", None]
+
+
+def test_a_run_without_calibration_says_so_and_can_be_given_one(finished, tmp_path, capsys):
+    shutil.copytree(finished, tmp_path / "old", ignore=shutil.ignore_patterns("calibration.json"))
+    old = fscil_jax.load(tmp_path / "old")
+    np.testing.assert_allclose(old.probabilities(IMAGES).sum(axis=1), 1)
+    assert "no calibration" in capsys.readouterr().err
+    with pytest.raises(UserError, match="no calibration"):
+        old.predict(IMAGES, or_none=True)
+    old.calibrate(dict(zip(old.class_names, IMAGES, strict=True))).save(tmp_path / "new")
+    assert fscil_jax.load(tmp_path / "new").probabilities(IMAGES).max(axis=1).mean() > 0.5
+
+
+@pytest.mark.parametrize(
+    ("head", "change", "message"),
+    [
+        ("comp", lambda x: x.remove_classes("class 9"), "class 9"),
+        ("comp", lambda x: x.remove_classes(x.class_names[:4]), "one base class must stay"),
+        ("comp", lambda x: x.add_shots({"heron": IMAGES}), "heron"),
+        ("fecam", lambda x: x.add_shots({"class 1": IMAGES}), "cannot add shots"),
+    ],
+)
+def test_mistakes(learner_of, head, change, message):
+    with pytest.raises(UserError, match=message):
+        change(learner_of(head))
+
+
+def test_the_commands(fscil, finished, photos, tmp_path):
+    fewer, more, image = tmp_path / "fewer", tmp_path / "more", photos / "test/class 0/0.png"
+    fscil("remove", finished, "class 7", "--out", fewer)
+    assert "--extend" in fscil("add", fewer, photos / "train/class 0", "--out", more, status=1).err
+    fscil("add", fewer, photos / "train/class 0", "--out", more, "--extend")
+    assert json.loads((more / "run.json").read_text())["sessions"][0]["counts"] == [16, 8, 8, 8]
+    (entry,) = json.loads(fscil("predict", more, image, "--json", "--probabilities", "--top=7").out)
+    assert sum(guess["probability"] for guess in entry["predictions"]) == pytest.approx(1)
+    fscil("calibrate", more, photos / "test/class 0", "--out", tmp_path / "fitted")
+    stranger = save(np.zeros((16, 16, 3), np.uint8), tmp_path / "black.png")
+    assert "none of these" in fscil("predict", tmp_path / "fitted", stranger, "--or-none").out
+    assert fscil("embed", more, image, "--out", tmp_path / "x.npy").out.strip() == str(image)
+    np.testing.assert_array_equal(np.load(tmp_path / "x.npy"), fscil_jax.load(more).embed(image))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["comp", "comp_plus", "prototype"])
+def test_an_export_runs_without_the_package(learner_of, name, tmp_path):
+    learner = learner_of(name)
+    np.save(tmp_path / "images.npy", IMAGES)
+    for kind in ("onnx", "jaxexport"):
+        learner.export(tmp_path / f"model.{kind}")
+    subprocess.run([sys.executable, "-I", "-c", ELSEWHERE], cwd=tmp_path, check=True)
+    for scores in np.load(tmp_path / "scores.npy"):
+        np.testing.assert_allclose(scores, learner.scores(IMAGES), atol=1e-4)
+    assert json.loads((tmp_path / "model.json").read_text())["class_names"] == learner.class_names
+    with pytest.raises(UserError, match="exists"):
+        learner.remove_classes("class 1").export(tmp_path / "model.ONNX")
+
+
+ELSEWHERE = """
+import sys
+sys.modules["fscil_jax"] = None
+import jax, numpy as np, onnxruntime
+images, session = np.load("images.npy"), onnxruntime.InferenceSession("model.onnx")
+by_jax = jax.export.deserialize(bytearray(open("model.jaxexport", "rb").read())).call
+models = by_jax, lambda x: session.run(["scores"], {"images": x})[0]
+np.save("scores.npy", [np.vstack([model(images[:1]), model(images[1:])]) for model in models])
+"""
