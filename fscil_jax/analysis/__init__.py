@@ -12,6 +12,7 @@ from fscil_jax.analysis.studies.accuracy import (
     forgetting,
     published,
 )
+from fscil_jax.analysis.studies.confidence import calibration
 from fscil_jax.analysis.studies.parts import part_locations
 from fscil_jax.analysis.studies.patches import activation_maps, important_patches, top_patches
 from fscil_jax.analysis.studies.reuse import primitive_grid, replaced_primitives, reused_classes
@@ -28,6 +29,7 @@ __all__ = [
     "accuracy_by_session",
     "activation_maps",
     "base_and_novel",
+    "calibration",
     "compare_set_scores",
     "confusion",
     "current_session",

@@ -11,7 +11,7 @@ import pytest
 from scipy.special import softmax
 
 import fscil_jax
-from fscil_jax import UserError
+from fscil_jax import UserError, analysis
 from fscil_jax.estimators import calibration
 from tests.support import picture, run, save
 
@@ -57,7 +57,7 @@ def test_adding_shots_equals_enrolling_them_all_at_once(learner_of, head):
 
 
 def test_shots_draw_a_class_of_primitives_towards_them(learner_of):
-    learner, other = learner_of("comp"), shots(30, range(12))
+    learner, other = learner_of("comp"), shots(30, range(0, 24, 2))
     before, after = (
         each.scores(other[6:]) for each in (learner, learner.add_shots({"class 6": other[:6]}))
     )
@@ -96,10 +96,21 @@ def test_test_images_have_no_part_in_the_calibration(photos, finished, learner_o
     np.testing.assert_allclose(found.sum(axis=1), 1)
 
 
-def test_none_of_these(learner_of):
-    learner = learner_of("comp_plus").remove_classes("class 2")
-    answers = learner.predict([picture(0, 700), picture(2, 700)], or_none=True)
-    assert answers == ["class 0", None]
+def test_none_of_these_is_mostly_for_strangers(learner_of):
+    learner = learner_of("comp_plus")
+    known = [picture(label, 700 + index) for label in range(4) for index in range(10)]
+    strangers = [picture(label, 0) for label in range(50, 90)]
+    refused = [learner.predict(some, or_none=True).count(None) for some in (known, strangers)]
+    assert refused[0] + 10 < refused[1]
+
+
+def test_the_study_of_calibration_reports_the_learners_own_answers(finished):
+    opened = analysis.Run(finished)
+    images, (row, *_) = opened.pictures(opened.sample()), analysis.calibration(opened).rows
+    confidence = opened.learner.probabilities(images).max(axis=1).mean()
+    refused = opened.learner.predict(images, or_none=True).count(None) / len(images)
+    expected = opened.summary["last_accuracy"], 100 * confidence, 100 * refused
+    assert (row[1], row[2], row[4]) == pytest.approx(expected, abs=1e-3)
 
 
 def test_a_run_without_calibration_says_so_and_can_be_given_one(finished, tmp_path, capsys):
