@@ -3,7 +3,7 @@ BIN := .venv/bin
 # pip compiles nothing ahead, so Python must be free to keep what it compiles.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-all test-long lint
+.PHONY: demo test test-all test-long lint docs
 
 demo: .venv/ready
 	$(BIN)/python launch/run.py --config=configs/demo.py
@@ -11,12 +11,15 @@ demo: .venv/ready
 test: .venv/ready
 	$(BIN)/pytest --numprocesses=2
 
-test-all: .venv/ready
-	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable ".[torch]"
+test-all: .venv/extras
 	$(BIN)/pytest --numprocesses=2 -m "not long"
 
 test-long: .venv/ready
 	JAX_DISABLE_MOST_OPTIMIZATIONS=0 $(BIN)/pytest -m long
+
+docs: .venv/extras
+	$(BIN)/python -m tools.fields > docs/fields.md
+	$(BIN)/mkdocs build
 
 lint: .venv/ready
 	$(BIN)/ruff check .
@@ -27,4 +30,8 @@ lint: .venv/ready
 .venv/ready: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable ".[dev]"
+	touch $@
+
+.venv/extras: .venv/ready
+	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable ".[docs,export,torch,wandb]"
 	touch $@

@@ -105,9 +105,7 @@ class Bench:
         fscil_jax.run(read_config(self._config, self._fields), self._folder)
         folder = RunFolder(self._folder)
         manifest = folder.read_manifest()
-        return origins.resumed(
-            settings.following(manifest.config), manifest, folder.load_session(0)
-        )
+        return origins.resumed(settings.resuming(manifest.config), manifest, folder.load_session(0))
 
     @cached_property
     def _model(self) -> Model:

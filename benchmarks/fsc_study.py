@@ -21,7 +21,7 @@ from fscil_jax.training import devices
 Fields = dict[str, Any]
 
 TRIALS: dict[str, list[Fields]] = {
-    "finetune": [{"session_rate": rate} for rate in (1e-4, 3e-4, 1e-3, 3e-3)],
+    "finetune": [{"session_rate": rate} for rate in (1e-3, 3e-3, 1e-2, 3e-2)],
     "joint": [{"session_rate": rate} for rate in (3e-3, 1e-2, 3e-2, 1e-1)],
     **{
         method: [{"session_rate": rate, "session_weight": w} for rate in rates for w in weights]
@@ -39,6 +39,7 @@ TRIALS: dict[str, list[Fields]] = {
     ],
 }
 WEIGHT_FACTORS = (0.01, 1)  # Of each regulariser's usual weight.
+LEAST_LEARNT = 5  # Percent of the newest classes' images. Below it, a trial counts as 0.
 SHARES = (0, 0.1, 0.25, 0.5, 0.75, 0.9, 1)
 
 
@@ -107,7 +108,8 @@ def merit(method: str, trial: Fields, results: Fields | None, score: str | None 
         return 0
     first, last = (results["sessions"][session] for session in (0, -1))
     first, last = (s["scores"][score] if score else s for s in (first, last))
-    total = last["accuracy"] + last["harmonic_mean"]
+    learnt = last["accuracy_by_session"][-1] >= LEAST_LEARNT
+    total = (last["accuracy"] + last["harmonic_mean"]) * learnt
     print_row([method, settings, first["accuracy"], last["accuracy"], last["harmonic_mean"], total])
     return total
 

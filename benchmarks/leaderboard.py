@@ -54,7 +54,11 @@ BASES = {
     "comp": Base("cifar_cpu", won={"teen": 1, "fecam": 1, "ranpac": 3}),
     "comp_plus": Base("cifar_cpu:method=comp_plus", ("comp_plus",)),
     "clom": Base("cifar_cpu:method=clom", ("clom",)),
-    "nc_fscil": Base("cifar_cpu:method=nc_fscil", ("nc_fscil",), {"nc_fscil.classes": 100}),
+    "nc_fscil": Base(
+        "cifar_cpu:method=nc_fscil",
+        ("nc_fscil",),
+        {"nc_fscil.classes": 100, "nc_fscil.session_mixing": 0},
+    ),
     # Of three views each, these show the backbone about as many images as `comp_plus`'s 38.
     "closer": Base("cifar_cpu:method=closer", ("prototype",), {"train.epochs": 12}),
     "resnet18": Base(

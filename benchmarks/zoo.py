@@ -31,7 +31,13 @@ def ship(
         manifest = folder.read_manifest()
         nowhere = {"path": None, "shot_lists": None, "official_split": "auto"}
         public = manifest.config | {"init_from": None, "data": manifest.config["data"] | nowhere}
-        changes = {"config": public, "base_config": None, "versions": trained.versions}
+        changes = {
+            "config": public,
+            "base_config": None,
+            "versions": trained.versions,
+            "code": trained.code,
+            "devices": trained.devices,
+        }
         folder.write_manifest(manifest.model_copy(update=changes))
         made_by = {"command": command, "seed": trained.config["seed"], "hardware": hardware}
         files.write_json(folder.path / "provenance.json", made_by)

@@ -2,7 +2,7 @@
 
     python launch/run.py --config=configs/demo.py
 
-Takes under three minutes on two CPU cores. docs/results.md has the measured accuracies.
+Takes under three minutes on two CPU cores. docs/index.md shows its output.
 """
 
 from ml_collections import ConfigDict

@@ -10,9 +10,7 @@ import pytest
 
 import fscil_jax
 from fscil_jax.config import read_config
-from fscil_jax.config.settings import Settings, field_names
-from fscil_jax.methods.lifelong.softmax import Softmax
-from fscil_jax.registry import REGISTRY
+from fscil_jax.config.settings import Settings
 from tests.support import ROOT, TINY, contents, picture, run, save
 
 
@@ -107,17 +105,6 @@ def test_the_configs_are_the_release_s_recipes(spec, size, drops, comp):
     assert tuple(round(share * train.epochs) for share in (*train.milestones, 1)) == drops
     assert tuple(getattr(settings.chosen_method, name) for name in fields) == comp
     assert settings.chosen_method.session_reuse_weight == (16 if spec == "cifar" else 0)
-
-
-def test_the_manual_lists_every_field():
-    pages = ("config", "comp-plus", "rivals", "fsc")
-    *others, shared = ((ROOT / f"docs/{page}.md").read_text() for page in pages)
-    on_fscs_page = {name for name, kind in REGISTRY.sections().items() if issubclass(kind, Softmax)}
-    for name in field_names():
-        section, _, field = name.partition(".")
-        assert f"`{name}`" in "".join([*others, shared]) or (
-            section in on_fscs_page and f"`{field}`" in shared
-        )
 
 
 def test_the_tpu_launcher_keeps_arguments_as_text(capsys):

@@ -27,11 +27,17 @@ class BackboneSettings(Options):
     """`weights` is a hub name, a folder or a file, and brings its own architecture."""
 
     name: str = "resnet20"
+    """Set by the recipe key. As a flag it only labels your own `weights`."""
     weights: str | None = None
+    """Pretrained weights: a hub name, a folder or a file."""
     revision: str | None = None
+    """Their branch, tag or commit on the hub. A run records the commit."""
     frozen: bool = False
+    """Extract each image's features once, and train only the head."""
     trained_blocks: pydantic.PositiveInt | None = None
+    """Train only so many of the last layers. The others stay in inference mode."""
     rate_factor: pydantic.PositiveFloat = 1.0
+    """The backbone's share of the learning rate. Pretrained presets set 0.1."""
 
     @pydantic.model_validator(mode="after")
     def _frozen_or_not(self) -> "BackboneSettings":
@@ -44,17 +50,25 @@ class Wandb(Options):
     """Weights & Biases. Nothing is logged there without a `project`."""
 
     project: Incidental[str | None] = None
+    """The Weights & Biases project to log to."""
     entity: Incidental[str | None] = None
+    """Its team or user."""
 
 
 class Common(Options):
     """The fields that every config has. Each method and head adds a section."""
 
     name: Incidental[str | None] = None
+    """The folder under `runs/` when there is no `--workdir`. By default the config's name."""
     method: str = "comp"
+    """What trains the backbone. Choose it with the recipe key."""
     head: str | None = None
+    """What enrols classes and scores images. By default the method's own."""
     seed: Seed = 0
+    """Seeds the initialisation, the order of the images and the augmentation."""
     init_from: str | None = None
+    """A run or a `zoo:` name whose base session is used instead of training one. It must have the
+    same method or a related one, and the same backbone, view, base classes and split."""
     data: Data = Data()
     protocol: Protocol = Protocol()
     view: View = View()

@@ -19,17 +19,26 @@ class Protocol(Options):
     """Sizes left at None are chosen to suit the data, and `seed` follows the run's."""
 
     base_classes: Annotated[int, Field(ge=2)] | None = None
+    """Classes in the base session. By default it is chosen from the data, as are the next three."""
     way: PositiveInt | None = None
+    """Classes per incremental session."""
     shot: PositiveInt | Literal["all"] | None = None
+    """Training images per novel class. `all` takes every image."""
     sessions: NonNegativeInt | None = None
-    ways: tuple[
-        PositiveInt, ...
-    ] = ()  # Sessions of unequal sizes, instead of `way` and `sessions`.
-    class_order: ClassOrder | None = None  # None keeps the data's order.
-    class_seed: Seed | None = None  # Shuffles the classes.
+    """Incremental sessions. 0 is allowed."""
+    ways: tuple[PositiveInt, ...] = ()
+    """Each session's number of classes, instead of `way`, if they differ."""
+    class_order: ClassOrder | None = None
+    """`name`, `numeric`, `seed1993` (NumPy's legacy permutation, as in iCaRL, with any seed), or a
+    list of the first classes by name or number."""
+    class_seed: Seed | None = None
+    """Shuffles the order of the classes."""
     seed: Seed | None = None
+    """Draws the shots, and turns the official ones off. By default it follows `seed`."""
     shots: Literal["auto", "official", "seeded"] = "auto"
+    """`official` insists on the official lists, and `seeded` ignores them."""
     validation: bool = False
+    """Run the validation protocol, which uses no test image."""
 
 
 @dataclass(frozen=True)

@@ -41,14 +41,27 @@ class View(Options):
     """Fields left at "auto" are filled in before a run starts, and recorded with it."""
 
     size: Annotated[int, Field(ge=16, le=1024)] = 32
+    """The side of the image that the backbone sees."""
     fit: Literal["auto", "stretch", "stretch_crop", "crop"] = "stretch"
+    """`stretch` resizes to that square. `stretch_crop` resizes to a square of `resize`, and `crop`
+    the short side to it; both then take the centre."""
     resize: Annotated[int, Field(le=2048)] | None = None
+    """The side before a centre crop. By default 8/7 of `size`."""
     interpolation: Literal["auto", "bilinear", "bicubic"] = "bilinear"
+    """`bilinear` or `bicubic`."""
     augment: Literal["none", "shift", "shift_flip", "crop_flip"] = "shift_flip"
+    """`shift` (up to 4 px), `shift_flip`, `crop_flip` (random resized crop) or `none`. The cached
+    features of a frozen backbone are not augmented."""
     transforms: Names = ()
+    """More augmentations by name, in order."""
     normalisation: Normalisation = "imagenet"
+    """`imagenet`, `cifar`, `half`, `unit` (pixels in [0, 1]), or three means and three
+    deviations."""
     quick_decoding: bool = True
+    """Decode a JPEG at a half, a quarter or an eighth of its size, if that leaves the view enough
+    pixels and at least 320 a side."""
     crop_from: Annotated[int, Field(ge=16, le=2048)] | None = None
+    """With `crop_flip`, shrink training images to this short side, and decode them only once."""
 
     @model_validator(mode="after")
     def _the_crop_fits(self) -> "View":

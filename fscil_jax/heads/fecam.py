@@ -20,9 +20,12 @@ class Fecam(Head):
 
     reads = ("pooled",)
 
-    shrinkage: PositiveFloat = 1.0  # In units of a class's mean variance.
+    shrinkage: PositiveFloat = 1.0
+    """Added to a covariance's diagonal, in units of its mean."""
     session_shift: SessionField[Proportion] = 0.25
+    """As TEEN's. `cub` sets 0.1."""
     session_sharpness: SessionField[PositiveFloat] = 16.0
+    """As TEEN's."""
 
     @property
     def headline(self) -> str:

@@ -31,8 +31,11 @@ class Ranpac(Head):
     reads = ("pooled",)
 
     width: int = Field(10_000, ge=1, le=20_000)
-    ridge: PositiveFloat | None = None  # None: chosen on held-out base images.
-    session_weight: SessionField[PositiveFloat] = 1.0  # Of a novel image, against a base image's 1.
+    """Random features, at most 20,000."""
+    ridge: PositiveFloat | None = None
+    """By default it is chosen on held-out base images."""
+    session_weight: SessionField[PositiveFloat] = 1.0
+    """The weight of a novel image, where a base image's is 1."""
 
     @property
     def headline(self) -> str:

@@ -17,7 +17,9 @@ Kinship = Float[np.ndarray, "novel base"]
 
 class Teen(PrototypeHead):
     session_shift: SessionField[Proportion] = 0.1
+    """How far a novel prototype moves towards similar base ones. `mini` and `cub` set 0.5."""
     session_sharpness: SessionField[PositiveFloat] = 16.0
+    """The sharpness of the softmax over base classes."""
 
     def enrol(self, params: Tree, session: Session) -> Tree:
         means = tables.pooled_means(session.features(params))

@@ -34,11 +34,17 @@ class CompPlusHead(Head):
     linear_primitive = 0
 
     power: PositiveFloat = 0.8
+    """The exponent `alpha` of the patches."""
     axes: HeadField[int] = Field(64, ge=1, le=128)
+    """Columns of `A`, at most 128. The size of `W` grows with its fourth power."""
     second_weight: HeadField[PositiveFloat] = 0.5
+    """The weight `w` of the second moments."""
     shrinkage: HeadField[float] = Field(1.0, ge=0.01)
+    """Added to the covariance's diagonal, in units of its mean. At least 0.01."""
     calibration: HeadField[float] = Field(0.6, ge=0, lt=1)
+    """How much of a noisy mean's extra length is undone. Below 1."""
     mirror: HeadField[bool] = True
+    """Average each feature map with its mirror image's, where training flips."""
 
     @property
     def headline(self) -> str:

@@ -18,23 +18,44 @@ class Training(Options):
     """`milestones` are shares of `epochs`, so that a shorter run keeps the schedule's shape."""
 
     epochs: NonNegativeInt = 20
+    """Epochs of the base session. An epoch's last, smaller batch is dropped."""
     batch_size: BatchSize = 128
+    """Images per step over all devices, which must divide it."""
     algorithm: Literal["sgd", "adam", "adamw"] = "sgd"
+    """`sgd`, `adam` or `adamw`."""
     learning_rate: PositiveFloat = 0.1
+    """The peak learning rate."""
     schedule: Literal["cosine", "milestones"] = "cosine"
+    """`cosine` or `milestones`."""
     milestones: tuple[Fraction, ...] = ()
+    """When the rate falls tenfold, as shares of `epochs`."""
     warmup_steps: NonNegativeInt = 0
+    """Steps of linear warm-up."""
     momentum: BelowOne = 0.9
+    """SGD's momentum, or Adam's first beta."""
     nesterov: bool = True
+    """False gives SGD plain momentum."""
     weight_decay: NonNegativeFloat = 5e-4
+    """Added to the gradient, except in `adamw`."""
     clip_norm: PositiveFloat | None = None
+    """The largest norm of all gradients together."""
     label_smoothing: BelowOne = 0.0
+    """Applies to every cross-entropy in the base session's first stage."""
     stochastic_depth: BelowOne = 0.0
+    """The chance that the last block skips its residual branch for an image. It rises linearly with
+    depth."""
     views: Annotated[int, Field(ge=1, le=64)] = 1
+    """How many times each image is in its batch, each augmented separately."""
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
+    """The backbone's arithmetic in training. `auto` is `bfloat16` on accelerators that have it,
+    which a T4 or V100 has not, and `float32` elsewhere. Naming `float32` also turns off an
+    accelerator's shorter multiplications. Parameters, scores and testing are always float32."""
     accumulation: PositiveInt = 1
+    """The number of parts in which a base step's batch is computed."""
     rematerialise: Incidental[bool] = False
+    """Compute each layer again for its gradient, to save memory."""
     watch: Incidental[bool] = False
+    """Test the base classes after each epoch. This selects nothing."""
 
     def rate(self, steps_per_epoch: int) -> optax.Schedule:
         """The learning rate at each step: a linear warm-up, then the schedule."""

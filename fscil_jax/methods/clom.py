@@ -23,10 +23,16 @@ class Clom(BaseOnly, Head):
     reads = ("pooled",)
 
     scale: PositiveFloat = 16.0
+    """The scale of the logits."""
     width: int = Field(256, ge=2, le=16_384)
+    """The width of the second layer."""
     margins: Margins = (-0.2, -0.5)
+    """The first classifier's margins `(a, b)`: between classes of average likeness, and identical
+    ones."""
     second_margins: Margins = (0.1, 0.2)
+    """The second classifier's."""
     second_weight: NonNegativeFloat = 1.0
+    """The weight of the second classifier's loss."""
 
     def initial(self, session: Session) -> Tree:
         keys, d = jax.random.split(session.key, 3), session.feature_shape[1]

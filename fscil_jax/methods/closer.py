@@ -16,9 +16,13 @@ from fscil_jax.scores.pooled import cosine
 
 class Closer(CosineTraining):
     views: int = Field(3, ge=2, le=8)
+    """Views of each image."""
     scale: PositiveFloat = 32.0
+    """The scale of both softmaxes."""
     contrast_weight: NonNegativeFloat = 0.1
+    """The weight of InfoNCE."""
     closeness_weight: NonNegativeFloat = 1.0
+    """The weight of the closeness term."""
 
     def stage(self, session: Session) -> Stage:
         if session.loader.view.augment == "none" or not session.layers:

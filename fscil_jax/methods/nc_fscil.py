@@ -42,10 +42,16 @@ class NcFscil(BaseOnly, Head):
     reads = ("pooled",)
 
     dimensions: int = Field(512, ge=2, le=8192)
-    classes: int | None = Field(None, ge=2)  # The simplex's corners. None: as many as dimensions.
+    """The size of the projector's output."""
+    classes: int | None = Field(None, ge=2)
+    """The simplex's corners. The authors have exactly the benchmark's classes. By default there are
+    `dimensions`, which leaves room to add more."""
     session_steps: SessionField[NonNegativeInt] = 100
+    """Full-batch steps of a session, on a cosine schedule."""
     session_rate: SessionField[PositiveFloat] = 0.25
-    session_mixing: SessionField[Proportion] = 0.75  # The chance that a step mixes its features.
+    """Their peak learning rate."""
+    session_mixing: SessionField[Proportion] = 0.75
+    """The chance that such a step mixes pairs of projected features."""
 
     @model_validator(mode="after")
     def _the_simplex_fits(self) -> "NcFscil":

@@ -17,6 +17,7 @@ class CosineTraining(BaseOnly):
     stored_tables = ("weights",)
 
     scale: PositiveFloat = 16.0
+    """The scale of the cosine logits in training."""
 
     def initial(self, session: Session) -> Tree:
         if not session.training.epochs:
@@ -32,7 +33,8 @@ class CosineTraining(BaseOnly):
 
 
 class Prototype(CosineTraining, PrototypeHead):
-    keep_classifier: HeadField[bool] = False  # Base classes keep their trained rows, not means.
+    keep_classifier: HeadField[bool] = False
+    """Score base classes by their trained rows, and not by their means."""
 
     def enrol(self, params: Tree, session: Session) -> Tree:
         if session.index or not self.keep_classifier:

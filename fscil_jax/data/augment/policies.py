@@ -98,6 +98,7 @@ class AutoAugment(Augmentation):
     """One of a policy's 25 pairs of operations."""
 
     policy: Literal["cifar", "imagenet"] = "cifar"
+    """`cifar` or `imagenet` (Cubuk et al. 2019)."""
 
     def __call__(self, image: Image.Image, rng: np.random.Generator) -> Image.Image:
         pairs = _PAIRS[self.policy]
@@ -111,7 +112,9 @@ class RandAugment(Augmentation):
     """So many `operations`, drawn with replacement, at one `magnitude` out of 30."""
 
     operations: Annotated[int, Field(ge=1, le=16)] = 2
+    """How many operations are applied (Cubuk et al. 2020)."""
     magnitude: Annotated[float, Field(ge=0, le=30)] = 9
+    """Their strength, out of 30."""
 
     def __call__(self, image: Image.Image, rng: np.random.Generator) -> Image.Image:
         for which in rng.integers(len(_FOR_RANDAUGMENT), size=self.operations):

@@ -16,10 +16,15 @@ class ColourJitter(Augmentation):
     """Each strength s gives a factor in [1 - s, 1 + s]; `hue` is a share of the colour wheel."""
 
     chance: Proportion = 0.8
+    """The chance that an image is changed."""
     brightness: Proportion = 0.4
+    """The most that this factor differs from 1."""
     contrast: Proportion = 0.4
+    """The most that this factor differs from 1."""
     saturation: Proportion = 0.4
+    """The most that this factor differs from 1."""
     hue: Annotated[float, Field(ge=0, le=0.5)] = 0.1
+    """The largest turn, as a share of the colour wheel."""
 
     def __call__(self, image: Image.Image, rng: np.random.Generator) -> Image.Image:
         if rng.random() >= self.chance:
@@ -38,6 +43,7 @@ class ColourJitter(Augmentation):
 
 class Greyscale(Augmentation):
     chance: Proportion = 0.2
+    """The chance that an image loses its colour."""
 
     def __call__(self, image: Image.Image, rng: np.random.Generator) -> Image.Image:
         return image.convert("L").convert("RGB") if rng.random() < self.chance else image
@@ -46,7 +52,8 @@ class Greyscale(Augmentation):
 class Cutout(Augmentation):
     """A grey square, centred anywhere in the image (DeVries and Taylor 2017)."""
 
-    side: Annotated[float, Field(gt=0, le=1)] = 0.5  # Of the image's: 16 px on CIFAR.
+    side: Annotated[float, Field(gt=0, le=1)] = 0.5
+    """The side of a grey square, as a share of the image's."""
 
     def __call__(self, image: Image.Image, rng: np.random.Generator) -> Image.Image:
         side = round(self.side * image.width)

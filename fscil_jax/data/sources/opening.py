@@ -67,17 +67,34 @@ class Data(Layout):
     """`name` says which data it is, and `path` where, in any of the layouts."""
 
     name: str = "folder"
+    """`folder`, `digits`, `cifar100`, `cub200`, `mini_imagenet`, `imagenet_subset` or a plug-in's
+    name."""
     path: Incidental[str | None] = None
+    """Where the data is. By default its usual folder under `$FSCIL_DATA`, which is `images` for
+    `folder`."""
     shot_lists: Incidental[str | None] = None
+    """A folder of `session_K.txt` files. By default the official ones are downloaded."""
     official_split: Literal["auto"] | bool = "auto"
+    """False uses a benchmark's copy as it is, without the official classes and split."""
     split_seed: Seed = 0
+    """Splits unsplit data, and draws the subsets below. It follows no other seed, so a new draw of
+    shots never turns training images into test images."""
     test_fraction: Fraction = 0.2
+    """The share of each class that is held out of unsplit data, or for validation."""
     train_per_class: PositiveInt | None = None
+    """Maximum training images per class. Does not limit the shots."""
     test_per_class: PositiveInt | None = None
+    """Maximum test images per class."""
     workers: Incidental[NonNegativeInt | None] = None
+    """Processes that decode large images. By default the spare cores; with 0, threads do it."""
     cache_mb: Incidental[NonNegativeInt] = 1024
+    """Memory for decoded small images and features. The rest goes to a temporary file."""
     temporary_mb: Incidental[NonNegativeInt] = 1900
+    """Disk space for a frozen backbone's patches. Beyond it they are extracted again when needed,
+    unless a stage trains on them."""
     calibration_images: Incidental[NonNegativeInt] = 1000
+    """Base training images used to calibrate probabilities, and at least two per class. 0 turns
+    calibration off."""
     configured: DataSource | None = Field(default=None, exclude=True)  # With its section's fields.
 
     @property

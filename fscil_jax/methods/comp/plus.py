@@ -1,6 +1,6 @@
 """Our own method: a whitened, closed-form head, and a training with closeness in place of reuse.
 
-docs/comp-plus.md derives it, and says what else was tried.
+docs/comp-plus.md derives it.
 """
 
 from collections.abc import Mapping
@@ -25,6 +25,7 @@ class CompPlus(CompTraining, CompPlusHead):
     composition_weight: NonNegativeFloat = 1.5
     reuse_weight: NonNegativeFloat = 0.0
     closeness_weight: NonNegativeFloat = 1.0
+    """The weight of the closeness term. It is untried beyond CIFAR-100."""
 
     @classmethod
     def fields_for(cls, choice: RecipeChoice, config: Mapping[str, Any]) -> dict[str, Any]:

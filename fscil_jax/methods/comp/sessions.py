@@ -61,10 +61,15 @@ class Comp(CompTraining, Head):
     has_primitives = True
 
     session_steps: SessionField[NonNegativeInt] = 100
+    """Gradient steps of an incremental session."""
     session_rate: SessionField[PositiveFloat] = 0.1
+    """Their learning rate."""
     session_trains_weights: SessionField[bool] = True
+    """Whether new rows of `W` train too."""
     session_reuse_weight: SessionField[NonNegativeFloat] = 0.0
+    """The weight of reuse in an incremental session."""
     session_sharpness: SessionField[PositiveFloat] = 16.0
+    """The sharpness of reuse there."""
 
     @classmethod
     def fields_for(cls, choice: RecipeChoice, config: Mapping[str, Any]) -> dict[str, Any]:

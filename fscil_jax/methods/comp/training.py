@@ -32,21 +32,34 @@ class CompTraining(BaseOnly):
 
     stored_tables = ("weights", "primitives", "scale")
 
-    primitives: PositiveInt | None = None  # None: as many as an image has patches.
+    primitives: PositiveInt | None = None
+    """Primitives per class, `N`. By default as many as an image has patches."""
     power: PositiveFloat = 0.8
+    """The exponent `alpha` of the patches."""
     scale: PositiveFloat = 1.0
+    """The first value of the scale `s`."""
     learn_scale: bool = True
+    """Whether `s` trains."""
     start: Literal["random", "data"] = "random"
+    """`random`, or `data` to start base classes as novel ones start."""
 
     pooled_head: Literal["distance", "cosine"] = "distance"
+    """The pooled logits: `distance` or `cosine`."""
     pooled_scale: PositiveFloat = 1.0
+    """The scale of cosine logits."""
     pooled_power: PositiveFloat = 1.2
+    """The exponent of the pooled feature."""
     centre_pooled: bool = True
+    """Whether the pooled feature is centred over its channels."""
 
     composition_weight: NonNegativeFloat = 0.5
+    """The weight of the composition loss. 0 removes it."""
     reuse_weight: NonNegativeFloat = 1.0
+    """The weight of the reuse loss. 0 removes it."""
     sharpness: PositiveFloat = 1024.0
+    """The sharpness of reuse in the base session."""
     power_in_reuse: bool = False
+    """Whether reuse scores powered patches."""
 
     def begin(self, params: Tree, session: Session) -> Tree:
         # Random tables that nothing trains would score at chance.

@@ -43,21 +43,32 @@ _TRAIN_THE_BASE = (
 
 class Embedding(Softmax):
     dimensions: int = Field(512, ge=2, le=4096)
+    """The size of the embedding."""
     margin: NonNegativeFloat = 0.0
+    """The triplet loss's margin."""
     mining: Mining = "hard"
+    """`hard` takes each anchor's hardest triplet, and `all` every one."""
     batch_size: BatchSize = 32
+    """Images per triplet step."""
     images_per_class: int = Field(8, ge=2)
+    """Images per class in such a batch. They repeat if a class has too few."""
     base_epochs: NonNegativeInt = 1
+    """Epochs of the base session's triplet stage."""
     base_rate: PositiveFloat = 1e-5
+    """Its learning rate."""
 
     regulariser: Literal["lwf", "ewc", "mas", "none"] = "lwf"
-    session_weight: SessionField[NonNegativeFloat | None] = (
-        None  # None: the regulariser's usual one.
-    )
+    """`lwf`, `ewc`, `mas` or `none`."""
+    session_weight: SessionField[NonNegativeFloat | None] = None
+    """The regulariser's weight. By default its usual one."""
     session_epochs: SessionField[NonNegativeInt] = 50
+    """Epochs of an incremental session."""
     session_rate: SessionField[PositiveFloat] = 1e-5
+    """Their learning rate."""
     session_drift: SessionField[bool] = True
+    """Whether old centres are compensated for drift."""
     session_sigma: SessionField[PositiveFloat] = 0.3
+    """The width of that compensation's kernel."""
 
     @model_validator(mode="after")
     def _whole_classes_fill_a_batch(self) -> "Embedding":

@@ -41,9 +41,13 @@ class Finetune(Softmax):
     explained = "classifier"
 
     session_epochs: SessionField[NonNegativeInt] = 70
+    """Epochs of an incremental session."""
     session_rate: SessionField[PositiveFloat] = 0.01
+    """Their learning rate."""
     session_batch_size: SessionField[BatchSize] = 32
+    """Their batch size."""
     session_layers: SessionField[Literal["last_block", "all"]] = "last_block"
+    """The layers that train: `last_block` or `all`."""
 
     def stages_done_by(self, other: Method) -> int:
         return int(isinstance(other, Finetune))
@@ -122,8 +126,10 @@ class Joint(Finetune):
     session_epochs: SessionField[NonNegativeInt] = 1
     session_rate: SessionField[PositiveFloat] = 0.03
     session_batch_size: SessionField[BatchSize] = 128
-    session_balanced: SessionField[bool] = True  # If not, five shots are lost among all images.
-    session_steps: SessionField[PositiveInt] = 100  # Of a balanced epoch.
+    session_balanced: SessionField[bool] = True
+    """Draw all classes equally often. Otherwise five shots are lost among the other images."""
+    session_steps: SessionField[PositiveInt] = 100
+    """Steps of a balanced epoch."""
 
     def stages(self, params: Tree, session: Session) -> tuple[Stage, ...]:
         (stage,) = super().stages(params, session)

@@ -21,9 +21,13 @@ class Fsc(Embedding):
     default_head = "fsc"
 
     a: Proportion = 0.5
-    also_a: tuple[Proportion, ...] = ()  # More scores to report, named like "a=0.25".
+    """The lifelong space's share of the distance."""
+    also_a: tuple[Proportion, ...] = ()
+    """More values of `a` to report, as scores named like `a=0.25`."""
     predict_by_pca: bool = False
+    """Make `pca` the headline score."""
     incremental_pca: bool = False
+    """Refit `P2` after each session, as the many-shot configs do."""
 
     def enrolled(self, now: Embeddings, params: Tree, session: Session) -> Tree:
         branch, tables = params["method"], super().enrolled(now, params, session)

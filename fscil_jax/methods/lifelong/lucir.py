@@ -24,6 +24,8 @@ class Lucir(Rehearsal):
     default_head = "lucir"
 
     base_means: bool = True
+    """Base rows start at their class means. Otherwise they are the linear classifier's, whose
+    cosines are far lower than the new rows'."""
     session_rate: SessionField[PositiveFloat] = 0.01
 
     def begin(self, params: Tree, session: Session) -> Tree:

@@ -16,9 +16,11 @@ class Rehearsal(Finetune):
     """Trains on its memory too. `session_weight` is on the loss that holds the old knowledge."""
 
     memory: PositiveInt = 400
+    """Images kept in memory, or TOPIC's base nodes."""
     session_batch_size: SessionField[BatchSize] = 64
     session_epochs: SessionField[NonNegativeInt] = 10
     session_weight: SessionField[NonNegativeFloat] = 0.3
+    """The weight of the distillation, LUCIR's cosine term or TOPIC's anchor loss."""
 
     def examples(self, params: Tree, session: Session) -> Examples:
         return Examples.joined(recall(params["method"]["memory"], session), session.examples)

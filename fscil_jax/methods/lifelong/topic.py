@@ -30,8 +30,10 @@ class Topic(Rehearsal):
     session_rate: SessionField[PositiveFloat] = 0.01
     session_weight: SessionField[NonNegativeFloat] = 10.0
     session_min_max_weight: SessionField[NonNegativeFloat] = 0.005
-    # If not, old rows train too, and an image is anchored to its node's centre.
+    """The weight of the min-max loss."""
     session_as_released: SessionField[bool] = True
+    """Freeze old rows, and anchor an image to its own earlier feature. Otherwise old rows train,
+    and an image is anchored to its node."""
 
     def begin(self, params: Tree, session: Session) -> Tree:
         branch = super().begin(params, session)
