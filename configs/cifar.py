@@ -14,6 +14,7 @@ With `:method=fsc` or one of its baselines, the default backbone is their paper'
 from ml_collections import ConfigDict
 
 from fscil_jax.config import Recipe, stepped
+from fscil_jax.config.published import with_published_recipe
 
 _RESNET12 = {
     "train": stepped(150, 70, 80),
@@ -38,7 +39,7 @@ ROWS = {
 
 def get_config(keys: str = "") -> ConfigDict:
     recipe = Recipe.parse(keys, backbone="resnet12", fsc_backbone="resnet18")
-    return recipe.config(
+    config = recipe.config(
         {
             "data": {"name": "cifar100"},
             "protocol": {"base_classes": 60, "sessions": 8, "way": 5, "shot": 5},
@@ -46,3 +47,4 @@ def get_config(keys: str = "") -> ConfigDict:
         },
         row=ROWS.get(recipe.backbone),
     )
+    return with_published_recipe(config)

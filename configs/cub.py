@@ -19,6 +19,7 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from fscil_jax.config import PRETRAINED_EMBEDDINGS, Recipe, stepped
+from fscil_jax.config.published import with_published_recipe
 
 
 def _fine_tuned(weights: str) -> dict[str, Any]:
@@ -47,7 +48,7 @@ ROWS = {
 
 def get_config(keys: str = "") -> ConfigDict:
     recipe = Recipe.parse(keys, backbone="resnet18")
-    return recipe.config(
+    config = recipe.config(
         {
             "data": {"name": "cub200"},
             "protocol": {"base_classes": 100, "sessions": 10, "way": 10, "shot": 5},
@@ -72,3 +73,4 @@ def get_config(keys: str = "") -> ConfigDict:
         row=ROWS.get(recipe.backbone),
         paper_weight=0.01,
     )
+    return with_published_recipe(config)

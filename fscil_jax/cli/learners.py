@@ -68,11 +68,10 @@ def add(folder: str, shots: str, out: str, extend: bool, session: int | None) ->
     if new := {name: images for name, images in given.items() if name not in known}:
         learner = learner.add_classes(new)
     (learner.add_shots(known) if known else learner).save(out)
-    added = ", ".join(f"{name} ({len(images)})" for name, images in given.items())
-    say(
-        f"Added, with their numbers of images: {added}. "
-        f"{out} knows {len(learner.class_names)} classes."
-    )
+    for verb, classes in {"Added": new, "Extended": known}.items():
+        if counts := ", ".join(f"{name} ({len(images)})" for name, images in classes.items()):
+            say(f"{verb}, with their numbers of images: {counts}.")
+    say(f"{out} knows {len(learner.class_names)} classes.")
 
 
 def remove(folder: str, names: list[str], out: str, session: int | None) -> None:
@@ -81,7 +80,8 @@ def remove(folder: str, names: list[str], out: str, session: int | None) -> None
 
 
 def calibrate(folder: str, held_out: str, out: str, session: int | None) -> None:
-    learner, images = _to_change(folder, session, out), _class_images(expanded(held_out))
+    learner = _to_change(folder, session, out)
+    images = _class_images(expanded(held_out), held_out=True)
     learner.calibrate(images).save(out)
     say(f"{out} is calibrated on {sum(map(len, images.values())):,} images.")
 
@@ -130,10 +130,10 @@ def _files_of(path: str) -> list[str]:
     return list(map(str, tree.images_below(Path(path)))) if Path(path).is_dir() else [path]
 
 
-def _class_images(path: Path) -> dict[str, list[ImageLike]]:
+def _class_images(path: Path, *, held_out: bool = False) -> dict[str, list[ImageLike]]:
     if not path.exists():
         raise UserError(
-            f"There is no {path}. Name a folder that holds one folder of images a new class."
+            f"There is no {path}. Name a folder that holds one folder of images a class."
         )
     root = tree.scan(path) if path.is_dir() else tree.Folder(str(path))
     # A stray picture beside several fuller class folders does not make them one class.
@@ -143,6 +143,11 @@ def _class_images(path: Path) -> dict[str, list[ImageLike]]:
         return {path.resolve().name: list(tree.images_below(path))}
     mixed = any(child.images and child.children for child in root.children)
     dataset = opening.read(epath.Path(path), Layout(class_depth=1 if mixed else "auto"))
+    if dataset.test is not None and held_out:
+        raise UserError(
+            f"{path} has both training and test images. Name one folder of class folders, whose "
+            "images the learner has not seen and will not be tested on."
+        )
     if dataset.test is not None:
         warn(f"Learning from the training images in {path}, and not from its test images.")
     train = dataset.train.in_order()

@@ -120,7 +120,11 @@ def format_explanation(why: Explanation, top: int) -> str:
                 source.likeness,
             ]
     shares = 100 * why.heat_map / (np.abs(why.heat_map).sum() or 1)
-    reused = [[name, f"{carried:.4f}"] for name, carried in why.reused.items()]
+    firm = {source.class_name for source in why.sources if not source.weak}
+    reused = [
+        [name + " (weak)" * (name not in firm), f"{carried:.4f}"]
+        for name, carried in why.reused.items()
+    ]
     parts = [
         f"{printable(why.class_name)}: {why.score_name} score {why.score:.4f}",
         "Heat map, in percent:\n" + aligned([[f"{x:.1f}" for x in row] for row in shares]),

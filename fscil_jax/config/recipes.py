@@ -6,9 +6,10 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from fscil_jax.backbones import Pretrained
+from fscil_jax.backbones.transformers import ViT
 from fscil_jax.config.settings import default_fields
 from fscil_jax.errors import UserError, look_up, unknown
-from fscil_jax.interface.method import RecipeChoice
+from fscil_jax.interface.method import Method, RecipeChoice
 from fscil_jax.registry import REGISTRY
 
 _OPEN = {"view": dict.fromkeys(("fit", "interpolation", "normalisation"), "auto")}
@@ -41,7 +42,7 @@ class Recipe:
     def parse(
         cls, keys: str, *, backbone: str, method: str = "comp", fsc_backbone: str | None = None
     ) -> "Recipe":
-        """Read `key=value,...` over these defaults. FSC and its baselines may have their own."""
+        """Read `key=value,...` over these defaults. Some methods have their own backbone."""
         known, chosen = [field.name for field in fields(cls)], cls(backbone="", method=method)
         for pair in filter(None, keys.split(",")):
             key, _, value = (part.strip() for part in pair.partition("="))
@@ -50,8 +51,9 @@ class Recipe:
                     f"{unknown('recipe key', key, known)} Set fields with --config.FIELD=VALUE."
                 )
             chosen = replace(chosen, **{key: value})
-        lifelong = getattr(REGISTRY.parts("method").get(chosen.method), "lifelong", False)
-        usual = fsc_backbone if fsc_backbone and lifelong else backbone
+        kind = REGISTRY.parts("method").get(chosen.method, Method)
+        usual = fsc_backbone if fsc_backbone and kind.lifelong else backbone
+        usual = "vit_base" if kind.backbone_type is ViT else usual
         chosen = replace(chosen, backbone=chosen.backbone or usual)
         REGISTRY.get("backbone", chosen.backbone)
         look_up("recipe", chosen.recipe, {"release": None, "paper": None})

@@ -42,6 +42,10 @@ class Loader:
     view: View
     workers: int | None = 0
 
+    @property
+    def unaugmented(self) -> "Loader":
+        return replace(self, view=self.view.model_copy(update={"augment": "none"}))
+
     def training_batches(
         self,
         examples: Examples,

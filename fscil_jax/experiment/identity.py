@@ -31,6 +31,15 @@ def as_recorded(settings: Settings, folder: RunFolder) -> Settings:
     return settings
 
 
+def kept_defaults(settings: Settings, folder: RunFolder) -> str:
+    """The method's fields in which the folder's run differs from a new one."""
+    if not folder.holds_run:
+        return ""
+    config = folder.read_manifest().config
+    changed = settings.following(config).differences(settings.resuming(config))
+    return ", ".join(f"{name} = {kept!r}" for name, (_, kept) in changed.items())
+
+
 def plan_of(settings: Settings, manifest: Manifest | None, reused: LastUsed | None = None) -> Plan:
     """A run that drew its shots keeps them, even if the official ones could now be found."""
     rules = settings.protocol

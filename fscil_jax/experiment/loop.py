@@ -22,7 +22,13 @@ from fscil_jax.data.sources.opening import FromPython
 from fscil_jax.errors import UserError
 from fscil_jax.experiment import origins, tracking
 from fscil_jax.experiment.evaluation import Evaluation, Evaluator
-from fscil_jax.experiment.identity import as_recorded, check_folder, default_folder, plan_of
+from fscil_jax.experiment.identity import (
+    as_recorded,
+    check_folder,
+    default_folder,
+    kept_defaults,
+    plan_of,
+)
 from fscil_jax.experiment.origins import Work
 from fscil_jax.experiment.writer import RunWriter, SessionObserver
 from fscil_jax.interface import Session, Tree
@@ -72,6 +78,8 @@ def run_in(folder: RunFolder, settings: Settings, reused: LastUsed) -> dict[str,
         console.mute()
     if folder.holds_run:
         provenance.check(folder.read_manifest(), folder)
+    if kept := kept_defaults(settings, folder):
+        console.warn(f"{folder} keeps the defaults that it began with: {kept}.")
     settings = as_recorded(settings, folder)
     check_folder(folder, settings)
     tracking.check(settings.wandb)

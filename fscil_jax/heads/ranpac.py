@@ -1,126 +1,20 @@
 """RanPAC's head (McDonnell et al., NeurIPS 2023): ridge regression on random ReLU features."""
 
-from collections.abc import Iterator
+from typing import Any
 
-import jax
 import numpy as np
-from jaxtyping import Array, Float, Int
-from pydantic import Field, PositiveFloat
-from scipy import linalg
+from pydantic import Field
 
-from fscil_jax.backbones import Features
-from fscil_jax.errors import UserError
-from fscil_jax.interface import Head, Session, Tree
-from fscil_jax.options import SessionField
-
-Pooled = Float[np.ndarray, "k d"]
-Labels = Int[np.ndarray, " k"]
-Square = Float[np.ndarray, "width width"]
-Weights = Float[np.ndarray, "width C"]
-
-_RIDGES = 10.0 ** np.arange(8, -9, -1)
-_ROWS_AT_ONCE = 1024
+from fscil_jax.heads.ridge import Pooled, RidgeHead
+from fscil_jax.interface import Tree
 
 
-class Ranpac(Head):
-    """Its branch is the `projection`, the `weights`, and the `inverse` of `H^T H + ridge I`.
-
-    With the inverse kept, a session is an update of low rank instead of a new solve.
-    """
-
-    reads = ("pooled",)
-
+class Ranpac(RidgeHead):
     width: int = Field(10_000, ge=1, le=20_000)
     """Random features, at most 20,000."""
-    ridge: PositiveFloat | None = None
-    """By default it is chosen on held-out base images."""
-    session_weight: SessionField[PositiveFloat] = 1.0
-    """The weight of a novel image, where a base image's is 1."""
 
-    @property
-    def headline(self) -> str:
-        return "ridge"
+    def expansion(self, pooled: Pooled, rng: np.random.Generator) -> Tree:
+        return {"projection": rng.standard_normal((pooled.shape[1], self.width), np.float32)}
 
-    def enrol(self, params: Tree, session: Session) -> Tree:
-        pooled, labels = session.pooled(params), session.examples.labels
-        if session.index == 0:
-            return self._base(pooled, labels, session)
-        head = params["head"]
-        inverse, weights = (
-            head["inverse"],
-            np.pad(head["weights"], [(0, 0), (0, session.new_classes)]),
-        )
-        for h, targets in _blocks(head["projection"], pooled, labels, weights.shape[1]):
-            # Woodbury's identity.
-            reach = h @ inverse
-            core = (reach @ h.T).astype(np.float64) + np.eye(len(h)) / self.session_weight
-            gain = np.linalg.solve(core, reach).T.astype(np.float32)
-            weights = weights + gain @ (targets - h @ weights)
-            inverse = inverse - gain @ reach
-        return head | {"inverse": inverse, "weights": weights}
-
-    def scores(self, head: Tree, features: Features) -> dict[str, Float[Array, "B C"]]:
-        return {"ridge": jax.nn.relu(features.pooled @ head["projection"]) @ head["weights"]}
-
-    def keep_classes(self, head: Tree, kept: np.ndarray) -> Tree:
-        return head | {"weights": head["weights"][:, kept]}
-
-    def _base(self, pooled: Pooled, labels: Labels, session: Session) -> Tree:
-        rng = session.numpy_rng()
-        projection = rng.standard_normal((pooled.shape[1], self.width), np.float32)
-        gram, sums = np.zeros((self.width,) * 2), np.zeros((self.width, session.new_classes))
-
-        def blocks(rows: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-            return _blocks(projection, pooled[rows], labels[rows], session.new_classes)
-
-        def add(rows: np.ndarray) -> None:
-            for h, targets in blocks(rows):
-                gram[:] += h.T @ h
-                sums[:] += h.T @ targets
-
-        held, kept = np.split(rng.permutation(len(labels)), [max(1, len(labels) // 5)])
-        add(kept)
-        ridge = self.ridge or _best_ridge(gram, sums, list(blocks(held)))
-        add(held)
-        if self.ridge and ridge < _least_ridge(gram):
-            raise UserError(
-                f"ranpac.ridge = {ridge:g} is lost to rounding beside these features. Leave it at "
-                f"None, or choose at least {10 ** np.ceil(np.log10(_least_ridge(gram))):g}."
-            )
-        upper, _ = linalg.lapack.dpotri(_factor(gram, ridge), overwrite_c=True)
-        inverse = upper + np.triu(upper, 1).T
-        fitted = {"inverse": inverse, "weights": inverse @ sums, "ridge": np.float32(ridge)}
-        return {"projection": projection} | {k: v.astype(np.float32) for k, v in fitted.items()}
-
-
-def _blocks(
-    projection: Float[np.ndarray, "d width"], pooled: Pooled, labels: Labels, classes: int
-) -> Iterator[tuple[Float[np.ndarray, "rows width"], Float[np.ndarray, "rows C"]]]:
-    """The random features and their one-hot targets."""
-    for start in range(0, len(labels), _ROWS_AT_ONCE):
-        rows = slice(start, start + _ROWS_AT_ONCE)
-        targets = labels[rows, None] == np.arange(classes)
-        yield np.maximum(pooled[rows] @ projection, 0), targets.astype(np.float32)
-
-
-def _best_ridge(gram: Square, sums: Weights, held: list[tuple[np.ndarray, np.ndarray]]) -> float:
-    """Going down by powers of ten, the last that lowers the held-out squared error."""
-    best, least = _RIDGES[0], np.inf
-    for ridge in _RIDGES[_least_ridge(gram) <= _RIDGES]:
-        weights = linalg.cho_solve((_factor(gram, ridge), False), sums).astype(np.float32)
-        error = sum(np.square(h @ weights - targets).sum(dtype=float) for h, targets in held)
-        if error > least:
-            break
-        best, least = ridge, error
-    return best
-
-
-def _least_ridge(gram: Square) -> float:
-    """Safely above the eigenvalues that float32 products leave in a singular `gram`."""
-    return 1e-6 * gram.trace() / len(gram) ** 0.5
-
-
-def _factor(gram: Square, ridge: float) -> Square:
-    total = gram.copy()
-    total.flat[:: len(gram) + 1] += ridge
-    return linalg.cholesky(total.T, overwrite_a=True)  # LAPACK overwrites only Fortran's order.
+    def expanded(self, head: Tree, pooled: Any) -> Any:
+        return (pooled @ head["projection"]).clip(min=0)

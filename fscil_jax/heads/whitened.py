@@ -13,6 +13,7 @@ from pydantic import Field, PositiveFloat
 from scipy import linalg
 
 from fscil_jax.backbones import Features
+from fscil_jax.console import warn
 from fscil_jax.estimators import whitening
 from fscil_jax.interface import Head, Session, Tree, tables
 from fscil_jax.options import HeadField
@@ -79,6 +80,8 @@ class CompPlusHead(Head):
         directions = linalg.solve_triangular(
             space["whitening"], pair["weights"].T, "T", lower=True
         ).T
+        if "lengths" not in pair:
+            warn("An earlier release made this head, so the class's old mean is only estimated.")
         lengths = pair.get("lengths", np.sqrt(space["signal"] + space["noise"] / counts))
         mean = tables.mean_row(lengths[:, None] * np.asarray(normalise(directions)), counts)
         rows = self._rows(space, mean[None], counts.sum(keepdims=True))

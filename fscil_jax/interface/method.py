@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 import numpy as np
 from jaxtyping import Bool
 
-from fscil_jax.backbones import Features, Images, Pretrained
+from fscil_jax.backbones import Backbone, Features, Images, Pretrained
 from fscil_jax.console import warn
 from fscil_jax.interface.network import Embed, Network
 from fscil_jax.interface.session import Session
@@ -55,6 +55,7 @@ class Method(Options):
         needs_old_data: whether it gets `Session.earlier`.
         needs_training: whether it has layers of its own to train, even on a frozen backbone.
         lifelong: whether it keeps training the backbone after the base session.
+        backbone_type: the class that its backbone must be of.
         embeds_with: the paths that its own `embed` reads, beside the backbone's. Features are
             cached only while these stay the same.
         rewrites: the backbone's paths that `start_session` or `end_session` may change.
@@ -66,6 +67,7 @@ class Method(Options):
     needs_old_data: ClassVar[bool] = False
     needs_training: ClassVar[bool] = False
     lifelong: ClassVar[bool] = False
+    backbone_type: ClassVar[type[Backbone]] = Backbone
     embeds_with: ClassVar[tuple[str, ...]] = ("method",)
     rewrites: ClassVar[tuple[str, ...]] = ()
     stored_tables: ClassVar[tuple[str, ...]] = ()

@@ -1,12 +1,14 @@
 """The backbone, as a method calls it."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
 from typing import Any
 
+import flax.linen as nn
 import jax
 from jaxtyping import Array, PRNGKeyArray
 
@@ -16,6 +18,7 @@ from fscil_jax.errors import UserError, unknown
 from fscil_jax.trees import Tree
 
 Keys = dict[str, PRNGKeyArray]
+Wrapper = Callable[[str, Callable[[Array], Array], Array], Array]
 
 
 @dataclass
@@ -75,6 +78,19 @@ class Network:
         if remember:
             self.statistics = statistics
         return y
+
+    @contextmanager
+    def wrapping(self, wrapper: Wrapper) -> Iterator[None]:
+        """Inside, each Flax module gives `wrapper(path, call, x)` in place of `call(x)`."""
+
+        def intercept(call: Any, arguments: Any, keywords: Any, context: Any) -> Any:
+            if context.method_name != "__call__" or not context.module.path or not arguments:
+                return call(*arguments, **keywords)
+            path, (x, *others) = "/".join(context.module.path), arguments
+            return wrapper(path, lambda x: call(x, *others, **keywords), x)
+
+        with nn.intercept_methods(intercept):
+            yield
 
     def _pass(
         self,

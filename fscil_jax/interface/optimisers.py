@@ -28,7 +28,9 @@ class Training(Options):
     schedule: Literal["cosine", "milestones"] = "cosine"
     """`cosine` or `milestones`."""
     milestones: tuple[Fraction, ...] = ()
-    """When the rate falls tenfold, as shares of `epochs`."""
+    """When the rate falls, as shares of `epochs`."""
+    milestone_factor: Fraction = 0.1
+    """What the rate is multiplied by at each."""
     warmup_steps: NonNegativeInt = 0
     """Steps of linear warm-up."""
     momentum: BelowOne = 0.9
@@ -66,7 +68,7 @@ class Training(Options):
             decayed = optax.join_schedules([optax.constant_schedule(peak), cosine], [warmup])
         else:
             drops = Counter(round(part * self.epochs) * steps_per_epoch for part in self.milestones)
-            factors = {step: 0.1**count for step, count in drops.items() if step}
+            factors = {step: self.milestone_factor**count for step, count in drops.items() if step}
             decayed = optax.piecewise_constant_schedule(peak, factors)
         if warmup < 2:
             return decayed

@@ -2,20 +2,24 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 import jax
 import numpy as np
 from jaxtyping import Float, Int, PRNGKeyArray
 
-from fscil_jax.backbones import Backbone, Features
+from fscil_jax.backbones import Backbone, Features, Images
 from fscil_jax.data.dataset import Examples
 from fscil_jax.data.pipeline import Loader
+from fscil_jax.interface.network import Network
 from fscil_jax.interface.optimisers import Training
 from fscil_jax.interface.stage import Stage
 from fscil_jax.trees import Tree
 
 FeatureStream = Iterator[tuple[Features, Int[np.ndarray, " B"]]]
+OfBatch = Callable[[Tree, Network, Images, Any], Tree]  # The last argument is the labels.
+
+_OUTSIDE_A_RUN: Any = None
 
 
 class Extract(Protocol):
@@ -35,6 +39,7 @@ class Session:
         earlier: each earlier session's, and only for a method that `needs_old_data`.
         features: those of the session's examples, or of others, under given parameters.
         squared_gradients: their mean over at most so many of a stage's batches, in its epoch.
+        summed: `(function, params, examples, batch_size)` to the function's sum over batches.
         layers: the keys of the `backbone` branch that may train: none if it is frozen.
         last_layers: those of them that belong to the backbone's last so many blocks.
         loader: turns examples into pixels to keep, and back.
@@ -45,6 +50,7 @@ class Session:
     earlier: tuple[Examples, ...]
     features: Extract
     squared_gradients: Callable[[Tree, Stage, int], Tree]
+    summed: Callable[[OfBatch, Tree, Examples, int], Tree] = _OUTSIDE_A_RUN
     backbone: Backbone
     layers: tuple[str, ...]
     loader: Loader

@@ -30,6 +30,8 @@ class Stage:
         name: labels its progress bar and its curves.
         forward: `(params, net, batch)` to the batch with its features, in place of `Method.embed`.
         carry: for paths that no gradient trains, `(params, batch)` to their values after a step.
+        before_epoch: the parameters to the `method` branch for the next epoch. Only leaves that
+            are neither trained nor carried are taken from it, and they keep their shapes.
         optimiser: in place of that of `training`; or a function from its schedule to one.
         update_statistics: whether batch norm uses and remembers each batch's statistics.
         order: `(rng, step)` to the positions of a batch among the examples.
@@ -38,6 +40,7 @@ class Stage:
         views: how many times each image is in its batch, in neighbouring rows that are augmented
             independently. By default that of `training`.
         augment: in place of `view.transforms`: one function for all views, or one for each.
+        augmented: if not, its images are seen as in testing.
         slows_backbone: whether `backbone.rate_factor` applies.
     """
 
@@ -48,6 +51,7 @@ class Stage:
     name: str | None = None
     forward: Callable[[Tree, Network, Batch], Batch] | None = None
     carry: Mapping[str, Callable[[Tree, Batch], Any]] = field(default_factory=dict)
+    before_epoch: Callable[[Tree], Tree] | None = None
     optimiser: Optimiser | Callable[[optax.Schedule], Optimiser] | None = None
     update_statistics: bool = True
     order: Draw | None = None
@@ -55,6 +59,7 @@ class Stage:
     images_per_class: int | None = None
     views: int | None = None
     augment: Transform | tuple[Transform, ...] | None = None
+    augmented: bool = True
     slows_backbone: bool = True
 
     def __post_init__(self) -> None:

@@ -55,3 +55,10 @@ def by_class(branch: Tree, classes: int) -> list[str]:
 
 def mean_row(rows: Float[np.ndarray, "k ..."], counts: np.ndarray) -> Float[np.ndarray, "..."]:
     return np.average(rows, axis=0, weights=counts).astype(np.float32)
+
+
+def of_classes(labelled: Tree, kept: np.ndarray) -> Tree:
+    """The rows whose `labels` are kept, with those numbered anew. It is empty if none is."""
+    stays, numbers = kept[labelled["labels"]], np.cumsum(kept, dtype=np.int32) - 1
+    renumbered = labelled | {"labels": numbers[labelled["labels"]]}
+    return jax.tree.map(lambda rows: rows[stays], renumbered) if stays.any() else {}

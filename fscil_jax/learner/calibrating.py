@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from fscil_jax.console import warn
 from fscil_jax.data.dataset import Examples
 from fscil_jax.estimators import calibration
 from fscil_jax.interface import Session, Tree
@@ -28,7 +29,11 @@ def within_base_session(model: Model, params: Tree, session: Session) -> Calibra
     enrolled, held = (np.sort(np.concatenate([some[half::2] for some in drawn])) for half in (0, 1))
     if not (model.settings.data.calibration_images and len(held) and len(groups) > 1):
         return None
-    with model.extractor.temporary():
-        part = model.session([session.class_names], session.examples[enrolled])
-        params = model.enrol(params | {"head": {}}, part)
-    return on_held_out(model, params, session.examples[held])
+    try:
+        with model.extractor.temporary():
+            part = model.session([session.class_names], session.examples[enrolled])
+            params = model.enrol(params | {"head": {}}, part)
+        return on_held_out(model, params, session.examples[held])
+    except Exception as error:  # A head may need more images. That must not cost a trained session.
+        warn(f"The run is left uncalibrated, as its head failed on {len(enrolled)} images: {error}")
+        return None

@@ -45,6 +45,8 @@ def with_more_shots(
             f"An earlier release made this run, and did not record how many images {name!r} had. "
             "Start a new run from it with init_from, and add the shots to that."
         )
+    if label == 0 and len(records[0]) == 1:
+        raise UserError(f"{name!r} is the only base class, so it cannot take more shots.")
     old, classes = params["head"], sum(map(len, records))
     others, without = keeping(model, params, sessions, np.arange(classes) != label)
     as_last = replace(shots, labels=np.full_like(shots.labels, classes - 1))

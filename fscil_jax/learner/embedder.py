@@ -12,6 +12,7 @@ from fscil_jax.backbones.outline import Outline
 from fscil_jax.config.settings import Settings
 from fscil_jax.data.cache import RowCache
 from fscil_jax.data.pipeline import Loader
+from fscil_jax.errors import UserError
 from fscil_jax.interface import Network, Tree
 from fscil_jax.interface.network import mirrored
 from fscil_jax.training import partition
@@ -21,6 +22,11 @@ from fscil_jax.training.features import Extractor
 class Embedder:
     def __init__(self, settings: Settings, architecture: Architecture) -> None:
         method, self.backbone = settings.chosen_method, backbones.build(architecture)
+        if not isinstance(self.backbone, method.backbone_type):
+            raise UserError(
+                f"The method {settings.method!r} needs a backbone that is a "
+                f"{method.backbone_type.__name__}, and {settings.backbone.name!r} is not."
+            )
         self.outline = Outline(self.backbone, settings.view.size)
         self.loader = Loader(settings.view, settings.data.workers)
         self.cache = RowCache(settings.data.cache_mb * 2**20, settings.data.temporary_mb * 2**20)

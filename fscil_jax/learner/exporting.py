@@ -93,14 +93,18 @@ def _for_onnx(scoring: Scoring, shape: tuple[int, ...]) -> tuple[bytes, Callable
     import jax2onnx
     import onnxruntime
 
-    logging.getLogger("jax2onnx").setLevel(logging.ERROR)
+    # They report details of the graph that a user cannot act on.
+    for name in ("jax2onnx", "onnx_ir"):
+        logging.getLogger(name).setLevel(logging.ERROR)
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = 3
     images = jax.ShapeDtypeStruct(("batch", *shape), np.uint8)
     try:
         graph = jax2onnx.to_onnx(scoring, [images], input_names=["images"], output_names=["scores"])
     except NotImplementedError as error:
         raise UserError(f"jax2onnx cannot convert this model: {error}. Try .jaxexport.") from error
     contents = graph.SerializeToString()
-    session = onnxruntime.InferenceSession(contents, providers=["CPUExecutionProvider"])
+    session = onnxruntime.InferenceSession(contents, options, providers=["CPUExecutionProvider"])
     return contents, lambda pixels: session.run(None, {"images": pixels})[0]
 
 
@@ -116,8 +120,10 @@ def _description(model: Model, names: Sequence[str], calibration: Calibration | 
             "fit": view.fit,
             "resize": resize,
             "interpolation": view.interpolation,
+            "quick_decoding": view.quick_decoding,
             "steps": [
                 "Turn the image upright by its EXIF tag, and convert it to RGB.",
+                "If it is partly transparent, lay it on white.",
                 f"Resize {'its short side' if view.fit == 'crop' else 'both sides'} to {resize} "
                 f"pixels, with Pillow's {view.interpolation} filter.",
                 *[f"Take the central {view.size} x {view.size} pixels."]

@@ -29,6 +29,7 @@ from fscil_jax.storage.run_folder import FORMAT, Calibration, Manifest, RunFolde
 from fscil_jax.training import devices
 from fscil_jax.training.partition import complete
 
+_ENOUGH = 50  # Images for a calibration.
 _UNCALIBRATED = "This learner has no calibration. Give it one with calibrate (fscil calibrate)."
 
 
@@ -206,6 +207,8 @@ class Learner:
         if len(self.class_names) < 2:
             raise UserError("A learner of one class has nothing to calibrate.")
         examples = given.labelled(listed.values(), map(self._label, listed))
+        if len(examples) < _ENOUGH:
+            warn(f"A calibration on {len(examples)} images is rough. Give at least {_ENOUGH}.")
         found = calibrating.on_held_out(self._model, self._params, examples)
         return Learner(self._model, self._params, self._manifest, found)
 

@@ -3,25 +3,27 @@
 import copy
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from jaxtyping import Float
 
 from fscil_jax.backbones import Architecture, Features
 from fscil_jax.config.settings import Settings
 from fscil_jax.console import warn
 from fscil_jax.data.dataset import Examples
+from fscil_jax.data.pipeline import RawImages
 from fscil_jax.errors import UserError
 from fscil_jax.interface import FeatureStream, Head, Network, Session, Stage, Tree
-from fscil_jax.interface.session import Extract
+from fscil_jax.interface.session import Extract, OfBatch
 from fscil_jax.learner import contract
 from fscil_jax.learner.embedder import Embedder
 from fscil_jax.seeds import generator
-from fscil_jax.training import devices, partition
+from fscil_jax.training import devices, partition, pixels
 from fscil_jax.training.features import Extractor, with_labels
 from fscil_jax.training.trainer import Observer, Trainer
 
@@ -91,6 +93,7 @@ class Model:
             earlier=tuple(earlier) if self.method.needs_old_data else (),
             features=self._reader(self.extractor, own, index, "patches" in self.head.reads),
             squared_gradients=squared_gradients,
+            summed=self._summed,
             backbone=self.backbone,
             layers=self._trainable_layers(),
             last_layers=self._trainable_layers,
@@ -98,6 +101,18 @@ class Model:
             feature_shape=self.feature_shape,
             training=self.settings.train,
             key=self._key("session", index),
+        )
+
+    def _summed(self, function: OfBatch, params: Tree, examples: Examples, batch_size: int) -> Tree:
+        @jax.jit
+        def of_batch(params: Tree, raw: RawImages, labels: np.ndarray) -> Tree:
+            images = pixels.prepare(raw, self.loader.view)
+            return function(params, Network(self.backbone, self.outline), images, labels)
+
+        labels = np.split(examples.labels, range(batch_size, len(examples), batch_size))
+        batches = self.loader.single_pass(examples, batch_size)
+        return jax.device_get(
+            reduce(optax.tree.add, map(partial(of_batch, params), batches, labels))
         )
 
     def _trainable_layers(self, blocks: int | None = None) -> tuple[str, ...]:
@@ -215,8 +230,8 @@ class Model:
             ),
             embed=self.method.inference,
             backbone_rate=chosen.rate_factor if stage.slows_backbone else 1,
-            loader=self.loader,
-            transforms=self.settings.chosen_transforms,
+            loader=self.loader if stage.augmented else self.loader.unaugmented,
+            transforms=self.settings.chosen_transforms * stage.augmented,
             cached=cached,
             seed=self._seed("stage", session, number),
             observer=observer,
@@ -258,9 +273,14 @@ class Model:
 
     def class_count(self, params: Tree) -> int:
         """How many columns the head's scores have, found without computing any."""
-        others = dict.fromkeys(self.head.other_backbones(params), self.outline.features)
-        shapes = jax.eval_shape(self.head.scores, params["head"], self.outline.features, **others)
-        return shapes[self.head.headline].shape[1]
+
+        def scores(params: Tree) -> Tree:
+            blank = jnp.zeros((1, self.outline.image_size, self.outline.image_size, 3))
+            features = self.method.inference(params, Network(self.backbone, self.outline), blank)
+            others = dict.fromkeys(self.head.other_backbones(params), features)
+            return self.head.scores(params["head"], features, **others)
+
+        return jax.eval_shape(scores, params)[self.head.headline].shape[1]
 
     def scorer(self, params: Tree) -> Callable[[Features], dict[str, Float[np.ndarray, "B C"]]]:
         """For a frozen backbone, which stands for all of a head's `other_backbones` too."""

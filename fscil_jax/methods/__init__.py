@@ -1,13 +1,19 @@
 """Methods and heads by name. Each name is also a section of the config, holding its fields."""
 
+from fscil_jax.heads.deepemd import DeepEmd
 from fscil_jax.heads.fecam import Fecam
+from fscil_jax.heads.frn import Frn
+from fscil_jax.heads.gkeal import Gkeal
 from fscil_jax.heads.ranpac import Ranpac
 from fscil_jax.heads.teen import Teen
 from fscil_jax.interface import Batch, Head, Method, Session, Stage
+from fscil_jax.methods.alice import Alice
+from fscil_jax.methods.cec import Cec
 from fscil_jax.methods.clom import Clom
 from fscil_jax.methods.closer import Closer
 from fscil_jax.methods.comp.plus import CompPlus
 from fscil_jax.methods.comp.sessions import Comp
+from fscil_jax.methods.fact import Fact
 from fscil_jax.methods.lifelong.eeil import Eeil
 from fscil_jax.methods.lifelong.finetune import Finetune, Joint
 from fscil_jax.methods.lifelong.fsc import Fsc
@@ -17,6 +23,12 @@ from fscil_jax.methods.lifelong.sdc import Sdc
 from fscil_jax.methods.lifelong.topic import Topic
 from fscil_jax.methods.nc_fscil import NcFscil
 from fscil_jax.methods.prototype import Prototype
+from fscil_jax.methods.savc import Savc
+from fscil_jax.methods.softnet import SoftNet
+from fscil_jax.methods.vit.aper import Aper
+from fscil_jax.methods.vit.asp import Asp
+from fscil_jax.methods.vit.sec_prompt import SecPrompt
+from fscil_jax.methods.warp import Warp
 from fscil_jax.registry import REGISTRY, register
 
 __all__ = ["Batch", "Head", "Method", "Session", "Stage", "register"]
@@ -29,9 +41,21 @@ REGISTRY.add_built_in(
         "clom": Clom,
         "closer": Closer,
         "nc_fscil": NcFscil,
+        "cec": Cec,
+        "fact": Fact,
+        "savc": Savc,
+        "alice": Alice,
+        "softnet": SoftNet,
+        "warp": Warp,
+        "aper": Aper,
+        "asp": Asp,
+        "sec_prompt": SecPrompt,
         "teen": Teen,
         "fecam": Fecam,
         "ranpac": Ranpac,
+        "gkeal": Gkeal,
+        "deepemd": DeepEmd,
+        "frn": Frn,
         "fsc": Fsc,
         "sdc": Sdc,
         "finetune": Finetune,

@@ -1,5 +1,7 @@
 """The baseline: train with cosine logits, then let each class be the mean of its features."""
 
+from typing import ClassVar
+
 import numpy as np
 from jaxtyping import Array, Float
 from pydantic import PositiveFloat
@@ -14,7 +16,7 @@ from fscil_jax.scores.transforms import normalise
 
 class CosineTraining(BaseOnly):
     default_head = "prototype"
-    stored_tables = ("weights",)
+    stored_tables: ClassVar[tuple[str, ...]] = ("weights",)
 
     scale: PositiveFloat = 16.0
     """The scale of the cosine logits in training."""

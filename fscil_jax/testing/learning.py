@@ -11,6 +11,7 @@ import jax
 import numpy as np
 
 from fscil_jax import paths
+from fscil_jax.backbones.transformers import ViT
 from fscil_jax.config import Recipe
 from fscil_jax.config.reading import override
 from fscil_jax.config.settings import Settings
@@ -29,6 +30,11 @@ from fscil_jax.training.trainer import Observer, Snapshot, Trainer
 LEAST_GAIN = 20  # Points of base accuracy, over the same method with no step taken.
 LEAST_NOVEL = 25  # Percent of the added classes' test images. Chance is 8.
 MOST_DRIFT = 0.05  # Of an epoch's movement. Rounding alone stays far below.
+
+_SMALL_VIT = {"family": "vit", "width": 32, "depth": 2, "heads": 2, "hidden": 64, "patch": 8} | {
+    "epsilon": 0.01,  # Its class token starts at zero, where a smaller one gives huge gradients.
+    "layer_scale": False,
+}
 
 
 def small_settings(role: Role, name: str, fields: Mapping[str, Any]) -> Settings:
@@ -102,7 +108,9 @@ class _Taught:
 
 def findings(settings: Settings) -> Iterator[Finding]:
     origin, tasks = origins.untrained(settings), textures.tasks(settings.view.size)
-    model, history = _Watched(origin.settings, origin.architecture), list[_Taught]()
+    needs_vit = settings.chosen_method.backbone_type is ViT and not settings.backbone.weights
+    model = _Watched(origin.settings, _SMALL_VIT if needs_vit else origin.architecture)
+    history = list[_Taught]()
     evaluate, params = Evaluator(model, tasks), origin.params or model.random_params()
     for index in range(len(tasks)):
         *earlier, own = (task.train for task in tasks[: index + 1])

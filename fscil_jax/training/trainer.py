@@ -119,7 +119,7 @@ class Trainer:
     @property
     def steps_together(self) -> int:
         exact_epochs = self.observer.saves_every_epoch or self.stage.training.watch
-        if exact_epochs or not devices.accelerated():
+        if exact_epochs or self.stage.before_epoch or not devices.accelerated():
             return 1
         return min(dispatch.STEPS_TOGETHER, self.stage.training.epochs * self.order.steps_per_epoch)
 
@@ -198,6 +198,9 @@ class Trainer:
         ):
             readings = Readings(partial(self.observer.log, self.stage.name), bar)
             for group, count in groups:
+                if self.stage.before_epoch and done % per_epoch == 0:
+                    frozen = _renewed(frozen, self.stage.before_epoch, snapshot(done).params)
+                    frozen_on_devices = devices.replicate(frozen, self.device_count)
                 state, terms = step(state, frozen_on_devices, group)
                 taken, done = range(done + 1, done + count + 1), done + count
                 epoch_over = done % per_epoch < count
@@ -215,6 +218,16 @@ class Trainer:
                 self.observer.save(last)
                 raise signals.Stopped(stop.signal)
         return last.params
+
+
+def _renewed(
+    frozen: partition.Leaves, before_epoch: Callable[[Tree], Tree], params: Tree
+) -> partition.Leaves:
+    with devices.full_precision():
+        # Each host works it out by itself, and all must go on from the same numbers.
+        branch = devices.from_primary({"method": before_epoch(params)})
+    leaves, _ = partition.split(branch, ["method"])
+    return {path: leaves.get(path, leaf) for path, leaf in frozen.items()}
 
 
 class _SaveClock:

@@ -303,9 +303,12 @@ def accuracy_on_its_shots(photos, folder, session):
     return np.mean([name == shot.parent.name for name, shot in zip(predicted, shots, strict=True)])
 
 
-def test_joint_and_finetune_fit_their_shots_and_finetune_forgets(photos, folder_of, tmp_path):
-    assert accuracy_on_its_shots(photos, folder_of("joint"), 2) >= 0.9
-    base = str(folder_of("finetune"))
+def test_joint_and_finetune_fit_their_shots_and_finetune_forgets(
+    photos, folder_of, tmp_path, tmp_path_factory
+):
+    base, joint = str(folder_of("finetune")), tmp_path_factory.mktemp("joint")
+    run(photos, joint, "method=joint", init_from=base, joint__session_batch_size=32)
+    assert accuracy_on_its_shots(photos, joint, 2) >= 0.9
     results = run(photos, tmp_path, "method=finetune", init_from=base, finetune__session_epochs=70)
     assert accuracy_on_its_shots(photos, tmp_path, 2) == 1
     assert results["sessions"][2]["base_accuracy"] < results["sessions"][0]["base_accuracy"] / 2

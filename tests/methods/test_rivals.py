@@ -13,7 +13,7 @@ from sklearn.linear_model import Ridge
 
 from fscil_jax import UserError
 from fscil_jax.data.order import Order
-from fscil_jax.heads import ranpac
+from fscil_jax.heads import ranpac, ridge
 from fscil_jax.heads.fecam import Fecam
 from fscil_jax.heads.teen import Teen
 from fscil_jax.interface.optimisers import Training
@@ -71,7 +71,7 @@ def test_fecam():
 
 @pytest.mark.parametrize("weight", [1, 4])
 def test_ranpacs_updates_end_at_one_ridge_regression_on_all_images(weight, monkeypatch):
-    monkeypatch.setattr(ranpac, "_ROWS_AT_ONCE", 7)
+    monkeypatch.setattr(ridge, "_ROWS_AT_ONCE", 7)
     branch, scores = scores_of(ranpac.Ranpac(width=40, session_weight=weight))
     labels = np.repeat(np.arange(6), list(map(len, POOLED)))
     fitted = Ridge(float(branch["ridge"]), fit_intercept=False).fit(
@@ -88,11 +88,11 @@ def test_ranpacs_ridge_is_the_best_on_the_held_out_images():
     h = rng.normal(size=(100, 40))
     targets = h @ rng.normal(size=(40, 2)) + 4 * rng.normal(size=(100, 2))
 
-    def error(ridge):
-        fitted = Ridge(ridge, fit_intercept=False).fit(h[:50], targets[:50])
+    def error(strength):
+        fitted = Ridge(strength, fit_intercept=False).fit(h[:50], targets[:50])
         return np.square(fitted.predict(h[50:]) - targets[50:]).sum()
 
-    found = ranpac._best_ridge(h[:50].T @ h[:50], h[:50].T @ targets[:50], [(h[50:], targets[50:])])
+    found = ridge._best_ridge(h[:50].T @ h[:50], h[:50].T @ targets[:50], [(h[50:], targets[50:])])
     assert 1e-3 < found == min(10.0 ** np.arange(-8, 9), key=error) < 1e3
 
 

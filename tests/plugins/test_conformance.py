@@ -18,6 +18,12 @@ from fscil_jax.testing import learning, parts
 SMALL = {
     "backbone.name": "two_layers",
     "ranpac.width": 200,
+    "cec.episodes": 2,
+    "savc.small_crops": 1,
+    "savc.queue": 128,
+    "alice.width": 64,
+    "alice.shuffles": 1,
+    "joint.session_steps": 30,
     "nc_fscil.dimensions": 16,
     "eeil.session_epochs": 40,  # Its 10 epochs are 30 steps on so few images.
 }

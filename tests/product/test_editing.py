@@ -13,6 +13,8 @@ from scipy.special import softmax
 import fscil_jax
 from fscil_jax import UserError, analysis
 from fscil_jax.estimators import calibration
+from fscil_jax.heads.prototype import PrototypeHead
+from fscil_jax.plugins import register
 from tests.support import picture, run, save
 
 IMAGES = [picture(label, 700) for label in range(8)]
@@ -98,10 +100,11 @@ def test_test_images_have_no_part_in_the_calibration(photos, finished, learner_o
 
 def test_none_of_these_is_mostly_for_strangers(learner_of):
     learner = learner_of("comp_plus")
+    learner = learner.calibrate({f"class {c}": shots(c, range(600, 606)) for c in range(8)})
     known = [picture(label, 700 + index) for label in range(4) for index in range(10)]
     strangers = [picture(label, 0) for label in range(50, 90)]
     refused = [learner.predict(some, or_none=True).count(None) for some in (known, strangers)]
-    assert refused[0] + 10 < refused[1]
+    assert refused[0] < 8 < refused[1]
 
 
 def test_the_study_of_calibration_reports_the_learners_own_answers(finished):
@@ -124,12 +127,30 @@ def test_a_run_without_calibration_says_so_and_can_be_given_one(finished, tmp_pa
     assert fscil_jax.load(tmp_path / "new").probabilities(IMAGES).max(axis=1).mean() > 0.5
 
 
+def test_a_head_that_fails_on_few_images_leaves_its_run_uncalibrated(
+    photos, finished, tmp_path, registry, capsys
+):
+    class Hungry(PrototypeHead):
+        def enrol(self, params, session):
+            assert session.index or len(session.examples) >= 32, "too few"
+            return super().enrol(params, session)
+
+    register("hungry", Hungry)
+    assert run(photos, tmp_path, "head=hungry", init_from=str(finished))["summary"]
+    assert "uncalibrated, as its head failed on 16 images: too few" in capsys.readouterr().err
+
+
 @pytest.mark.parametrize(
     ("head", "change", "message"),
     [
         ("comp", lambda x: x.remove_classes("class 9"), "class 9"),
         ("comp", lambda x: x.remove_classes(x.class_names[:4]), "one base class must stay"),
         ("comp", lambda x: x.add_shots({"heron": IMAGES}), "heron"),
+        (
+            "comp",
+            lambda x: x.remove_classes(x.class_names[1:4]).add_shots({"class 0": IMAGES}),
+            "only base class",
+        ),
         ("fecam", lambda x: x.add_shots({"class 1": IMAGES}), "cannot add shots"),
     ],
 )
@@ -142,11 +163,14 @@ def test_the_commands(fscil, finished, photos, tmp_path):
     fewer, more, image = tmp_path / "fewer", tmp_path / "more", photos / "test/class 0/0.png"
     fscil("remove", finished, "class 7", "--out", fewer)
     assert "--extend" in fscil("add", fewer, photos / "train/class 0", "--out", more, status=1).err
-    fscil("add", fewer, photos / "train/class 0", "--out", more, "--extend")
+    extending = fscil("add", fewer, photos / "train/class 0", "--out", more, "--extend")
+    assert "Extended" in "".join(extending)
     assert json.loads((more / "run.json").read_text())["sessions"][0]["counts"] == [16, 8, 8, 8]
     (entry,) = json.loads(fscil("predict", more, image, "--json", "--probabilities", "--top=7").out)
     assert sum(guess["probability"] for guess in entry["predictions"]) == pytest.approx(1)
-    fscil("calibrate", more, photos / "test/class 0", "--out", tmp_path / "fitted")
+    fitted = "--out", tmp_path / "fitted"
+    assert "both training and test" in fscil("calibrate", more, photos, *fitted, status=1).err
+    assert "is rough" in fscil("calibrate", more, photos / "test/class 0", *fitted).err
     stranger = save(np.zeros((16, 16, 3), np.uint8), tmp_path / "black.png")
     assert "none of these" in fscil("predict", tmp_path / "fitted", stranger, "--or-none").out
     assert fscil("embed", more, image, "--out", tmp_path / "x.npy").out.strip() == str(image)

@@ -47,7 +47,10 @@ def finished_runs(paths: Iterable[str | os.PathLike[str]]) -> list[Run]:
     runs = []
     for path in paths:
         folder = RunFolder(path)
-        cells = sorted(file.parent for file in folder.path.glob("*/run.json"))
+        # The second level holds the cells of any sweeps among the runs.
+        cells = sorted(
+            file.parent for depth in (1, 2) for file in folder.path.glob("*/" * depth + "run.json")
+        )
         if not (folder.holds_run or cells):
             raise UserError(f"{folder} is neither a run folder nor a sweep's.")
         for cell in [folder] if folder.holds_run else map(RunFolder, cells):

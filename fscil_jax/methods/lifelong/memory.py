@@ -1,6 +1,5 @@
 """The memory of old images that the rehearsing baselines share. It is part of the checkpoint."""
 
-import jax
 import numpy as np
 from jaxtyping import Float, Int
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt
@@ -29,10 +28,10 @@ class Rehearsal(Finetune):
         return super().finish(params, session) | self.remember(params, session)
 
     def keep_rows(self, branch: Tree, kept: np.ndarray) -> Tree:
-        stays = kept[branch["memory"]["labels"]]
-        by_image = {name: branch[name] for name in branch.keys() & {"memory", "nodes"}}
-        left = jax.tree.map(lambda rows: rows[stays], by_image)
-        left["memory"]["labels"] = (np.cumsum(kept, dtype=np.int32) - 1)[left["memory"]["labels"]]
+        labels = branch["memory"]["labels"]
+        left = {"memory": tables.of_classes(branch["memory"], kept)}
+        if "nodes" in branch:  # TOPIC has one for each image.
+            left["nodes"] = {name: rows[kept[labels]] for name, rows in branch["nodes"].items()}
         return super().keep_rows(branch, kept) | left
 
     def remember(self, params: Tree, session: Session) -> Tree:

@@ -1,0 +1,1 @@
+"""Methods that adapt a pretrained vision transformer, whose own weights stay frozen."""
