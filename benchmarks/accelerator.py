@@ -1,4 +1,4 @@
-"""Check the targets set for one H100. Exits with 1 if any is missed.
+"""Confirm speed and accuracy on a GPU. The limits suit one H100. Exits with 1 if a check fails.
 
 pip install ".[cuda,benchmarks]" && python -m benchmarks.accelerator [--data PATH_TO_CIFAR_100]
 """
@@ -60,9 +60,8 @@ def main() -> int:
         for recipe in step.RECIPES
     ]
     Path("runs").mkdir(exist_ok=True)
-    runs = Path(
-        tempfile.mkdtemp(prefix="accelerator-", dir="runs")
-    )  # A finished run takes no time.
+    # A new folder, as a finished run would take no time.
+    runs = Path(tempfile.mkdtemp(prefix="accelerator-", dir="runs"))
     for backbone, published in PUBLISHED.items():
         seconds, accuracy = full_recipe(backbone, data, runs)
         checks.append(
@@ -70,9 +69,9 @@ def main() -> int:
         )
         if backbone == "resnet20":
             checks.append(("resnet20: under 180 s", seconds, seconds < 180))
-    print_header("Target", "Measured", "Outcome")
+    print_header("Check", "Measured", "Outcome")
     for target, measured, met in checks:
-        print_row([target, measured, "met" if met else "MISSED"])
+        print_row([target, measured, "ok" if met else "FAILED"])
     return 0 if all(met for *_, met in checks) else 1
 
 

@@ -93,9 +93,11 @@ def main() -> None:
         parser.error('this needs the CUDA compiler: pip install ".[h100]"')
     folder = next(iter(nvcc.submodule_search_locations or []))
     os.environ |= {"JAX_PLATFORMS": "cpu", "TF_CPP_MIN_LOG_LEVEL": "2"}  # It would miss the driver.
-    os.environ["XLA_FLAGS"] = f"--xla_gpu_autotune_level=0 --xla_gpu_cuda_data_dir={folder}"
+    flags = f"--xla_gpu_autotune_level=0 --xla_gpu_cuda_data_dir={folder}"
     print_header("Recipe", "Fusions", "cuDNN calls", "Others", "Scratch (GB)", "Arguments (GB)")
     for recipe in recipes:
+        # Tuning needs a card, and without it Triton finds no tiling for one of Swin's products.
+        os.environ["XLA_FLAGS"] = flags + " --xla_gpu_enable_triton_gemm=false" * ("swin" in recipe)
         found = isolated(compiled, recipe)
         kernels = (round(found[kind]) for kind in ("fusions", "cudnn", "others"))
         print_row([f"`{recipe}`", *kernels, *(f"{found[k]:.2f}" for k in ("scratch", "arguments"))])

@@ -67,6 +67,8 @@ def time_ours(recipe: str, cpu_batch: int) -> Reading:
     alone, began = milliseconds(one_step, seconds=4) / together, time.perf_counter()
     for inputs, _ in batches:
         state, _ = step(state, frozen, inputs)
+        if not devices.accelerated():  # As the trainer does.
+            jax.block_until_ready(state)
     jax.block_until_ready(state)
     on_device = jax.local_devices()[0].memory_stats()
     shape = model.feature_shape

@@ -12,7 +12,7 @@ from importlib.util import find_spec
 from fscil_jax.machine import cache_folder
 
 _OPEN_FILES = 4096
-_M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8  # From glibc's malloc.h.
+_M_MXFAST, _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = 1, -1, -4, -8  # From glibc's malloc.h.
 
 
 def tune(*, several_hosts: bool = False) -> None:
@@ -26,7 +26,9 @@ def tune(*, several_hosts: bool = False) -> None:
     tuned_by_user = any(name.startswith(("MALLOC_", "GLIBC_TUNABLES")) for name in os.environ)
     if platform.libc_ver()[0] == "glibc" and not (tuned_by_user or _accelerator_installed()):
         # Otherwise each step's scratch memory goes back to the kernel, to be faulted in again.
-        for option, value in ((_M_MMAP_MAX, 0), (_M_TRIM_THRESHOLD, 2**31 - 1), (_M_ARENA_MAX, 1)):
+        options = {_M_MMAP_MAX: 0, _M_TRIM_THRESHOLD: 2**31 - 1, _M_ARENA_MAX: 1}
+        options[_M_MXFAST] = 0  # Small chunks held beside a freed block would prevent its reuse.
+        for option, value in options.items():
             ctypes.CDLL(None).mallopt(option, value)
 
 

@@ -12,13 +12,14 @@ from fscil_jax.training.dispatch import Terms
 
 
 class Readings:
-    """Reads the losses a little late, so that the devices never wait for the host."""
+    """Reads the losses a little late, so that an accelerator never waits for the host."""
 
     LOG_EVERY = 20
 
     def __init__(self, log: Callable[[int, dict[str, float]], None], bar: Any) -> None:
         self._log, self._bar = log, bar
-        self._lag = 2 if devices.accelerated() else 1
+        # On a CPU, each step that is under way holds scratch memory of its own.
+        self._lag = 2 if devices.accelerated() else 0
         self._pending: deque[tuple[range, Terms]] = deque()
         self._window: list[dict[str, float]] = []
 

@@ -18,6 +18,7 @@ from fscil_jax.interface import Network
 from fscil_jax.learner.model import Model
 from fscil_jax.methods.vit import asp, sec_prompt
 from fscil_jax.methods.vit.aper import Aper
+from fscil_jax.methods.vit.tuning import with_prompts
 from tests.support import FIXTURES, TINY, assert_identical, picture, run
 
 VIT = {"backbone.weights": str(FIXTURES / "pretrained" / "vit"), "view.size": 32}
@@ -82,6 +83,12 @@ def test_prompts_change_the_features_and_not_their_shape(variant):
     after = method.adapted(params, net, IMAGES)
     assert after.patches.shape == plain.patches.shape
     assert np.abs(after.pooled - before.pooled).max() > 1e-3
+
+
+def test_a_pass_without_prompts_is_the_backbones_own():
+    params, net, _ = frozen()
+    found = with_prompts(params, net, IMAGES, lambda *_: [])
+    np.testing.assert_allclose(found.patches, net(params, IMAGES).patches, atol=1e-5)
 
 
 def test_asps_usual_prompt_is_the_mean_one_and_its_divergence_is_the_gaussians():
