@@ -200,7 +200,7 @@ def check_backbone_and_steps(file, tolerances):
     )
     optimiser = training.optimiser(steps_per_epoch=1)
     network = Network(backbone.clone(axis_name=devices.AXIS), Outline(backbone, view.size))
-    step = make_step(stage, optimiser, network, comp.embed, view)
+    step = devices.parallel(make_step(stage, optimiser, network, comp.embed, view))
     trainable, statistics = partition.split(params, stage.trainable)
     state = devices.replicate(State(trainable, statistics, optimiser.init(trainable)))
     inputs = devices.shard(

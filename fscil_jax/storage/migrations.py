@@ -20,6 +20,7 @@ def migrated(manifest: Tree) -> Tree:
     config = manifest["config"]
     if manifest["format"] == 1:  # Data was taken as it came.
         config["data"] |= {"official_split": False, "class_depth": "any"}
-    for section in FORMER_DEFAULTS.keys() & config.keys():
-        config[section] = FORMER_DEFAULTS[section] | config[section]
+    for section, former in FORMER_DEFAULTS.items():
+        if section in config:
+            config[section] = former | config[section]
     return manifest

@@ -84,9 +84,9 @@ def test_a_frozen_backbone_is_unchanged_and_sees_each_image_once(
             seen.extend(examples.ids) or stream(self, params, examples, *a)
         ),
     )
-    params = tiny_run(
-        photos, tmp_path / "run", "resnet", train__epochs=epochs, data__cache_mb=0, **keys
-    )
+    # Calibration reads its own sample again.
+    fields = {"train.epochs": epochs, "data.cache_mb": 0, "data.calibration_images": 0}
+    params = tiny_run(photos, tmp_path / "run", "resnet", **fields, **keys)
     assert_identical(
         {key: params[key] for key in ("backbone", "batch_stats")},
         loading.load(str(MODELS / "resnet"), 32).params,

@@ -134,11 +134,13 @@ def test_a_thinned_memory_keeps_each_class_s_first_images():
 
 
 # Two old classes and one new. The image's logits are (1, 0, 2), and were (0, 2) on the old ones.
+# The third old row is padding, and must change nothing.
 SESSION = {
     "method": {
-        "classifier": layer([[1, 0], [0, 1]]),
+        "old_classes": 2,
+        "classifier": layer([[1, 0], [0, 1], [5, 5]]),
         "new": layer([[2, 0]]),
-        "previous": {"classifier": layer([[1, 0], [0, 1]])},
+        "previous": {"classifier": layer([[1, 0], [0, 1], [5, 5]])},
         "scale": 3.0,
     }
 }
@@ -180,10 +182,14 @@ def test_topic():
     assert growth["centres"][2] == approx([1, 1]) and growth["reach"] == approx(sqrt(81 + 64))
     assert growth["neighbours"].tolist() == [[True, False, False]]
     nodes = {"centres": floats(old), "variances": floats([[1, 1], [2, 4]])}
-    params = {"method": SESSION["method"] | {"nodes": nodes, "growth": jax.device_put(growth)}}
-    batch = batch_of([[7, 8], [1, 0]], [1, 2], positions=jnp.array([1, 2]))
-    method = topic.Topic(session_weight=2, session_min_max_weight=0.1)
-    loss, terms = method.node_loss(0.5, params, batch)
+    own = {"anchors": nodes, "growth": jax.device_put(growth), "share_of_shots": 0.5}
+    params = {"method": SESSION["method"] | own}
+    batch = batch_of([[7, 8], [1, 0]], [1, 2], [[0, 3], [1, 0]], positions=jnp.array([1, 2]))
+    x, y = np.array([7, 8]) / sqrt(113) - [0, 1]
+    released = topic.Topic().loss(params, batch)[1]["anchor"]
+    assert released == approx((x**2 / 2 + y**2 / 4) / (3 / 8))
+    method = topic.Topic(session_weight=2, session_min_max_weight=0.1, session_as_released=False)
+    loss, terms = method.loss(params, batch)
     assert loss == approx(terms["classification"] + 2 * terms["anchor"] + 0.1 * terms["min_max"])
     assert terms == {
         "classification": approx(log(exp(1) + 1 + exp(2)) - 2),

@@ -12,7 +12,7 @@ from fscil_jax.backbones import Features, Images
 from fscil_jax.errors import UserError
 from fscil_jax.interface import Batch, Network, Scalars, Session, Stage, Tree, tables
 from fscil_jax.methods.vit.tuning import Tokens, VitTuning, depth, with_prompts
-from fscil_jax.options import SessionField
+from fscil_jax.options import BatchSize, SessionField
 from fscil_jax.scores.pooled import cosine
 from fscil_jax.scores.transforms import normalise
 
@@ -36,7 +36,7 @@ class SecPrompt(VitTuning):
     """Passes over a session's shots."""
     session_rate: SessionField[PositiveFloat] = 0.001
     """Their first learning rate, on a cosine schedule."""
-    session_batch_size: SessionField[PositiveInt] = 16
+    session_batch_size: SessionField[BatchSize] = 16
     """Their batch size, before the copies."""
     session_noise: SessionField[NonNegativeFloat] = 0.5
     """The deviation of the noise on the copies' first non-discriminative matches."""
