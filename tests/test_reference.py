@@ -153,7 +153,7 @@ def test_resnet20_for_two_steps():
     check_backbone_and_steps("resnet20", (1e-5, 1e-2))
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_resnet20_for_three_steps_in_double_precision(monkeypatch):
     """In float32, changing the weights by a rounding error moves the third loss by up to 2 %."""
     monkeypatch.setattr(jnp, "float32", jnp.float64)

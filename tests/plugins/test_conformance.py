@@ -45,10 +45,16 @@ def failures(part, **fields):
     return {f.check for f in testing.examine("mine", SMALL | fields) if f.passed is False}
 
 
+# These have whole runs of their own in tests/methods, which are quicker.
+RUN_ELSEWHERE = {"fsc", "sdc", "finetune", "joint", "icarl", "eeil", "lucir", "topic"}
+RUN_ELSEWHERE |= {"softnet", "warp", "asp", "sec_prompt"}
+MARKS = {"comp": [], "prototype": []} | dict.fromkeys(RUN_ELSEWHERE, pytest.mark.long)
+
+
 @pytest.mark.parametrize(
     "name",
     [
-        pytest.param(name, marks=[pytest.mark.slow] * (name not in ("comp", "prototype")))
+        pytest.param(name, marks=MARKS.get(name, pytest.mark.slow))
         for name in REGISTRY.parts("method") | REGISTRY.parts("head")
     ],
 )

@@ -118,7 +118,13 @@ def test_it_sweeps_resumes_predicts_and_adds_a_class(
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", CHOSEN_BY)
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(n, marks=[pytest.mark.long] * (n in ("separable", "nearest")))
+        for n in CHOSEN_BY
+    ],
+)
 def test_it_conforms(name, tmp_path, registry, monkeypatch):
     monkeypatch.setattr(ConvNet5, "fields_for", lambda size: {})  # All five layers, as users have.
     registry.load(saved(name, tmp_path).removeprefix("--plugin="))

@@ -45,7 +45,7 @@ def on_two(photos, tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize("count", [1, 4])
+@pytest.mark.parametrize("count", [pytest.param(1, marks=pytest.mark.long), 4])
 @pytest.mark.slow
 def test_the_first_step_is_the_same_on_any_devices(photos, on_two, tmp_path, count):
     _, err = finish(start(photos, tmp_path, *FLAGS, environment=on_devices(count)))

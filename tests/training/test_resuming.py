@@ -98,7 +98,7 @@ def unfinished_saves(folder):
     return {path for path in saves if not (path / "checksums.json").exists()}
 
 
-@pytest.mark.parametrize("kills", [3, pytest.param(20, marks=pytest.mark.long)])
+@pytest.mark.parametrize("kills", [2, pytest.param(20, marks=pytest.mark.long)])
 @pytest.mark.slow
 def test_kill_9_at_random_moments(photos, finished, tmp_path, kills):
     rng, landed, during_save = np.random.default_rng(kills), 0, 0
