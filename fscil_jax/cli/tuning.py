@@ -21,8 +21,9 @@ def tune(*, several_hosts: bool = False) -> None:
         os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(cache_folder() / "compiled"))
     os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.1")
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    if 0 <= soft < _OPEN_FILES and not 0 <= hard < _OPEN_FILES:  # Input workers take many.
-        resource.setrlimit(resource.RLIMIT_NOFILE, (_OPEN_FILES, hard))
+    most = hard if 0 <= hard < _OPEN_FILES else _OPEN_FILES
+    if 0 <= soft < most:  # Input workers take many.
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, hard))
     tuned_by_user = any(name.startswith(("MALLOC_", "GLIBC_TUNABLES")) for name in os.environ)
     if platform.libc_ver()[0] == "glibc" and not (tuned_by_user or _accelerator_installed()):
         # Otherwise each step's scratch memory goes back to the kernel, to be faulted in again.

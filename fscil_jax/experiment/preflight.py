@@ -40,7 +40,7 @@ class Line(NamedTuple):
 
 
 def findings(settings: Settings, folder: RunFolder) -> Iterator[Line]:
-    """Each as soon as it is known. Whatever would stop the run raises its `UserError`."""
+    """Each as soon as it is known. A fault raises the `UserError` that the run would."""
     precision, free = devices.precision(settings.train.precision), machine.shared_memory()
     yield Line("Devices", f"{devices.describe()}, training in {precision}")
     settings = as_recorded(settings, folder)
@@ -69,11 +69,8 @@ def findings(settings: Settings, folder: RunFolder) -> Iterator[Line]:
         origin.params or model.random_params(),
         model.session([base.class_names], sample),
     )
-    if (
-        settings.backbone.frozen
-        or not settings.train.epochs
-        or origin.work is not origins.Work.TRAIN
-    ):
+    trains = settings.train.epochs and origin.work is origins.Work.TRAIN
+    if model.features_are_fixed or not trains:
         images = sum(len(task.train) + len(task.test) for task in plan.tasks)
         list(model.extractor.stream(params, sample[:1]))
         began = time.perf_counter()

@@ -10,7 +10,17 @@ from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveIn
 
 from fscil_jax.data.augment import augmentations
 from fscil_jax.heads.prototype import PrototypeHead
-from fscil_jax.interface import BaseOnly, Batch, Network, Scalars, Session, Stage, Tree, tables
+from fscil_jax.interface import (
+    BaseOnly,
+    Batch,
+    Head,
+    Network,
+    Scalars,
+    Session,
+    Stage,
+    Tree,
+    tables,
+)
 from fscil_jax.options import HeadField
 from fscil_jax.scores.pooled import cosine
 
@@ -82,6 +92,10 @@ class Alice(BaseOnly, PrototypeHead):
         cosines = cosine(standardised(hidden @ projector["output"].T), weights)
         margins = self.margin * jax.nn.one_hot(batch.labels, len(weights))
         return batch.cross_entropy(self.scale * (cosines - margins)), {}
+
+    def merged(self, pair: Tree, counts: np.ndarray) -> Tree:
+        """It refuses, as a base prototype is not the mean of all of its class's images."""
+        return Head.merged(self, pair, counts)
 
     def enrol(self, params: Tree, session: Session) -> Tree:
         if session.index:

@@ -16,10 +16,10 @@ def memory_advice() -> Iterator[None]:
         if "RESOURCE_EXHAUSTED" not in str(error):
             raise
         raise UserError(
-            "A training step does not fit the device's memory. "
-            "Add --config.train.rematerialise, which "
-            "changes no result, or --config.train.accumulation=2 or more. "
-            "The run then continues in the same folder."
+            "A training step does not fit the device's memory. Add --config.train.rematerialise, "
+            "which changes no result. In the base session's first stage, "
+            "--config.train.accumulation=2 or more also helps. The run then continues in the same "
+            "folder."
         ) from error
 
 

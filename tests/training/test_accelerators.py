@@ -14,6 +14,7 @@ import pytest
 import fscil_jax
 from fscil_jax import UserError, backbones, machine, paths
 from fscil_jax.backbones import channels
+from fscil_jax.cli import tuning
 from fscil_jax.data import pipeline
 from fscil_jax.data.order import Order
 from fscil_jax.data.pipeline import Loader
@@ -232,6 +233,29 @@ def test_the_check_command_times_a_frozen_backbone(fscil, photos):
         f"--config.data.path={photos}",
     ).out
     assert "to extract those of 68 images" in out
+
+
+@pytest.mark.slow
+def test_check_steps_a_method_that_trains_through_a_frozen_backbone(fscil, photos, monkeypatch):
+    monkeypatch.setattr(preflight, "TIMED_SECONDS", 0.05)
+    weights = f"--config.backbone.weights={FIXTURES / 'pretrained/vit'}"
+    fields = weights, "--config.view.size=32", f"--config.data.path={photos}"
+    assert (
+        "One step" in fscil("check", f"--config={TINY}:backbone=vit_base,method=aper", *fields).out
+    )
+
+
+@pytest.mark.parametrize(("hard", "raised"), [(2048, 2048), (9000, 4096), (-1, 4096)])
+def test_the_command_raises_its_open_files_and_shares_no_cache_among_hosts(
+    monkeypatch, hard, raised
+):
+    limits = []
+    monkeypatch.setattr(tuning.resource, "getrlimit", lambda _: (256, hard))
+    monkeypatch.setattr(tuning.resource, "setrlimit", lambda _, pair: limits.append(pair))
+    monkeypatch.setenv("MALLOC_ARENA_MAX", "8")
+    monkeypatch.delenv("JAX_COMPILATION_CACHE_DIR")
+    tuning.tune(several_hosts=True)
+    assert limits == [(raised, hard)] and "JAX_COMPILATION_CACHE_DIR" not in tuning.os.environ
 
 
 def test_ten_steps_a_dispatch_are_the_steps_one_by_one(request, monkeypatch):
