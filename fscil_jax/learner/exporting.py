@@ -55,6 +55,7 @@ def export(
         raise UserError(
             f"The converted model's scores are off by {gap:.2g}, so it was not written."
         )
+    path.parent.mkdir(parents=True, exist_ok=True)
     files.write_json(epath.Path(beside), description)
     files.write(epath.Path(path), contents)
 

@@ -181,9 +181,10 @@ def test_the_commands(fscil, finished, photos, tmp_path):
 @pytest.mark.parametrize("name", ["comp", "comp_plus", "prototype"])
 def test_an_export_runs_without_the_package(learner_of, name, tmp_path):
     learner = learner_of(name)
-    np.save(tmp_path / "images.npy", IMAGES)
+    tmp_path /= "not yet made"
     for kind in ("onnx", "jaxexport"):
         learner.export(tmp_path / f"model.{kind}")
+    np.save(tmp_path / "images.npy", IMAGES)
     subprocess.run([sys.executable, "-I", "-c", ELSEWHERE], cwd=tmp_path, check=True)
     for scores in np.load(tmp_path / "scores.npy"):
         np.testing.assert_allclose(scores, learner.scores(IMAGES), atol=1e-4)
