@@ -30,8 +30,9 @@ def reuse_among(
 
     def rebuild(owners: Array) -> Array:
         logits = _attention_logits(keys[owners], keys.reshape(-1, d), sharpness)
-        own = owners[:, None, None] == jnp.arange(classes * per_class) // per_class
-        return _attend(jnp.where(own, -jnp.inf, logits), values.reshape(-1, d))
+        own = (jnp.arange(classes * per_class) // per_class)[:, None] == owners.repeat(per_class)
+        rebuilt = _attend(jnp.where(own, -jnp.inf, logits), values.reshape(-1, d))
+        return rebuilt.reshape(-1, per_class, d)
 
     def rebuild_in_chunks(owners: Array) -> Array:
         return in_chunks(rebuild, owners, elements_per_row=classes * per_class**2)
@@ -44,24 +45,26 @@ def reuse_from(
 ) -> Float[Array, "C N d"]:
     """Replace each primitive by a soft nearest neighbour among `sources`, differentiably."""
     flat = sources.reshape(-1, sources.shape[-1])
-    return in_chunks(
-        lambda queries: _attend(_attention_logits(queries, flat, sharpness), flat),
-        primitives,
-        elements_per_row=primitives.shape[1] * len(flat),
-    )
+
+    def rebuild(queries: Array) -> Array:
+        return _attend(_attention_logits(queries, flat, sharpness), flat).reshape(queries.shape)
+
+    return in_chunks(rebuild, primitives, elements_per_row=primitives.shape[1] * len(flat))
 
 
 def _attention_logits(
     queries: Float[Array, "C N d"], keys: Float[Array, "K d"], sharpness: float
-) -> Float[Array, "C N K"]:
+) -> Float[Array, "K C*N"]:
+    # Keys come first, so that the backward pass need not transpose the weights.
+    flat = queries.reshape(-1, queries.shape[-1])
+    products = jnp.einsum("kd,qd->kq", 2 * sharpness * keys, flat, precision="highest")
     # The query's own length is the same for every key, so the softmax does not see it.
-    products = jnp.einsum("cnd,kd->cnk", queries, keys, precision="highest")
-    return sharpness * (2 * products - jnp.square(keys).sum(axis=-1)[None, None, :])
+    return products - sharpness * jnp.square(keys).sum(axis=-1, keepdims=True)
 
 
-def _attend(logits: Float[Array, "C N K"], values: Float[Array, "K d"]) -> Float[Array, "C N d"]:
-    gaps = logits - jax.lax.stop_gradient(logits.max(axis=-1, keepdims=True))
+def _attend(logits: Float[Array, "K Q"], values: Float[Array, "K d"]) -> Float[Array, "Q d"]:
+    gaps = logits - jax.lax.stop_gradient(logits.max(axis=0, keepdims=True))
     # Weights under e^-40 change nothing, and their products are denormals, which CPUs crawl on.
     weights = jnp.where(gaps < -40, 0, jnp.exp(gaps))
-    total = jnp.einsum("cnk,kd->cnd", weights, values, precision="highest")
-    return total / weights.sum(axis=-1, keepdims=True)
+    total = jnp.matmul(values.T, weights, precision="highest")
+    return (total / weights.sum(axis=0, keepdims=True)).T
