@@ -45,10 +45,8 @@ class Warp(SessionTuning):
     def finish(self, params: Tree, session: Session) -> Tree:
         tuned, examples = self.tuned_kernels(params, session), session.examples
         if session.index == 0:
-            examples = examples[session.numpy_rng().permutation(len(examples))]
-            moments = session.summed(
-                partial(input_moments, tuned), params, examples[:IMAGES_FOR_BASES], BASE_BATCH
-            )
+            some = examples[session.numpy_rng().permutation(len(examples))[:IMAGES_FOR_BASES]]
+            moments = session.summed(partial(input_moments, tuned), params, some, BASE_BATCH)
             bases = jax.tree.map(lambda moment: np.linalg.eigh(moment)[1], moments)
             params = params | {
                 "method": self.with_prototypes(params | {"method": {"bases": bases}}, session)
@@ -66,6 +64,7 @@ class Warp(SessionTuning):
                 lambda g, u: abs(rotated(g, u)), gradients, params["method"]["bases"]
             )
 
+        # As in the release, base batches follow the labels' order, so a class's slopes add up.
         importance = session.summed(slopes, params, examples, 1 if session.index else BASE_BATCH)
         least = np.quantile(
             np.concatenate([x.ravel() for x in jax.tree.leaves(importance)]), 1 - self.frozen_share
