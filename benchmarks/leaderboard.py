@@ -26,6 +26,9 @@ TRIALS: dict[str, list[Fields]] = {
 }
 ABLATION: list[Fields] = [
     {},
+    {"between_weight": 0},
+    {"between_weight": 0.3},
+    {"between_weight": 1},
     {"shrinkage": 1e4},
     {"calibration": 0},
     {"second_weight": 1e-4},
@@ -36,12 +39,23 @@ EVERY_HEAD = ("comp_plus", "comp", "prototype", "teen", "fecam", "ranpac")
 
 @dataclass(frozen=True)
 class Base:
-    """A backbone, and the heads to try on it. `won` says which of a head's `TRIALS` did."""
+    """A backbone, and the heads to try on it. `won` says which of a head's `TRIALS` did.
+
+    `tuning` has the fields that only its validation run takes.
+    """
 
     config: str
     heads: tuple[str, ...] = EVERY_HEAD
     fields: Fields = field(default_factory=dict)
     won: dict[str, int] = field(default_factory=dict)
+    tuning: Fields = field(default_factory=dict)
+
+
+def _long_trained(method: str) -> Base:
+    """Long enough to memorise the base images, and validated at CIFAR-100's 3 base to 2 novel."""
+    fields = {"name": f"{method}_long", "train.epochs": 60, "train.milestones": (0.6, 0.8)}
+    config = f"cifar:backbone=resnet20,method={method}"
+    return Base(config, ("comp_plus", "prototype"), fields, tuning={"protocol.way": 3})
 
 
 _REDUCED = {
@@ -53,6 +67,8 @@ _REDUCED = {
 BASES = {
     "comp": Base("cifar_cpu", won={"teen": 1, "fecam": 1, "ranpac": 3}),
     "comp_plus": Base("cifar_cpu:method=comp_plus", ("comp_plus",)),
+    "comp_long": _long_trained("comp"),
+    "prototype_long": _long_trained("prototype"),
     "clom": Base("cifar_cpu:method=clom", ("clom",)),
     "nc_fscil": Base(
         "cifar_cpu:method=nc_fscil",
@@ -85,6 +101,8 @@ def rows_of(base: Base, *, tuning: bool) -> list[tuple[str, Fields]]:
     # No rival sees the mirror image, so the head is also shown without it.
     if grids.read_settings(base.config, {"head": "comp_plus"}).mirrors:
         trials["comp_plus"] = [*trials["comp_plus"], {"mirror": False}]
+        if not tuning:
+            trials["comp_plus"] += [{"between_weight": 0}, {"between_weight": 0, "mirror": False}]
     return [(head, own) for head in base.heads for own in trials.get(head, [{}])]
 
 
@@ -107,8 +125,9 @@ def main() -> None:
     options = parser.parse_args()
     devices.use_cpu_cores(32)
     base, tuning = BASES[options.base], options.phase == "tune"
-    fields = base.fields | dict(pair.split("=", 1) for pair in options.fields)
-    folder = Path("runs", read_config(base.config).name + "-validation" * tuning)
+    fields = base.fields | (base.tuning if tuning else {})
+    fields |= dict(pair.split("=", 1) for pair in options.fields)
+    folder = Path("runs", read_config(base.config, fields).name + "-validation" * tuning)
     bench = Bench(
         base.config, fields | {"protocol.validation": tuning}, folder, DRAWS[options.phase]
     )

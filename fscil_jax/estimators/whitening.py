@@ -40,18 +40,22 @@ def summarise(batches: Iterable[Labelled], labels: range, *, spread: bool) -> Cl
     return Classes(means.astype(np.float32), counts, scatter)
 
 
-def fit(base: Classes, shrinkage: float) -> dict[str, np.ndarray]:
+def fit(base: Classes, shrinkage: float, between_weight: float = 0) -> dict[str, np.ndarray]:
     """The space `whitening @ (row - centre)`, and two mean squared lengths in it.
 
+    It whitens the covariance within classes plus `between_weight` times that of their means.
     `noise` is that of a row about its class's mean, and `signal` that of a class's true mean.
     """
     size = len(base.within)
-    variance = base.within.trace() / size or 1e-30  # Classes of one image have none.
-    factor = linalg.cholesky(base.within / variance + shrinkage * np.eye(size), lower=True)
-    whitening, _ = linalg.lapack.dtrtri(factor, lower=True)
     centre = base.means.mean(axis=0)
-    noise = max(0, variance * (size - shrinkage * np.square(whitening).sum()))
-    lengths = np.square((base.means - centre) @ whitening.T).sum(axis=1)
+    offsets = (base.means - centre).astype(np.float64)
+    covariance = base.within + between_weight / len(offsets) * offsets.T @ offsets
+    variance = covariance.trace() / size or 1e-30  # Classes of one image have none.
+    factor = linalg.cholesky(covariance / variance + shrinkage * np.eye(size), lower=True)
+    whitening, _ = linalg.lapack.dtrtri(factor, lower=True)
+    lengths = np.square(offsets @ whitening.T).sum(axis=1)
+    whitened_trace = variance * (size - shrinkage * np.square(whitening).sum())
+    noise = max(0, whitened_trace - between_weight * lengths.mean())
     signal = max(0, np.mean(lengths - noise / base.counts))
     fitted = {"whitening": whitening, "centre": centre, "noise": noise, "signal": signal}
     return {name: np.array(value, np.float32, order="C") for name, value in fitted.items()}

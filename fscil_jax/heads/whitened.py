@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
-from pydantic import Field, PositiveFloat
+from pydantic import Field, NonNegativeFloat, PositiveFloat
 from scipy import linalg
 
 from fscil_jax.backbones import Features
@@ -22,6 +22,7 @@ from fscil_jax.scores.attribution import Terms
 from fscil_jax.scores.transforms import inverse_norm, normalise, power_transform
 
 _IMAGES_FOR_AXES = 512
+_BETWEEN_WEIGHT_IF_TRAINED = 0.3
 
 
 class CompPlusHead(Head):
@@ -40,6 +41,8 @@ class CompPlusHead(Head):
     """Columns of `A`, at most 128. The size of `W` grows with its fourth power."""
     second_weight: HeadField[PositiveFloat] = 0.5
     """The weight `w` of the second moments."""
+    between_weight: HeadField[NonNegativeFloat | None] = None
+    """The weight `b` of the class means' covariance. By default 0.3, or 0 on a frozen backbone."""
     shrinkage: HeadField[float] = Field(1.0, ge=0.01)
     """Added to the covariance's diagonal, in units of its mean. At least 0.01."""
     calibration: HeadField[float] = Field(0.6, ge=0, lt=1)
@@ -66,7 +69,8 @@ class CompPlusHead(Head):
         labels = range(session.old_classes, session.old_classes + session.new_classes)
         classes = whitening.summarise(described, labels, spread=base)
         if base:
-            head = {"space": whitening.fit(classes, self.shrinkage) | {"axes": axes}}
+            fitted = whitening.fit(classes, self.shrinkage, self._between_weight(session))
+            head = {"space": fitted | {"axes": axes}}
         space = head["space"]
         rows = self._rows(
             space, (classes.means - space["centre"]) @ space["whitening"].T, classes.counts
@@ -136,6 +140,12 @@ class CompPlusHead(Head):
             "signs": primitives.signs,
             "usual": moments.total_responses(first, second / self.second_weight, primitives, axes),
         }
+
+    def _between_weight(self, session: Session) -> float:
+        if self.between_weight is not None:
+            return self.between_weight
+        # Only training on the base classes sets them further apart than novel ones will be.
+        return _BETWEEN_WEIGHT_IF_TRAINED if session.layers else 0
 
     def _strongest_axes(self, params: Tree, session: Session) -> Float[np.ndarray, "d k"]:
         """Whitening takes the fourth power of their number in memory, so wide patches are cut."""

@@ -22,7 +22,7 @@ def features_of(patches, token=False):
     return Features(patches, patches[:, 0] ** 2 if token else patches.mean(axis=1))
 
 
-def taught(head, *sessions, method=None, token=False):
+def taught(head, *sessions, method=None, token=False, layers=()):
     """The head's branch after these sessions, each a list of its classes' `[images, n, d]`."""
     params, counts = {"head": {}, "method": method}, ()
     for groups in sessions:
@@ -36,13 +36,14 @@ def taught(head, *sessions, method=None, token=False):
                 batch = examples[start : start + 30]
                 yield features_of(patches[batch.rows], token), batch.labels
 
-        unused = dict.fromkeys(("earlier", "squared_gradients", "layers", "loader", "training"))
+        unused = dict.fromkeys(("earlier", "squared_gradients", "loader", "training"))
         session = Session(
             class_counts=counts,
             examples=own,
             features=features,
             backbone=SimpleNamespace(has_class_token=token),
             feature_shape=patches.shape[1:],
+            layers=layers,
             key=jax.random.key(0),
             **unused,
         )

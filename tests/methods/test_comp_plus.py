@@ -34,7 +34,9 @@ def slow_scores(head, token):
     within = np.mean([np.cov(group.T) for group in groups[:4]], axis=0)
     k = axes.shape[1]
     size = len(within) - k * (k - 1) // 2  # A symmetric matrix repeats that many entries.
-    metric = np.linalg.inv(within + head.shrinkage * within.trace() / size * np.eye(len(within)))
+    between = np.cov([group.mean(axis=0) for group in groups[:4]], rowvar=False, bias=True)
+    spread = within + head.between_weight * between
+    metric = np.linalg.inv(spread + head.shrinkage * spread.trace() / size * np.eye(len(spread)))
     centre = np.mean([group.mean(axis=0) for group in groups[:4]], axis=0)
     means = [group.mean(axis=0) - centre for group in groups]
     noise = np.trace(metric @ within)
@@ -48,10 +50,11 @@ def slow_scores(head, token):
     return [[score(q, m, len(g)) for m, g in zip(means, groups, strict=True)] for q in QUERIES]
 
 
-@pytest.mark.parametrize(("axes", "token"), [(64, False), (3, True)])
-def test_scores_and_their_parts(axes, token, monkeypatch):
+@pytest.mark.parametrize(("axes", "token", "between"), [(64, False, 0.7), (3, True, 0)])
+def test_scores_and_their_parts(axes, token, between, monkeypatch):
     monkeypatch.setattr(whitening, "_ROWS_AT_ONCE", 50)
-    head, queries = CompPlusHead(axes=axes, shrinkage=0.5), features_of(QUERIES, token)
+    head = CompPlusHead(axes=axes, shrinkage=0.5, between_weight=between)
+    queries = features_of(QUERIES, token)
     branch, expected = taught(head, BASE, NOVEL, token=token), slow_scores(head, token)
     np.testing.assert_allclose(
         jax.jit(head.scores)(branch, queries)["whitened"], expected, atol=2e-3
@@ -61,6 +64,14 @@ def test_scores_and_their_parts(axes, token, monkeypatch):
     np.testing.assert_allclose(parts.sum(axis=(2, 3)), expected, atol=2e-3)
     alone = jax.jit(head.contributions)(of_class(branch, 5), queries)
     np.testing.assert_allclose(alone[:, 0], parts[:, 5], atol=1e-5)
+
+
+@pytest.mark.parametrize(("layers", "between"), [(("stem",), 0.3), ((), 0)])
+def test_the_class_means_spread_counts_unless_the_backbone_is_frozen(layers, between):
+    branch = taught(CompPlusHead(), BASE, NOVEL, layers=layers)
+    scores = CompPlusHead().scores(branch, features_of(QUERIES))["whitened"]
+    expected = slow_scores(CompPlusHead(between_weight=between), token=False)
+    np.testing.assert_allclose(scores, expected, atol=2e-3)
 
 
 def test_the_loss_is_comps_less_the_mean_cosine_between_classes():
@@ -97,9 +108,10 @@ def test_signal_and_noise_are_those_that_made_the_data():
     assert shares == approx([4 / (9 + 4), 0.8 / (9 + 0.8)], rel=0.05)
 
 
+@pytest.mark.parametrize("between", [0, 0.3])
 @pytest.mark.parametrize("base", [classes(20, 1), 0 * BASE])
-def test_base_classes_without_spread_give_finite_scores(base):
-    head = CompPlusHead()
+def test_base_classes_without_spread_give_finite_scores(base, between):
+    head = CompPlusHead(between_weight=between)
     branch = taught(head, base, NOVEL)
     assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(branch))
     assert np.isfinite(head.scores(branch, features_of(QUERIES))["whitened"]).all()
