@@ -1,6 +1,7 @@
 """Folders that released code wrote: one for each method and head, and some stopped half way."""
 
 import json
+import shutil
 import tarfile
 from pathlib import Path
 
@@ -55,3 +56,11 @@ def test_a_stopped_run_resumes_to_the_same_end(unpacked, monkeypatch, capsys, ve
     assert f"Resuming session {STOPPED[name]} at step" in capsys.readouterr().err
     assert_scores_as_recorded(f"stopped/{name}", name, [1], 1e-3)
     assert json.loads(Path(f"stopped/{name}/results.json").read_text())["format"] == version
+
+
+def test_a_comp_plus_run_stopped_before_enrolling_keeps_its_whitening(unpacked, monkeypatch):
+    monkeypatch.chdir(unpacked / "1")
+    Path("begun").mkdir()
+    shutil.copy("runs/head_comp_plus/run.json", "begun")
+    record("head_comp_plus", "begun")
+    assert_scores_as_recorded("begun", "head_comp_plus", [1], 1e-3)

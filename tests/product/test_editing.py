@@ -98,8 +98,9 @@ def test_test_images_have_no_part_in_the_calibration(photos, finished, learner_o
     np.testing.assert_allclose(found.sum(axis=1), 1)
 
 
-def test_none_of_these_is_mostly_for_strangers(learner_of):
-    learner = learner_of("comp_plus")
+def test_none_of_these_is_mostly_for_strangers(photos, finished, tmp_path):
+    run(photos, tmp_path, "head=comp_plus", init_from=str(finished))  # With all of its axes.
+    learner = fscil_jax.load(tmp_path)
     learner = learner.calibrate({f"class {c}": shots(c, range(600, 606)) for c in range(8)})
     known = [picture(label, 700 + index) for label in range(4) for index in range(10)]
     strangers = [picture(label, 0) for label in range(50, 90)]
