@@ -13,7 +13,6 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-import fscil_jax
 from benchmarks import zoo
 from fscil_jax import UserError, analysis
 from fscil_jax.config import read_config
@@ -31,6 +30,7 @@ from tests.data.trees import (
     cifar_picture,
     official_lists,
     read_lists,
+    stand_in_tree,
     write_cifar,
     write_cub,
     write_episodic,
@@ -307,32 +307,6 @@ def test_cub_and_mini_layouts(tmp_path):
         assert dataset.train.source.open(0).mode == "RGB"
 
 
-def stand_in_tree(name, root, *, reduced):
-    """The data under its real names. Reduced, it has one image a base class and real files."""
-    lists = read_lists(official_lists() / name)
-    if name == "cifar100":
-        labels = 60 + np.arange(50_000) % 40
-        labels[list(map(int, lists[0]))] = np.arange(30_000) % 60
-        labels[[int(row) for rows in lists[1:] for row in rows]] = np.repeat(np.arange(60, 100), 5)
-        return write_cifar(root, labels, np.arange(100))
-    base, shots = (
-        ["/".join(line.split("/")[-2:]) for line in lines]
-        for lines in (lists[0], np.concatenate(lists[1:]).tolist())
-    )
-    base = list({path.split("/")[0]: path for path in base}.values()) if reduced else base
-    classes = sorted({path.split("/")[0] for path in base + shots})
-    novel = sorted({path.split("/")[0] for path in shots})
-    train, test = (
-        base + shots + [f"{c}/{c}_decoy.jpg" for c in novel],
-        [f"{c}/{c}_test.jpg" for c in classes],
-    )
-    if name == "cub200":
-        return write_cub(root, train, test, images=reduced)
-    return write_mini(
-        root, *([path.split("/")[1] for path in part] for part in (train, test)), images=reduced
-    )
-
-
 @pytest.mark.parametrize(
     ("config", "sizes"),
     [("cifar", [30_000] + [25] * 8), ("mini", [30_000] + [25] * 8), ("cub", [3_000] + [50] * 10)],
@@ -355,53 +329,3 @@ def test_the_real_lists_select_exactly_the_official_images(tmp_path, config, siz
     for task, lines in zip(plan.tasks, lists, strict=True):
         files = [task.train.source.items[row] for row in task.train.rows]
         assert {file.split("/")[-1] for file in files} == {line.split("/")[-1] for line in lines}
-
-
-@pytest.mark.long
-@pytest.mark.hub
-@pytest.mark.parametrize(
-    "spec",
-    [
-        "mini",
-        "mini:backbone=resnet18",
-        "cifar",
-        "cifar:backbone=resnet18",
-        "cifar:backbone=resnet20",
-        "cub",
-        "cub:backbone=swin_tiny",
-    ],
-)
-def test_each_recipe_trains_and_finishes_at_its_real_size(tmp_path, spec):
-    name = read_config(spec).data.name
-    fields = {
-        "data.path": str(stand_in_tree(name, tmp_path / "data", reduced=True)),
-        "data.train_per_class": 1,
-        "protocol.shots": "seeded",
-        "train.epochs": 1,
-        "train.batch_size": 20,
-        "train.warmup_steps": 100,
-        "comp.session_steps": 3,
-    }
-    sessions = fscil_jax.run(read_config(spec, fields), tmp_path / "run")["sessions"]
-    assert (len(sessions), sessions[-1]["test_images"]) == (
-        (11, 200) if name == "cub200" else (9, 100)
-    )
-
-
-@pytest.mark.long
-@pytest.mark.hub
-@pytest.mark.parametrize(
-    ("spec", "classes"),
-    [("cub_many", [34, 68, 101, 134, 167, 200]), ("imagenet_subset", list(range(50, 101, 5)))],
-)
-def test_the_many_shot_recipes_finish_at_their_real_size(tmp_path, spec, classes):
-    if spec == "cub_many":
-        names = ([f"{c:03d}.bird/{i}.jpg" for c in range(1, 201)] for i in ("train", "test"))
-        data = write_cub(tmp_path / "data", *names)
-    else:
-        data = write_classes(tmp_path / "data", 100, (("train", 1), ("val", 1)))
-    fields = {"data.path": str(data), "fsc.base_epochs": 1, "fsc.session_epochs": 1}
-    fields["train.epochs"] = min(1, read_config(spec).train.epochs)
-    fields["train.batch_size"] = 20
-    sessions = fscil_jax.run(read_config(spec, fields), tmp_path / "run")["sessions"]
-    assert [session["classes"] for session in sessions] == classes

@@ -123,3 +123,29 @@ def write(root, *names, **tables):
         (root / name).parent.mkdir(parents=True, exist_ok=True)
         (root / name).write_text(text)
     return root
+
+
+def stand_in_tree(name, root, *, reduced):
+    """The data under its real names. Reduced, it has one image a base class and real files."""
+    lists = read_lists(official_lists() / name)
+    if name == "cifar100":
+        labels = 60 + np.arange(50_000) % 40
+        labels[list(map(int, lists[0]))] = np.arange(30_000) % 60
+        labels[[int(row) for rows in lists[1:] for row in rows]] = np.repeat(np.arange(60, 100), 5)
+        return write_cifar(root, labels, np.arange(100))
+    base, shots = (
+        ["/".join(line.split("/")[-2:]) for line in lines]
+        for lines in (lists[0], np.concatenate(lists[1:]).tolist())
+    )
+    base = list({path.split("/")[0]: path for path in base}.values()) if reduced else base
+    classes = sorted({path.split("/")[0] for path in base + shots})
+    novel = sorted({path.split("/")[0] for path in shots})
+    train, test = (
+        base + shots + [f"{c}/{c}_decoy.jpg" for c in novel],
+        [f"{c}/{c}_test.jpg" for c in classes],
+    )
+    if name == "cub200":
+        return write_cub(root, train, test, images=reduced)
+    return write_mini(
+        root, *([path.split("/")[1] for path in part] for part in (train, test)), images=reduced
+    )
