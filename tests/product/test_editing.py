@@ -98,8 +98,10 @@ def test_test_images_have_no_part_in_the_calibration(photos, finished, learner_o
     np.testing.assert_allclose(found.sum(axis=1), 1)
 
 
-def test_none_of_these_is_mostly_for_strangers(photos, finished, tmp_path):
-    run(photos, tmp_path, "head=comp_plus", init_from=str(finished))  # With all of its axes.
+# Not few axes with a `between_weight`: four base classes then score little above strangers.
+@pytest.mark.parametrize("fields", [{}, {"comp_plus__axes": 4, "comp_plus__between_weight": 0.0}])
+def test_none_of_these_is_mostly_for_strangers(photos, finished, tmp_path, fields):
+    run(photos, tmp_path, "head=comp_plus", init_from=str(finished), **fields)
     learner = fscil_jax.load(tmp_path)
     learner = learner.calibrate({f"class {c}": shots(c, range(600, 606)) for c in range(8)})
     known = [picture(label, 700 + index) for label in range(4) for index in range(10)]
