@@ -29,6 +29,11 @@ from fscil_jax.storage.run_folder import RunFolder
 Fields = dict[str, Any]
 
 
+def parse_fields(pairs: Sequence[str]) -> Fields:
+    """From a command line's FIELD=VALUE arguments."""
+    return dict(pair.split("=", 1) for pair in pairs)
+
+
 @dataclass(frozen=True)
 class Outcome:
     """`last` has each draw's last session. `session_ms` leaves out extracting the features."""

@@ -179,7 +179,7 @@ def test_a_run_that_gives_every_image_one_class_says_why(photos, tmp_path, capsy
 
 def test_the_best_epoch_diagnostic_keeps_a_row_an_epoch(finished, tmp_path):
     folder = shutil.copytree(finished, tmp_path / "run")
-    (row,) = best_epoch.follow(str(folder), None, first_epoch=0)
+    (row,) = best_epoch.follow(folder, {}, first_epoch=0)
     assert row.keys() == {"epoch", "pooled", "composition", "combined"} and row["epoch"] == 12
     assert row["composition"] > 25  # Chance is 12.5.
-    assert best_epoch.follow(str(folder), None, first_epoch=0) == [row]
+    assert best_epoch.follow(folder, {}, first_epoch=0) == [row]
