@@ -10,15 +10,13 @@ import argparse
 from dataclasses import dataclass
 from itertools import product
 from pathlib import Path
-from typing import Any
 
 import fscil_jax
+from benchmarks.bench import Fields, parse_fields
 from benchmarks.measuring import print_header, print_row
 from fscil_jax.config import read_config
 from fscil_jax.methods.lifelong.embedding import WEIGHTS
 from fscil_jax.training import devices
-
-Fields = dict[str, Any]
 
 TRIALS: dict[str, list[Fields]] = {
     "finetune": [{"session_rate": rate} for rate in (1e-3, 3e-3, 1e-2, 3e-2)],
@@ -123,8 +121,7 @@ def main() -> None:
     parser.add_argument("--config", default="cifar_cpu")
     options = parser.parse_args()
     devices.use_cpu_cores(32)
-    fields: Fields = dict(pair.split("=", 1) for pair in options.fields)
-    fields = {"protocol.shots": "seeded"} | fields  # As in docs/results.md.
+    fields = {"protocol.shots": "seeded"} | parse_fields(options.fields)  # As in docs/results.md.
     fields["protocol.validation"] = options.phase == "tune"
     study = Study(options.config, fields, Path(f"runs/{options.config}-fsc-{options.phase}"))
     study.run(

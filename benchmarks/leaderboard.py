@@ -10,7 +10,7 @@ import argparse
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from benchmarks.bench import Bench, Fields, Outcome
+from benchmarks.bench import Bench, Fields, Outcome, parse_fields
 from benchmarks.measuring import print_header, print_row
 from fscil_jax.analysis.sweeps import grids
 from fscil_jax.analysis.sweeps.sweeping import mean_and_interval
@@ -126,7 +126,7 @@ def main() -> None:
     devices.use_cpu_cores(32)
     base, tuning = BASES[options.base], options.phase == "tune"
     fields = base.fields | (base.tuning if tuning else {})
-    fields |= dict(pair.split("=", 1) for pair in options.fields)
+    fields |= parse_fields(options.fields)
     folder = Path("runs", read_config(base.config, fields).name + "-validation" * tuning)
     bench = Bench(
         base.config, fields | {"protocol.validation": tuning}, folder, DRAWS[options.phase]

@@ -20,29 +20,31 @@ RECIPES = {  # With the batch size used on a CPU. Accelerators get the recipe's 
 Reading = dict[str, Any]
 
 
-def base_trainer(recipe: str, batch: int, steps: int, **fields: Any) -> tuple[Any, Any, Any]:
-    """The model, its parameters and its base session's trainer, on stand-in images."""
+def base_session(settings: Any, images: int) -> tuple[Any, Any, Any]:
+    """The model, its first parameters and its base session, on so many stand-in images."""
     from benchmarks import stand_ins
-    from fscil_jax.config import read_config
-    from fscil_jax.config.settings import Settings
     from fscil_jax.experiment import origins
     from fscil_jax.learner.model import Model
+
+    origin, classes = origins.untrained(settings), settings.protocol.base_classes
+    model = Model(origin.settings, origin.architecture)
+    examples = stand_ins.examples(max(images, classes), classes, settings.view.size)
+    session = model.session([stand_ins.names(classes)], model.loader.preload(examples, model.cache))
+    return model, model.begin(origin.params or model.random_params(), session), session
+
+
+def base_trainer(recipe: str, batch: int, steps: int, **fields: Any) -> tuple[Any, Any, Any]:
+    """The model, its parameters and the trainer of its first stage."""
+    from fscil_jax.config import read_config
+    from fscil_jax.config.settings import Settings
     from fscil_jax.training.trainer import Observer
 
     # A low rate, because the same few images are seen again and again.
     train = {"batch_size": batch, "learning_rate": 1e-3} | fields
     settings = Settings.of(read_config(recipe, {f"train.{k}": v for k, v in train.items()}))
-    origin, classes = origins.untrained(settings), settings.protocol.base_classes or 0
-    model = Model(origin.settings, origin.architecture)
-    examples = stand_ins.examples(max(steps * batch, classes), classes, settings.view.size)
-    examples = model.loader.preload(examples, model.cache)
-    session = model.session([stand_ins.names(classes)], examples)
-    params = model.begin(origin.params or model.random_params(), session)
-    return (
-        model,
-        params,
-        model.trainer(params, model.method.stages(params, session)[0], 0, 0, Observer()),
-    )
+    model, params, session = base_session(settings, steps * batch)
+    stage = model.method.stages(params, session)[0]
+    return model, params, model.trainer(params, stage, 0, 0, Observer())
 
 
 def time_ours(recipe: str, cpu_batch: int) -> Reading:

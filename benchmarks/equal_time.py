@@ -1,0 +1,152 @@
+"""Every ResNet method on CIFAR-100, with as much training time as `cifar_cpu` gives `comp`.
+
+    python -m benchmarks.equal_time [FIELD=VALUE ...] [--only=ROW,ROW] [--epochs]
+
+Each row has one run with the official shots, and ten with seeded ones. None sees mirror images
+when it is tested. Finished runs are not repeated, so the command resumes. With --epochs it trains
+nothing, and prints the epochs that would take equal time on this machine.
+"""
+
+import argparse
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import fscil_jax
+from benchmarks.bench import Fields, parse_fields
+from benchmarks.measuring import print_header, print_row
+from benchmarks.training_time import BASE_IMAGES, base_minutes
+from fscil_jax.analysis.sweeps.sweeping import sweep
+from fscil_jax.config import read_config
+from fscil_jax.training import devices
+
+CONFIG, DRAWS = "cifar_cpu", 10
+
+# From --epochs on two AVX2 cores. Methods with one pass a step differed only by noise.
+_ONE_PASS = "comp_plus", "prototype", "finetune", "clom", "nc_fscil", "softnet"
+EPOCHS = {"comp": 20, "fact": 23, "cec": 18, "closer": 8, "savc": 4, "alice": 3}
+EPOCHS |= dict.fromkeys(_ONE_PASS, 26)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Row:
+    """A method, or a head on the base session of `prototype`.
+
+    Attributes:
+        base: the row whose base session it takes, if not its own.
+        trials: how many of its settings we compared on the validation protocol.
+        published: the last session's accuracy, on ResNet-20 unless it says otherwise.
+    """
+
+    base: str | None = None
+    head: bool = False
+    fields: Fields = field(default_factory=dict)
+    trials: int | str = 0
+    published: str = ""
+
+
+def _head(**row: Any) -> Row:
+    return Row(base="prototype", head=True, **row)
+
+
+ROWS = {
+    "comp": Row(published="51.61"),
+    "comp_plus": Row(fields={"comp_plus.mirror": False}, trials="over 12"),
+    "prototype": Row(published="47.68"),
+    "teen": _head(fields={"teen.session_shift": 0.1}, trials=4),
+    "fecam": _head(fields={"fecam.shrinkage": 3}, trials=4),
+    "ranpac": _head(fields={"ranpac.session_weight": 1000}, trials=4),
+    "gkeal": _head(published="51.40"),
+    "deepemd": _head(published="44.41"),
+    "frn": _head(published="18.15"),
+    "clom": Row(),
+    "nc_fscil": Row(fields={"nc_fscil.classes": 100}, published="56.11, ResNet-12"),
+    "closer": Row(),
+    "cec": Row(published="49.14"),
+    "fact": Row(published="52.10"),
+    "savc": Row(published="53.12"),
+    "alice": Row(published="54.10, ResNet-18"),
+    "softnet": Row(published="46.63, ResNet-18"),
+    "finetune": Row(published="2.65"),
+    "warp": Row(base="finetune", published="49.33"),
+    "joint": Row(base="finetune", published="38.90"),
+    "icarl": Row(base="finetune", trials=4, published="13.73"),
+    "eeil": Row(base="finetune", trials=4, published="15.85"),
+    "lucir": Row(base="finetune", trials=4, published="13.54"),
+    "topic": Row(base="finetune", published="29.37"),
+    "sdc": Row(base="finetune", trials=4),
+    "fsc": Row(base="finetune", trials=10),
+}
+
+
+@dataclass(frozen=True)
+class Board:
+    config: str
+    fields: Fields
+    folder: Path
+    base_images: int = BASE_IMAGES
+
+    def recipe(self, name: str) -> tuple[str, Fields]:
+        row = ROWS[name]
+        keys = f"method={row.base},head={name}" if row.head else f"method={name}"
+        epochs = {"train.epochs": EPOCHS[row.base or name]}
+        return f"{self.config}:{keys}", epochs | row.fields | self.fields
+
+    def official(self, name: str) -> Fields:
+        """The summary of its run with the config's own shots."""
+        config, fields = self.recipe(name)
+        if base := ROWS[name].base:
+            self.official(base)
+            fields["init_from"] = str(self.folder / base)
+        return fscil_jax.run(read_config(config, fields), self.folder / name)["summary"]
+
+    def drawn(self, name: str, draws: int) -> list[str]:
+        """The last accuracy and the harmonic mean, over seeded shots."""
+        config, fields = self.recipe(name)
+        fields["init_from"] = str(self.folder / name)
+        table = sweep(config, workdir=self.folder / f"{name}-draws", draws=draws, fields=fields)
+        assert table is not None
+        return [f"{table[m][0]:.2f} ± {table[f'{m} ±'][0]:.2f}" for m in ("last", "harmonic mean")]
+
+    def minutes(self, names: Sequence[str]) -> list[float]:
+        return base_minutes([self.recipe(name) for name in names], self.base_images)
+
+    def print_table(self, names: Sequence[str], draws: int) -> None:
+        measured = [(self.official(name), self.drawn(name, draws)) for name in names]
+        ours = "First", "Last", f"Last, {draws} draws", "Their harmonic mean"
+        costs = self.minutes(names)
+        print_header("Method", "Epochs", "Minutes", "Trials", *ours, "Published")
+        for name, minutes, (summary, drawn) in zip(names, costs, measured, strict=True):
+            row, epochs = ROWS[name], self.recipe(name)[1]["train.epochs"]
+            ends = (f"{summary[key]:.2f}" for key in ("first_accuracy", "last_accuracy"))
+            print_row([f"`{name}`", epochs, minutes, row.trials, *ends, *drawn, row.published])
+
+    def print_equal_epochs(self) -> None:
+        minutes = dict(zip(EPOCHS, self.minutes(list(EPOCHS)), strict=True))
+        print_header("Method", "Epochs", "Minutes", "Epochs in `comp`'s time")
+        for name, own in minutes.items():
+            epochs = int(self.recipe(name)[1]["train.epochs"])
+            print_row([f"`{name}`", epochs, own, epochs * minutes["comp"] / own])
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument("fields", nargs="*", metavar="FIELD=VALUE")
+    parser.add_argument("--only", type=lambda text: text.split(","), default=list(ROWS))
+    parser.add_argument("--epochs", action="store_true")
+    options = parser.parse_args()
+    if unknown := [name for name in options.only if name not in ROWS]:
+        parser.error(f"There is no row {unknown[0]!r}. Choose from {', '.join(ROWS)}.")
+    devices.use_cpu_cores(32)
+    board = Board(CONFIG, parse_fields(options.fields), Path("runs/equal-time"))
+    if options.epochs:
+        board.print_equal_epochs()
+    else:
+        board.print_table(options.only, DRAWS)
+
+
+if __name__ == "__main__":
+    main()
