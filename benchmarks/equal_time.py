@@ -3,8 +3,9 @@
     python -m benchmarks.equal_time [FIELD=VALUE ...] [--only=ROW,ROW] [--epochs]
 
 Each row has one run with the official shots, and ten with seeded ones. None sees mirror images
-when it is tested. Finished runs are not repeated, so the command resumes. With --epochs it trains
-nothing, and prints the epochs that would take equal time on this machine.
+when it is tested. The minutes are those of the base session that a row trains or takes.
+Finished runs are not repeated, so the command resumes. With --epochs it trains nothing, and prints
+the epochs that would take equal time on this machine.
 """
 
 import argparse
@@ -14,10 +15,10 @@ from pathlib import Path
 from typing import Any
 
 import fscil_jax
-from benchmarks.bench import Fields, parse_fields
+from benchmarks.bench import Bench, Fields, parse_fields
 from benchmarks.measuring import print_header, print_row
 from benchmarks.training_time import BASE_IMAGES, base_minutes
-from fscil_jax.analysis.sweeps.sweeping import sweep
+from fscil_jax.analysis.sweeps.sweeping import mean_and_interval, sweep
 from fscil_jax.config import read_config
 from fscil_jax.training import devices
 
@@ -59,7 +60,7 @@ ROWS = {
     "ranpac": _head(fields={"ranpac.session_weight": 1000}, trials=4),
     "gkeal": _head(published="51.40"),
     "deepemd": _head(published="44.41"),
-    "frn": _head(published="18.15"),
+    "frn": _head(published="18.15, where DeepEMD has 24.03"),
     "clom": Row(),
     "nc_fscil": Row(fields={"nc_fscil.classes": 100}, published="56.11, ResNet-12"),
     "closer": Row(),
@@ -73,7 +74,7 @@ ROWS = {
     "joint": Row(base="finetune", published="38.90"),
     "icarl": Row(base="finetune", trials=4, published="13.73"),
     "eeil": Row(base="finetune", trials=4, published="15.85"),
-    "lucir": Row(base="finetune", trials=4, published="13.54"),
+    "lucir": Row(base="finetune", trials="4, with linear base rows", published="13.54"),
     "topic": Row(base="finetune", published="29.37"),
     "sdc": Row(base="finetune", trials=4),
     "fsc": Row(base="finetune", trials=10),
@@ -94,40 +95,61 @@ class Board:
         return f"{self.config}:{keys}", epochs | row.fields | self.fields
 
     def official(self, name: str) -> Fields:
-        """The summary of its run with the config's own shots."""
-        config, fields = self.recipe(name)
+        """The summary of its run with the official shots."""
         if base := ROWS[name].base:
             self.official(base)
-            fields["init_from"] = str(self.folder / base)
+        config, fields = self._on_its_base(name)
         return fscil_jax.run(read_config(config, fields), self.folder / name)["summary"]
 
     def drawn(self, name: str, draws: int) -> list[str]:
         """The last accuracy and the harmonic mean, over seeded shots."""
-        config, fields = self.recipe(name)
-        fields["init_from"] = str(self.folder / name)
-        table = sweep(config, workdir=self.folder / f"{name}-draws", draws=draws, fields=fields)
-        assert table is not None
-        return [f"{table[m][0]:.2f} ± {table[f'{m} ±'][0]:.2f}" for m in ("last", "harmonic mean")]
+        config, fields = self._on_its_base(name)
+        if ROWS[name].head:  # It trains nothing, and a ridge head's checkpoints would fill a disk.
+            last = Bench(config, fields, self.folder / name, draws).test().last
+            keys = "accuracy", "harmonic_mean"
+            spreads = [mean_and_interval([figures[key] for figures in last]) for key in keys]
+        else:
+            fields["init_from"] = str(self.folder / name)
+            table = sweep(config, workdir=self.folder / f"{name}-draws", draws=draws, fields=fields)
+            assert table is not None
+            spreads = [(table[m][0], table[f"{m} ±"][0]) for m in ("last", "harmonic mean")]
+        return [f"{mean:.2f} ± {interval:.2f}" for mean, interval in spreads]
 
-    def minutes(self, names: Sequence[str]) -> list[float]:
-        return base_minutes([self.recipe(name) for name in names], self.base_images)
+    def figures(self, name: str, draws: int) -> list[str]:
+        try:
+            summary = self.official(name)
+            ends = [f"{summary[key]:.2f}" for key in ("first_accuracy", "last_accuracy")]
+            return ends + self.drawn(name, draws)
+        except fscil_jax.UserError as error:
+            if "diverged" not in str(error):
+                raise
+            return ["diverged", "", "", ""]
+
+    def minutes(self, names: Sequence[str]) -> dict[str, float]:
+        """Of the base sessions that these rows take."""
+        bases = list(dict.fromkeys(ROWS[name].base or name for name in names))
+        found = base_minutes([self.recipe(name) for name in bases], self.base_images)
+        return dict(zip(bases, found, strict=True))
 
     def print_table(self, names: Sequence[str], draws: int) -> None:
-        measured = [(self.official(name), self.drawn(name, draws)) for name in names]
+        figures, minutes = {name: self.figures(name, draws) for name in names}, self.minutes(names)
         ours = "First", "Last", f"Last, {draws} draws", "Their harmonic mean"
-        costs = self.minutes(names)
         print_header("Method", "Epochs", "Minutes", "Trials", *ours, "Published")
-        for name, minutes, (summary, drawn) in zip(names, costs, measured, strict=True):
+        for name, cells in figures.items():
             row, epochs = ROWS[name], self.recipe(name)[1]["train.epochs"]
-            ends = (f"{summary[key]:.2f}" for key in ("first_accuracy", "last_accuracy"))
-            print_row([f"`{name}`", epochs, minutes, row.trials, *ends, *drawn, row.published])
+            cost = epochs, minutes[row.base or name], row.trials
+            print_row([f"`{name}`", *cost, *cells, row.published])
 
     def print_equal_epochs(self) -> None:
-        minutes = dict(zip(EPOCHS, self.minutes(list(EPOCHS)), strict=True))
+        minutes = self.minutes(list(EPOCHS))
         print_header("Method", "Epochs", "Minutes", "Epochs in `comp`'s time")
         for name, own in minutes.items():
             epochs = int(self.recipe(name)[1]["train.epochs"])
             print_row([f"`{name}`", epochs, own, epochs * minutes["comp"] / own])
+
+    def _on_its_base(self, name: str) -> tuple[str, Fields]:
+        (config, fields), base = self.recipe(name), ROWS[name].base
+        return config, fields | ({"init_from": str(self.folder / base)} if base else {})
 
 
 def main() -> None:
@@ -141,7 +163,8 @@ def main() -> None:
     if unknown := [name for name in options.only if name not in ROWS]:
         parser.error(f"There is no row {unknown[0]!r}. Choose from {', '.join(ROWS)}.")
     devices.use_cpu_cores(32)
-    board = Board(CONFIG, parse_fields(options.fields), Path("runs/equal-time"))
+    fields = {"protocol.shots": "official"} | parse_fields(options.fields)
+    board = Board(CONFIG, fields, Path("runs/equal-time"))
     if options.epochs:
         board.print_equal_epochs()
     else:

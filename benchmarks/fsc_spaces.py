@@ -1,10 +1,11 @@
 """Whether Feature Space Composition beats SDC, and whether either beats the frozen space.
 
-    python -m benchmarks.fsc_spaces [FIELD=VALUE ...] [--config=cifar_cpu] [--draws=3]
+    python -m benchmarks.fsc_spaces tune|test [FIELD=VALUE ...] [--config=cifar_cpu] [--draws=3]
 
-All runs of a protocol share one base session. On validation classes, the sessions' rate is crossed
-with LwF's weight. Only then does it test, on the same draws of the shots: the best setting for
-each method, and the middle rate without LwF. Finished runs are not repeated, so it resumes.
+`tune` crosses the sessions' rate with LwF's weight on validation classes, and reads no test image.
+`test` then takes each method's best setting, and one without LwF, through the same draws of the
+shots, and through all of the novel classes' images. A protocol's runs share one base session.
+Finished runs are not repeated, so the command resumes.
 """
 
 import argparse
@@ -12,12 +13,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import product
 from pathlib import Path
+from statistics import fmean
 from typing import NamedTuple
 
 import numpy as np
 
 import fscil_jax
 from benchmarks.bench import Fields, parse_fields
+from benchmarks.fsc_study import LEAST_LEARNT
 from benchmarks.measuring import print_header, print_row
 from fscil_jax.analysis.sweeps.sweeping import mean_and_interval
 from fscil_jax.config import read_config
@@ -27,7 +30,8 @@ from fscil_jax.training import devices
 RATES, WEIGHTS = (1e-5, 1e-4, 1e-3), (0.0, 0.03, 1.0)
 SPACES = {"Frozen": "base", "SDC": "lifelong", "FSC": "composite"}  # One run scores all three.
 # Hard mining at no margin is minimised by an embedding that maps every image to one point.
-TRIPLETS = {"fsc.margin": 0.2, "fsc.mining": "all"}
+COMMON = {"fsc.margin": 0.2, "fsc.mining": "all", "protocol.shots": "seeded"}
+MANY_SHOTS = {"protocol.shot": "all", "fsc.session_epochs": 2}
 
 
 class Setting(NamedTuple):
@@ -35,90 +39,134 @@ class Setting(NamedTuple):
     weight: float
 
 
-class Outcome(NamedTuple):
-    """Each space's last accuracy, and how far apart the two put the newest classes' centres."""
+WITHOUT_LWF = Setting(1e-4, 0.0)
 
-    accuracy: dict[str, float]
+
+class Outcome(NamedTuple):
+    """Each space's last session, and how far apart the two put the newest classes' centres."""
+
+    spaces: dict[str, Fields]
     moved: float
+
+    def accuracy(self, space: str) -> float:
+        return self.spaces[space]["accuracy"]
+
+    def newest(self, space: str) -> float:
+        return self.spaces[space]["accuracy_by_session"][-1]
+
+    def merit(self, space: str) -> float:
+        """Accuracy alone would reward learning nothing of the novel classes."""
+        total = self.accuracy(space) + self.spaces[space]["harmonic_mean"]
+        return total * (self.newest(space) >= LEAST_LEARNT)
 
 
 @dataclass(frozen=True)
 class Comparison:
+    """`tuning` has the fields that only the validation runs take."""
+
     config: str
     fields: Fields
+    tuning: Fields
     folder: Path
+    draws: int
 
-    def run(self, setting: Setting, *, validation: bool, draw: int = 0) -> Outcome:
-        root = self.folder / ("validation" if validation else "test")
-        common = TRIPLETS | self.fields | {"protocol.validation": validation}
-        config, folder = f"{self.config}:method=fsc", root / "{:g},{:g},{}".format(*setting, draw)
+    def outcomes(
+        self, setting: Setting, *, validation: bool = False, many: bool = False
+    ) -> list[Outcome]:
+        root, config = self.folder / ("validation" if validation else "test"), self.config
+        common = COMMON | self.fields | {"protocol.validation": validation}
+        common |= self.tuning if validation else {}
         fscil_jax.run(read_config(config, common | {"fsc.session_epochs": 0}), root / "base")
-        own = {
-            "init_from": str(root / "base"),
-            "protocol.seed": draw,
-            "fsc.session_rate": setting.rate,
-            "fsc.session_weight": setting.weight,
-        }
-        *earlier, last = fscil_jax.run(read_config(config, common | own), folder)["sessions"]
-        stored = RunFolder(folder)
-        branch = stored.load_session(len(earlier))["method"]
-        newest = len(stored.read_manifest().sessions[-1].class_names)
-        moved = np.linalg.norm((branch["centres"] - branch["base_centres"])[-newest:], axis=1)
-        accuracy = {space: last["scores"][score]["accuracy"] for space, score in SPACES.items()}
-        return Outcome(accuracy, float(moved.mean()))
+        common |= {"fsc.session_rate": setting.rate, "fsc.session_weight": setting.weight}
+        common["init_from"] = str(root / "base")
+        drawn = {str(draw): {"protocol.seed": draw} for draw in range(self.draws)}
+        found = []
+        for name, own in ({"all": MANY_SHOTS} if many else drawn).items():
+            folder = root / f"{setting.rate:g},{setting.weight:g},{name}"
+            sessions = fscil_jax.run(read_config(config, common | own), folder)["sessions"]
+            spaces = {space: sessions[-1]["scores"][score] for space, score in SPACES.items()}
+            found.append(Outcome(spaces, _moved(RunFolder(folder))))
+        return found
 
     def choose(self, rates: Sequence[float], weights: Sequence[float]) -> dict[str, Setting]:
         grid = [Setting(*pair) for pair in product(rates, weights)]
-        trials = {setting: self.run(setting, validation=True) for setting in grid}
-        print_header("Rate, on validation", "LwF's weight", *SPACES, "Moved")
-        for setting, (accuracy, moved) in trials.items():
-            print_row([*map(str, setting), *accuracy.values(), f"{moved:.3f}"])
-        chosen = {}
-        for method in ("SDC", "FSC"):
-            best = grid[int(np.argmax([trials[setting].accuracy[method] for setting in grid]))]
-            chosen[f"best for {method}"] = best
-            if best.rate in (min(rates), max(rates)) or best.weight == max(weights):
-                print(f"{method}'s best lies at the grid's edge. Widen --rates or --weights.")
-        return chosen | {"without LwF": Setting(sorted(rates)[len(rates) // 2], 0.0)}
+        trials = {setting: self.outcomes(setting, validation=True) for setting in grid}
+        print_outcomes("Validation", [("", *trial) for trial in trials.items()])
 
-    def test(self, chosen: dict[str, Setting], draws: int) -> None:
-        def spread(values: Sequence[float]) -> str:
-            mean, interval = mean_and_interval(values)
-            return f"{mean:.2f}" + ("" if interval is None else f" ± {interval:.2f}")
+        def best(space: str) -> Setting:
+            return max(grid, key=lambda each: fmean(run.merit(space) for run in trials[each]))
 
-        outcomes = {
-            name: [self.run(setting, validation=False, draw=draw) for draw in range(draws)]
-            for name, setting in chosen.items()
-        }
-        gains = ("FSC", "SDC"), ("FSC", "Frozen"), ("SDC", "Frozen")
-        differences = map(" less ".join, gains)
-        print_header("Tested", "Rate", "LwF's weight", *SPACES, *differences, "Moved")
-        for name, runs in outcomes.items():
-            cells = [spread([run.accuracy[space] for run in runs]) for space in SPACES]
-            cells += [spread([run.accuracy[a] - run.accuracy[b] for run in runs]) for a, b in gains]
-            moved = np.mean([run.moved for run in runs])
-            print_row([name, *map(str, chosen[name]), *cells, f"{moved:.3f}"])
+        return {space: best(space) for space in ("SDC", "FSC")}
+
+    def test(self, chosen: dict[str, Setting]) -> None:
+        settings = {f"best for {space}": setting for space, setting in chosen.items()}
+        settings["without LwF"] = WITHOUT_LWF
+        for title, many in (("Few shots", False), ("All images", True)):
+            runs = {setting: self.outcomes(setting, many=many) for setting in settings.values()}
+            print_outcomes(title, [(name, each, runs[each]) for name, each in settings.items()])
+            best = {space: runs[chosen.get(space, chosen["FSC"])] for space in SPACES}
+            for ahead, behind in (("FSC", "SDC"), ("FSC", "Frozen"), ("SDC", "Frozen")):
+                pairs = zip(best[ahead], best[behind], strict=True)
+                gains = [a.accuracy(ahead) - b.accuracy(behind) for a, b in pairs]
+                print(f"{ahead} less {behind}, each at its best setting: {_spread(gains)}")
+
+
+def print_outcomes(title: str, rows: Sequence[tuple[str, Setting, list[Outcome]]]) -> None:
+    newest = (f"{space}, newest classes" for space in SPACES)
+    print()
+    print_header(title, "Rate", "LwF's weight", *SPACES, *newest, "Moved")
+    for name, setting, runs in rows:
+        figures = [
+            _spread([figure(run, space) for run in runs])
+            for figure, space in product((Outcome.accuracy, Outcome.newest), SPACES)
+        ]
+        print_row([name, *map(str, setting), *figures, f"{fmean(r.moved for r in runs):.3f}"])
+    print()
+
+
+def _moved(folder: RunFolder) -> float:
+    sessions = folder.read_manifest().sessions
+    branch = folder.load_session(len(sessions) - 1)["method"]
+    apart = (branch["centres"] - branch["base_centres"])[-len(sessions[-1].class_names) :]
+    return float(np.linalg.norm(apart, axis=1).mean())
+
+
+def _spread(values: Sequence[float]) -> str:
+    mean, interval = mean_and_interval(values)
+    return f"{mean:.2f}" + ("" if interval is None else f" ± {interval:.2f}")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
+    parser.add_argument("phase", choices=("tune", "test"))
     parser.add_argument("fields", nargs="*", metavar="FIELD=VALUE")
     parser.add_argument("--config", default="cifar_cpu", help="a config's name, without keys")
-    parser.add_argument("--workdir", type=Path)
     parser.add_argument("--draws", type=int, default=3)
     parser.add_argument("--rates", type=float, nargs="+", default=RATES)
     parser.add_argument("--weights", type=float, nargs="+", default=WEIGHTS)
-    parser.add_argument("--validation-only", action="store_true", help="read no test image")
+    parser.add_argument("--validation-way", type=int, help="fewer classes give more sessions")
+    parser.add_argument("--accept-edge", action="store_true", help="test a best at the grid's edge")
     options = parser.parse_args()
     devices.use_cpu_cores(32)
-    folder = options.workdir or Path(f"runs/{Path(options.config).stem}-fsc-spaces")
-    comparison = Comparison(options.config, parse_fields(options.fields), folder)
+    comparison = Comparison(
+        f"{options.config}:method=fsc",
+        parse_fields(options.fields),
+        {"protocol.way": options.validation_way} if options.validation_way else {},
+        Path(f"runs/{Path(options.config).stem}-fsc-spaces"),
+        options.draws,
+    )
     chosen = comparison.choose(options.rates, options.weights)
-    if not options.validation_only:
-        print()
-        comparison.test(chosen, options.draws)
+    rates, weight = (min(options.rates), max(options.rates)), max(options.weights)
+    for space, best in chosen.items():
+        print(f"Best for {space}: a rate of {best.rate:g}, and a weight of {best.weight:g}.")
+    if not options.accept_edge and any(
+        b.rate in rates or b.weight == weight for b in chosen.values()
+    ):
+        raise SystemExit("That is at the grid's edge. Widen --rates or --weights before testing.")
+    if options.phase == "test":
+        comparison.test(chosen)
 
 
 if __name__ == "__main__":

@@ -55,7 +55,8 @@ class Ingredients(CompPlus):
     pair_weight: NonNegativeFloat = 0.0
     """The weight of a loss in which the mean of two images belongs to a class of that pair."""
     contrast_weight: NonNegativeFloat = 0.0
-    """The weight of SAVC's contrast with a momentum encoder, which sees a second view."""
+    """The weight of SAVC's contrast with a momentum encoder, between two views under
+    `view.transforms`. Its small crops are left out."""
     queue: PositiveInt = 8192
     """Keys that are kept."""
 
@@ -120,7 +121,8 @@ class Ingredients(CompPlus):
         if self.pair_weight:  # A batch is shuffled, so neighbours are random partners.
             pairs = (plain[::2] + plain[1::2]) / 2
             extras["mixed"] = net(params, pairs, remember=False).pooled
-            extras["pair_labels"] = pair_label(labels[::2], labels[1::2], classes)
+            of_pairs = pair_label(labels[::2], labels[1::2], classes)
+            extras["pair_labels"] = jnp.hstack([labels, of_pairs])
         if self.contrast_weight:
             teacher = params["method"]["teacher"]
             weights = params | {"backbone": teacher["backbone"]}
@@ -132,7 +134,9 @@ class Ingredients(CompPlus):
     def loss(self, params: Tree, batch: Batch) -> tuple[Float[Array, ""], Scalars]:
         (loss, terms), branch, extras = super().loss(params, batch), params["method"], batch.extras
         if self.pair_weight:
-            logits = PAIR_SCALE * cosine(extras["mixed"], branch["pairs"])
+            # Real images are scored too, so that the pairs' classes take up room between theirs.
+            pooled = jnp.vstack([batch.features.pooled, extras["mixed"]])
+            logits = PAIR_SCALE * cosine(pooled, branch["pairs"])
             terms["pairs"] = batch.cross_entropy(logits, extras["pair_labels"])
             loss += self.pair_weight * terms["pairs"]
         if self.contrast_weight:

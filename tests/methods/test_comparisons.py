@@ -1,6 +1,7 @@
 """The scripts that compare methods report what ordinary runs give."""
 
 import importlib
+import re
 
 import numpy as np
 import pytest
@@ -36,12 +37,14 @@ def test_the_equal_time_table_has_every_resnet_method_and_head():
         assert name in (settings.method, settings.head) and not settings.mirrors
 
 
-@pytest.mark.slow
-def test_an_equal_time_row_is_that_of_a_run_from_scratch(photos, tmp_path, capsys):
+@pytest.mark.long
+@pytest.mark.parametrize("keys", ["method=prototype", "method=prototype,head=teen"])
+def test_an_equal_time_row_is_that_of_a_run_from_scratch(photos, tmp_path, capsys, keys):
     fields = {"data.path": str(photos), "train.epochs": 12}
-    equal_time.Board(TINY, fields, tmp_path, base_images=32).print_table(["teen"], draws=2)
+    equal_time.Board(TINY, fields, tmp_path, base_images=32).print_table(
+        [keys.split("=")[-1]], draws=2
+    )
     row = dict(zip(*table_rows(capsys.readouterr().out), strict=True))
-    keys = "method=prototype,head=teen"
     first, second = (
         run(photos, tmp_path / f"alone-{seed}", keys, protocol__seed=seed)["summary"]
         for seed in (0, 1_000_003)
@@ -54,19 +57,23 @@ def test_an_equal_time_row_is_that_of_a_run_from_scratch(photos, tmp_path, capsy
 @pytest.mark.long
 def test_the_comparison_of_spaces_chooses_before_it_tests(photos, tmp_path, capsys):
     fields = {"data.path": str(photos), "protocol.base_classes": 6, "protocol.sessions": 1}
-    comparison = fsc_spaces.Comparison(TINY, fields | {"fsc.margin": 1.2}, tmp_path)
-    chosen = comparison.choose(rates=(1e-9, 1e-2), weights=(0.0,))
-    _, still, moving = table_rows(capsys.readouterr().out)
+    fields["fsc.margin"], config = 1.2, f"{TINY}:method=fsc"
+    comparison = fsc_spaces.Comparison(config, fields, {}, tmp_path, draws=1)
+    comparison.choose(rates=(1e-9, 1e-2), weights=(0.0,))
+    header, *rows = table_rows(capsys.readouterr().out)
+    still, moving = (dict(zip(header, row, strict=True)) for row in rows)
     assert not (tmp_path / "test").exists()
-    assert still[2] == still[3] == still[4] == moving[2]  # One frozen space serves both.
-    assert float(still[-1]) == 0 < float(moving[-1])
+    assert still["Frozen"] == still["SDC"] == still["FSC"] == moving["Frozen"]
+    assert float(still["Moved"]) == 0 < float(moving["Moved"])
 
-    comparison.test({"one": chosen["without LwF"]}, draws=1)
-    row = dict(zip(*table_rows(capsys.readouterr().out), strict=True))
+    comparison.test({"SDC": fsc_spaces.WITHOUT_LWF, "FSC": fsc_spaces.Setting(1e-2, 0)})
+    printed = capsys.readouterr().out
+    header, sdc, fsc, *_ = table_rows(printed)
     own = {"fsc.session_rate": 1e-2, "fsc.session_weight": 0, "protocol.seed": 0}
-    config = read_config(f"{TINY}:method=fsc", fsc_spaces.TRIPLETS | comparison.fields | own)
-    alone = fscil_jax.run(config, tmp_path / "alone")["summary"]
-    assert row["FSC"] == f"{alone['last_accuracy']:.2f}"
+    alone = fscil_jax.run(read_config(config, fsc_spaces.COMMON | fields | own), tmp_path / "alone")
+    assert fsc[header.index("FSC")] == f"{alone['summary']['last_accuracy']:.2f}"
+    gain = float(re.findall(r"FSC less SDC.*: (\S+)", printed)[0])
+    assert gain == pytest.approx(float(fsc[5]) - float(sdc[4]), abs=0.02)
 
 
 @pytest.mark.long
