@@ -10,6 +10,7 @@ theme:
   name: material
   font: false
   features: [content.code.copy, navigation.sections, navigation.footer]
+extra_css: [tables.css]
 markdown_extensions: [pymdownx.superfences, {toc: {permalink: true}}]
 plugins:
   - search

@@ -10,7 +10,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array
 
-from fscil_jax.backbones import channels
+from fscil_jax.backbones import channels, pooling
 from fscil_jax.backbones.base import Backbone, Drop, Layers
 from fscil_jax.backbones.convolution import Maps, convolve
 
@@ -81,8 +81,8 @@ class ResNet(Backbone):
         layer = partial(ConvNorm, train=train, axis_name=self.axis_name)
         size, stride = (3, 1) if self.small_images else (7, 2)
         stem = layer(self.widths[0], size=size, stride=stride, name="stem")
-        pool = partial(nn.max_pool, window_shape=(3, 3), strides=(2, 2), padding=((1, 1), (1, 1)))
-        yield "stem", lambda x: nn.relu(stem(x)) if self.small_images else pool(nn.relu(stem(x)))
+        pool = (lambda x: x) if self.small_images else pooling.overlapping_max
+        yield "stem", lambda x: pool(nn.relu(stem(x)))
         depths = np.broadcast_to(self.blocks, len(self.widths))
         places = [(stage, block) for stage, depth in enumerate(depths) for block in range(depth)]
         for number, (stage, block) in enumerate(places, start=1):
@@ -119,7 +119,7 @@ class WideBlock(nn.Module):
         y = nn.leaky_relu(self.layer(self.width, name="layer2")(y), 0.1)
         y = self.layer(self.width, name="layer3")(y)
         y = nn.leaky_relu(self.drop(y) + self.layer(self.width, size=1, name="shortcut")(x), 0.1)
-        return _halve(y) if self.pools else y
+        return pooling.halve(y) if self.pools else y
 
 
 class ResNet12(Backbone):
@@ -159,18 +159,3 @@ class ConvNet5(Backbone):
 
 def _rectified(layer: ConvNorm, x: Maps) -> Maps:
     return nn.relu(layer(x))
-
-
-def _halve(x: Maps) -> Array:
-    """2x2 max-pooling by reshaping, whose gradient is far cheaper than `max_pool`'s on a CPU.
-
-    It selects, because the gradient of `max` looks for inputs equal to the output. Where XLA
-    recomputes them with other rounding, it finds none and gives NaN.
-    """
-    images, height, width, depth = x.shape
-    x = x[:, : height // 2 * 2, : width // 2 * 2]
-    x = x.reshape(images, height // 2, 2, width // 2, 2, depth)
-    for axis in (4, 2):
-        first, second = jnp.unstack(x, axis=axis)
-        x = jnp.where(second > first, second, first)
-    return x

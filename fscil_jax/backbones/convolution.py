@@ -5,9 +5,7 @@ wide layers, and compute a kernel's gradient at a half to a third of the convolu
 """
 
 import math
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
+from collections.abc import Callable
 from functools import partial
 
 import jax
@@ -16,6 +14,7 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from fscil_jax.backbones import winograd
+from fscil_jax.backbones.portability import is_portable
 from fscil_jax.backbones.winograd import Maps
 
 Kernel = Float[Array, "size size inputs outputs"]
@@ -25,22 +24,11 @@ _FULL_LANES = 32
 _PIXELS_IN_CACHE = 1024
 # From these sizes on, Winograd's fewer products outweigh its transforms.
 _WIDE, _WIDE_FOR_GRADIENT, _MANY_PIXELS = 64, 256, 256
-_portable = ContextVar("portable", default=False)
 
 
 def convolve(x: Maps, kernel: Kernel, stride: int) -> Maps:
     """Pad by half the kernel on every side, as PyTorch does, and convolve."""
-    return (_plain if _portable.get() or len(kernel) > 3 else _small_kernel)(x, kernel, stride)
-
-
-@contextmanager
-def portable() -> Iterator[None]:
-    """What is traced inside has ordinary convolutions, which other runtimes know how to run."""
-    token = _portable.set(True)
-    try:
-        yield
-    finally:
-        _portable.reset(token)
+    return (_plain if is_portable() or len(kernel) > 3 else _small_kernel)(x, kernel, stride)
 
 
 def _plain(x: Maps, kernel: Kernel, stride: int) -> Maps:

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Sequence
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,7 @@ from jax.extend.core import jaxpr_as_fun
 from jaxtyping import Array, Float, UInt8
 
 from fscil_jax import paths
-from fscil_jax.backbones import convolution
+from fscil_jax.backbones.portability import portable
 from fscil_jax.errors import UserError
 from fscil_jax.interface import Network, Tree
 from fscil_jax.interface.network import mirrored
@@ -24,6 +25,7 @@ from fscil_jax.storage.run_folder import Calibration
 from fscil_jax.training import devices
 
 Scoring = Callable[[UInt8[Array, "B H W 3"]], Float[Array, "B C"]]
+ScoringOne = Callable[[UInt8[Array, "H W 3"]], Float[Array, " C"]]
 
 _TOLERANCE = 1e-4  # Of the largest score, or of 1.
 
@@ -45,10 +47,11 @@ def export(
         raise UserError(f"{path if path.exists() else beside} exists. Choose another name.")
     paths.check_writable(path)
     shape = model.settings.view.size, model.settings.view.size, 3
-    contents, run = convert(scoring := _scoring(model, params, shape), shape)
+    of_one = _scoring_one(model, params)
+    contents, run = convert(_portable_scoring(of_one, shape), shape)
     sample = np.random.default_rng(0).integers(256, size=(2, *shape), dtype=np.uint8)
     with devices.full_precision():
-        expected = np.asarray(jax.jit(scoring)(sample))
+        expected = np.stack(list(map(jax.jit(of_one), sample)))
     if not (gap := np.abs(run(sample) - expected).max()) <= _TOLERANCE * max(
         1, abs(expected).max()
     ):
@@ -60,7 +63,7 @@ def export(
     files.write(epath.Path(path), contents)
 
 
-def _scoring(model: Model, params: Tree, shape: tuple[int, ...]) -> Scoring:
+def _scoring_one(model: Model, params: Tree) -> ScoringOne:
     embed = mirrored(model.method.inference) if model.settings.mirrors else model.method.inference
     mean, deviation = model.settings.view.mean_and_deviation.astype(np.float32)[:, None, None, None]
 
@@ -77,9 +80,14 @@ def _scoring(model: Model, params: Tree, shape: tuple[int, ...]) -> Scoring:
         return scores[model.head.headline][0]
 
     arrays = jax.tree.map(jnp.asarray, params)
-    # Traced for one image and then mapped, so that no part needs to cope with a symbolic batch.
-    with convolution.portable(), devices.full_precision():
-        traced = jax.make_jaxpr(of_one)(jax.ShapeDtypeStruct(shape, np.uint8))
+    return of_one
+
+
+def _portable_scoring(of_one: ScoringOne, shape: tuple[int, ...]) -> Scoring:
+    """Traced for one image and then mapped, so that no part needs to cope with a symbolic batch."""
+    with portable(), devices.full_precision():
+        # As a new function, or JAX would reuse this trace for the scores that check it.
+        traced = jax.make_jaxpr(partial(of_one))(jax.ShapeDtypeStruct(shape, np.uint8))
     return jax.vmap(lambda pixels: jaxpr_as_fun(traced)(pixels)[0])
 
 
@@ -98,14 +106,16 @@ def _for_onnx(scoring: Scoring, shape: tuple[int, ...]) -> tuple[bytes, Callable
     for name in ("jax2onnx", "onnx_ir"):
         logging.getLogger(name).setLevel(logging.ERROR)
     options = onnxruntime.SessionOptions()
-    options.log_severity_level = 3
+    options.log_severity_level = 4
     images = jax.ShapeDtypeStruct(("batch", *shape), np.uint8)
     try:
         graph = jax2onnx.to_onnx(scoring, [images], input_names=["images"], output_names=["scores"])
-    except NotImplementedError as error:
-        raise UserError(f"jax2onnx cannot convert this model: {error}. Try .jaxexport.") from error
-    contents = graph.SerializeToString()
-    session = onnxruntime.InferenceSession(contents, options, providers=["CPUExecutionProvider"])
+        contents = graph.SerializeToString()
+        session = onnxruntime.InferenceSession(contents, options, ["CPUExecutionProvider"])
+        session.run(None, {"images": np.zeros((1, *shape), np.uint8)})
+    except Exception as error:  # An operation that either lacks can raise almost anything.
+        cause = str(error).partition("\n")[0].rstrip(".")
+        raise UserError(f"This model has no ONNX form: {cause}. Try .jaxexport.") from error
     return contents, lambda pixels: session.run(None, {"images": pixels})[0]
 
 

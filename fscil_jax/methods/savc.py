@@ -148,7 +148,7 @@ class Savc(CosineTraining, Head):
 
     def scores(self, head: Tree, features: Features) -> dict[str, Float[Array, "B C"]]:
         parts = (
-            jnp.stack(jnp.split(x, self.transforms, axis=1))
+            x.reshape(len(x), self.transforms, -1).swapaxes(0, 1)
             for x in (features.pooled, head["prototypes"])
         )
         cosines = jax.vmap(cosine)(*parts)

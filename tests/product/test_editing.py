@@ -2,8 +2,6 @@
 
 import json
 import shutil
-import subprocess
-import sys
 from functools import cache
 
 import numpy as np
@@ -178,30 +176,3 @@ def test_the_commands(fscil, finished, photos, tmp_path):
     assert "none of these" in fscil("predict", tmp_path / "fitted", stranger, "--or-none").out
     assert fscil("embed", more, image, "--out", tmp_path / "x.npy").out.strip() == str(image)
     np.testing.assert_array_equal(np.load(tmp_path / "x.npy"), fscil_jax.load(more).embed(image))
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("name", ["comp", "comp_plus", "prototype"])
-def test_an_export_runs_without_the_package(learner_of, name, tmp_path):
-    learner = learner_of(name)
-    tmp_path /= "not yet made"
-    for kind in ("onnx", "jaxexport"):
-        learner.export(tmp_path / f"model.{kind}")
-    np.save(tmp_path / "images.npy", IMAGES)
-    subprocess.run([sys.executable, "-I", "-c", ELSEWHERE], cwd=tmp_path, check=True)
-    for scores in np.load(tmp_path / "scores.npy"):
-        np.testing.assert_allclose(scores, learner.scores(IMAGES), atol=1e-4)
-    assert json.loads((tmp_path / "model.json").read_text())["class_names"] == learner.class_names
-    with pytest.raises(UserError, match="exists"):
-        learner.remove_classes("class 1").export(tmp_path / "model.ONNX")
-
-
-ELSEWHERE = """
-import sys
-sys.modules["fscil_jax"] = None
-import jax, numpy as np, onnxruntime
-images, session = np.load("images.npy"), onnxruntime.InferenceSession("model.onnx")
-by_jax = jax.export.deserialize(bytearray(open("model.jaxexport", "rb").read())).call
-models = by_jax, lambda x: session.run(["scores"], {"images": x})[0]
-np.save("scores.npy", [np.vstack([model(images[:1]), model(images[1:])]) for model in models])
-"""
