@@ -69,6 +69,6 @@ class Head(Options):
     def merged(self, pair: Tree, counts: Int[np.ndarray, " 2"]) -> Tree:
         """One row for each table, from a branch of two classes enrolled from so many images."""
         raise UserError(
-            f"The head {type(self).__name__.lower()} cannot add shots to a class. "
+            "This head cannot add shots to a class. "
             "Remove the class, and add it again with all of its images."
         )

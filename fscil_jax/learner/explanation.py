@@ -93,7 +93,7 @@ def explained_score(head: Head, backbone: Backbone) -> str:
     """The name of the score that `head.contributions` takes apart, if it can on this backbone."""
     if head.explained is None:
         raise UserError(
-            f"The scores of {type(head).__name__.lower()} do not come apart by patch. "
+            "This head's scores do not come apart by patch. "
             "Those of comp, comp_plus, prototype, teen and the softmax baselines do."
         )
     if backbone.has_class_token and not head.has_primitives:
