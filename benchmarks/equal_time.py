@@ -16,7 +16,7 @@ from typing import Any
 
 import fscil_jax
 from benchmarks.bench import Bench, Fields, parse_fields
-from benchmarks.measuring import print_header, print_row
+from benchmarks.measuring import plus_minus, print_header, print_row
 from benchmarks.training_time import BASE_IMAGES, base_minutes
 from fscil_jax.analysis.sweeps.sweeping import mean_and_interval, sweep
 from fscil_jax.config import read_config
@@ -113,7 +113,7 @@ class Board:
             table = sweep(config, workdir=self.folder / f"{name}-draws", draws=draws, fields=fields)
             assert table is not None
             spreads = [(table[m][0], table[f"{m} ±"][0]) for m in ("last", "harmonic mean")]
-        return [f"{mean:.2f} ± {interval:.2f}" for mean, interval in spreads]
+        return [plus_minus(*spread) for spread in spreads]
 
     def figures(self, name: str, draws: int) -> list[str]:
         try:

@@ -21,7 +21,7 @@ import numpy as np
 import fscil_jax
 from benchmarks.bench import Fields, parse_fields
 from benchmarks.fsc_study import LEAST_LEARNT
-from benchmarks.measuring import print_header, print_row
+from benchmarks.measuring import plus_minus, print_header, print_row
 from fscil_jax.analysis.sweeps.sweeping import mean_and_interval
 from fscil_jax.config import read_config
 from fscil_jax.storage.run_folder import RunFolder
@@ -132,8 +132,7 @@ def _moved(folder: RunFolder) -> float:
 
 
 def _spread(values: Sequence[float]) -> str:
-    mean, interval = mean_and_interval(values)
-    return f"{mean:.2f}" + ("" if interval is None else f" ± {interval:.2f}")
+    return plus_minus(*mean_and_interval(values))
 
 
 def main() -> None:

@@ -16,16 +16,15 @@ from typing import Annotated, Any, Literal
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 from jaxtyping import Array, Float
 from pydantic import BeforeValidator, NonNegativeFloat, PositiveInt
 
 from fscil_jax.backbones import Images
 from fscil_jax.heads.whitened import CompPlusHead
 from fscil_jax.interface import Scalars, Tree
+from fscil_jax.methods import savc
 from fscil_jax.methods.alice import pair_label
 from fscil_jax.methods.comp.plus import CompPlus
-from fscil_jax.methods.savc import contrast, projected
 from fscil_jax.plugins import (
     Batch,
     Features,
@@ -36,7 +35,6 @@ from fscil_jax.plugins import (
     random_table,
     register,
 )
-from fscil_jax.scores.transforms import normalise
 
 PAIR_SCALE, KEY_SIZE, KEY_MOMENTUM = 16.0, 32, 0.995
 
@@ -67,30 +65,17 @@ class Ingredients(CompPlus):
         if self.pair_weight:
             branch["pairs"] = random_table(keys[0], (math.comb(session.new_classes + 1, 2), d))
         if self.contrast_weight:
-            branch["projector"] = {
-                "hidden": random_table(keys[1], (d, d)),
-                "output": random_table(keys[2], (KEY_SIZE, d)),
-            }
-            branch["queue"] = {
-                "keys": normalise(jax.random.normal(keys[3], (self.queue, KEY_SIZE))),
-                "labels": np.full(self.queue, -1, np.int32),
-            }
+            branch |= savc.projector_and_queue(keys[1:], d, KEY_SIZE, self.queue)
         return branch
 
     def begin(self, params: Tree, session: Session) -> Tree:
         branch = super().begin(params, session)
-        if "projector" not in branch:
-            return branch
-        return branch | {"teacher": _encoder(params | {"method": branch})}
+        return savc.with_teacher(params, branch) if "projector" in branch else branch
 
     def finish(self, params: Tree, session: Session) -> Tree:
         return {}
 
     def stage(self, session: Session) -> Stage:
-        def follow(params: Tree, batch: Batch) -> Tree:
-            teacher = params["method"]["teacher"]
-            return optax.incremental_update(_encoder(params), teacher, 1 - KEY_MOMENTUM)
-
         def enqueue(params: Tree, batch: Batch) -> Tree:
             newest = {"keys": batch.extras["keys"], "labels": batch.labels}
             return {
@@ -103,7 +88,10 @@ class Ingredients(CompPlus):
         if self.pair_weight:
             stage = replace(stage, trainable=(*stage.trainable, "method/pairs"))
         if self.contrast_weight:
-            carry = {"method/teacher": follow, "method/queue": enqueue}
+            carry: Tree = {
+                "method/teacher": partial(savc.follow, KEY_MOMENTUM),
+                "method/queue": enqueue,
+            }
             trainable = *stage.trainable, "method/projector"
             stage = replace(stage, trainable=trainable, views=2, carry=carry)
         return stage
@@ -127,7 +115,7 @@ class Ingredients(CompPlus):
             teacher = params["method"]["teacher"]
             weights = params | {"backbone": teacher["backbone"]}
             by_teacher = net(weights, turned(images[1::2]), remember=False)
-            extras["keys"] = projected(teacher["projector"], by_teacher)
+            extras["keys"] = savc.projected(teacher["projector"], by_teacher)
         features = net(params, turned(plain))
         return batch.replace(features=features, labels=labels + classes * turn, extras=extras)
 
@@ -140,8 +128,10 @@ class Ingredients(CompPlus):
             terms["pairs"] = batch.cross_entropy(logits, extras["pair_labels"])
             loss += self.pair_weight * terms["pairs"]
         if self.contrast_weight:
-            queries = projected(branch["projector"], batch.features)
-            terms["contrast"] = contrast(queries, extras["keys"], batch.labels, branch["queue"])
+            queries = savc.projected(branch["projector"], batch.features)
+            terms["contrast"] = savc.contrast(
+                queries, extras["keys"], batch.labels, branch["queue"]
+            )
             loss += self.contrast_weight * terms["contrast"]
         return loss, terms
 
@@ -181,10 +171,6 @@ class Ingredients(CompPlus):
     def _of_turn(self, features: Features, turn: int) -> Features:
         d = features.pooled.shape[1] // self.turns
         return Features(*(x[..., turn * d : (turn + 1) * d] for x in features))
-
-
-def _encoder(params: Tree) -> Tree:
-    return {"backbone": params["backbone"], "projector": params["method"]["projector"]}
 
 
 register("ingredients", Ingredients)

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from benchmarks.bench import Bench, Fields, Outcome, parse_fields
-from benchmarks.measuring import print_header, print_row
+from benchmarks.measuring import plus_minus, print_header, print_row
 from fscil_jax.analysis.sweeps import grids
 from fscil_jax.analysis.sweeps.sweeping import mean_and_interval
 from fscil_jax.config import read_config
@@ -108,7 +108,7 @@ def rows_of(base: Base, *, tuning: bool) -> list[tuple[str, Fields]]:
 
 def print_outcome(head: str, fields: Fields, outcome: Outcome) -> None:
     spread = (
-        "{:.2f} ± {:.2f}".format(*mean_and_interval([last[name] for last in outcome.last]))
+        plus_minus(*mean_and_interval([last[name] for last in outcome.last]))
         for name in ("accuracy", "harmonic_mean", "novel_only_accuracy")
     )
     changed = ", ".join(f"{name}={value}" for name, value in fields.items())

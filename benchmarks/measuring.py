@@ -42,6 +42,10 @@ def isolated(function: Callable[..., Any], *arguments: Any, stock_allocator: boo
     return json.loads(output.splitlines()[-1])
 
 
+def plus_minus(mean: float, interval: float | None) -> str:
+    return f"{mean:.2f}" + ("" if interval is None else f" ± {interval:.2f}")
+
+
 def print_header(*names: str) -> None:
     print_row(names)
     print("|" + "---|" * len(names))

@@ -52,33 +52,17 @@ class Savc(CosineTraining, Head):
 
     def initial(self, session: Session) -> Tree:
         keys, d = jax.random.split(session.key, 4), session.feature_shape[1]
-        return {
-            "weights": tables.random_table(keys[0], (session.new_classes * self.transforms, d)),
-            "projector": {
-                "hidden": tables.random_table(keys[1], (d, d)),
-                "output": tables.random_table(keys[2], (self.dimensions, d)),
-            },
-            "queue": {
-                "keys": normalise(jax.random.normal(keys[3], (self.queue, self.dimensions))),
-                "labels": np.full(self.queue, -1, np.int32),
-            },
-        }
+        weights = tables.random_table(keys[0], (session.new_classes * self.transforms, d))
+        return {"weights": weights} | projector_and_queue(keys[1:], d, self.dimensions, self.queue)
 
     def begin(self, params: Tree, session: Session) -> Tree:
         branch = super().begin(params, session)
-        return (
-            branch if session.index else branch | {"teacher": _encoder(params | {"method": branch})}
-        )
+        return branch if session.index else with_teacher(params, branch)
 
     def finish(self, params: Tree, session: Session) -> Tree:
         return {"weights": params["method"]["weights"]}
 
     def stage(self, session: Session) -> Stage:
-        def follow(params: Tree, batch: Batch) -> Tree:
-            return optax.incremental_update(
-                _encoder(params), params["method"]["teacher"], 1 - self.momentum
-            )
-
         def enqueue(params: Tree, batch: Batch) -> Tree:
             def image_by_image(rows: Array) -> Array:  # So the devices do not decide the order.
                 by_transform = rows.reshape(self.transforms, -1, *rows.shape[1:])
@@ -99,7 +83,7 @@ class Savc(CosineTraining, Head):
             forward=self.encode,
             views=3 + self.small_crops,
             augment=(augmentations(), *[coloured] * (2 + self.small_crops)),
-            carry={"method/teacher": follow, "method/queue": enqueue},
+            carry={"method/teacher": partial(follow, self.momentum), "method/queue": enqueue},
         )
 
     def encode(self, params: Tree, net: Network, batch: Batch) -> Batch:
@@ -160,6 +144,28 @@ class Savc(CosineTraining, Head):
         return jnp.vstack(
             [jnp.roll(jnp.rot90(images, turns, (1, 2)), shift, 3) for turns, shift in pairs]
         )
+
+
+def projector_and_queue(keys: PRNGKeyArray, d: int, dimensions: int, length: int) -> Tree:
+    return {
+        "projector": {
+            "hidden": tables.random_table(keys[0], (d, d)),
+            "output": tables.random_table(keys[1], (dimensions, d)),
+        },
+        "queue": {
+            "keys": normalise(jax.random.normal(keys[2], (length, dimensions))),
+            "labels": np.full(length, -1, np.int32),
+        },
+    }
+
+
+def with_teacher(params: Tree, branch: Tree) -> Tree:
+    return branch | {"teacher": _encoder(params | {"method": branch})}
+
+
+def follow(momentum: float, params: Tree, batch: Batch) -> Tree:
+    """The teacher after a step."""
+    return optax.incremental_update(_encoder(params), params["method"]["teacher"], 1 - momentum)
 
 
 def contrast(queries: Rows, keys: Rows, labels: Int[Array, " B"], queue: Tree) -> Float[Array, ""]:
