@@ -122,6 +122,19 @@ def test_replacing_starts_from_the_recorded_novel_only_accuracy(opened):
     assert table["composition"] != [100]
 
 
+def test_a_prototype_is_replaced_whole(opened):
+    base, prototypes = opened.base_classes, opened.mean_maps.mean(axis=1)
+    prototypes /= np.linalg.norm(prototypes, axis=1, keepdims=True)
+    positions = opened.sample(None, opened.novel_classes)
+    pooled, labels = opened.features(positions).pooled, opened.labels(positions) - base
+    intact = np.sum((pooled @ prototypes[base:].T).argmax(axis=1) == labels)
+    sources = (prototypes[base:] @ prototypes[:base].T).argmax(axis=1)
+    right = sources[(pooled @ prototypes[sources].T).argmax(axis=1)] == sources[labels]
+    alone = np.bincount(sources)[sources[labels]] == 1  # Classes with one source tie.
+    (kept,) = analysis.replaced_primitives(opened, (100,))["prototype"]
+    assert np.sum(right & alone) <= round(kept * intact / 100) <= np.sum(right) < intact
+
+
 def test_set_scores_use_the_training_images_mean_maps(finished, photos):
     opened, learner = analysis.Run(finished), fscil_jax.load(finished)
     taught = [photos / "train" / name for name in opened.class_names[:4]]

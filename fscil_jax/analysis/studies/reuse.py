@@ -93,6 +93,7 @@ def replaced_primitives(
     }
     if run.model.head.explained == "composition":
         scorers["composition"] = partial(composition_score, power=_power(run)), _primitives(run)
+    scorers["prototype"] = sets.pooled_match, run.mean_maps.mean(axis=1, keepdims=True)
     curves, before = [], []
     for name, (score, primitives) in scorers.items():
         novel, find = primitives[base:], _alike if name == "composition" else _aligned
@@ -106,8 +107,9 @@ def replaced_primitives(
     return Table(
         title=f"Replacing novel primitives in {run.name}",
         note="Primitives, drawn at random, give way to the most alike base primitive at their own "
-        "length. The pooled and matching scores take a class's mean map as its primitives. With "
-        f"none replaced, novel-only accuracy on {len(positions):,} images is: {', '.join(before)}.",
+        "length. The pooled and matching scores take a class's mean map as its primitives. A "
+        "prototype, the paper's baseline, is one primitive and so is replaced whole. With none "
+        f"replaced, novel-only accuracy on {len(positions):,} images is: {', '.join(before)}.",
         columns=["primitives replaced (%)", *scorers],
         rows=list(zip(ratios, *curves, strict=True)),
         chart="lines",
