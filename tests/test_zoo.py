@@ -1,0 +1,48 @@
+"""The base sessions that ship with the package."""
+
+import json
+import os
+
+import numpy as np
+import pytest
+
+import fscil_jax
+from benchmarks.zoo import MOST_BYTES
+from fscil_jax.config import read_config
+from fscil_jax.config.settings import Settings
+from fscil_jax.experiment import sharing
+from fscil_jax.resources import ZOO
+from tests.support import ROOT
+
+NAMES = sorted(entry.name for entry in ZOO.iterdir())
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_an_entry_is_small_listed_and_still_what_its_command_trains(name):
+    files = [file for file in (ZOO / name).rglob("*") if file.is_file()]
+    assert sum(file.stat().st_size for file in files) < MOST_BYTES
+    command = json.loads((ZOO / name / "provenance.json").read_text())["command"]
+    config = command.removeprefix("fscil run --config=")
+    assert f"| `zoo:{name}` | `--config={config}`" in (ROOT / "docs/run-folder.md").read_text()
+    shipped, today = (Settings.of(read_config(c)) for c in (ZOO / name / "run.json", config))
+    shared = sharing.compare(today, shipped)
+    assert shared.head and not shared.refusal and not shared.ignored
+
+
+@pytest.mark.slow
+def test_the_cifar_entry_learns_a_class_without_the_data():
+    learner = fscil_jax.load("zoo:cifar-resnet20-comp")
+    assert (learner.class_names[0], learner.class_names[-1]) == ("apple", "pine_tree")
+    noise = np.random.default_rng(0).integers(0, 256, (10, 32, 32, 3), np.uint8)
+    assert list(learner.add_classes({"noise": noise[:5]}).predict(noise[5:])) == ["noise"] * 5
+
+
+@pytest.mark.long
+@pytest.mark.skipif("FSCIL_TEST_CIFAR" not in os.environ, reason="FSCIL_TEST_CIFAR names no CIFAR-100")
+def test_the_cifar_entry_gives_the_row_in_the_manual(tmp_path):
+    fields = {"init_from": "zoo:cifar-resnet20-comp", "data.path": os.environ["FSCIL_TEST_CIFAR"]}
+    results = fscil_jax.run(read_config("cifar:backbone=resnet20", fields), tmp_path)
+    page = (ROOT / "docs/reproduction.md").read_text().splitlines()
+    (row,) = [line for line in page if line.startswith("| ours, `composition`")]
+    listed = [float(cell.strip(" *")) for cell in row.split("|")[2:-1]]
+    np.testing.assert_allclose([each["accuracy"] for each in results["sessions"]], listed, atol=0.1)
