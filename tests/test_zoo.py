@@ -38,7 +38,7 @@ def test_the_cifar_entry_learns_a_class_without_the_data():
 
 
 @pytest.mark.long
-@pytest.mark.skipif("FSCIL_TEST_CIFAR" not in os.environ, reason="FSCIL_TEST_CIFAR names no CIFAR-100")
+@pytest.mark.skipif("FSCIL_TEST_CIFAR" not in os.environ, reason="FSCIL_TEST_CIFAR is not set")
 def test_the_cifar_entry_gives_the_row_in_the_manual(tmp_path):
     fields = {"init_from": "zoo:cifar-resnet20-comp", "data.path": os.environ["FSCIL_TEST_CIFAR"]}
     results = fscil_jax.run(read_config("cifar:backbone=resnet20", fields), tmp_path)
