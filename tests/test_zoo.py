@@ -12,6 +12,7 @@ from fscil_jax.config import read_config
 from fscil_jax.config.settings import Settings
 from fscil_jax.experiment import sharing
 from fscil_jax.resources import ZOO
+from fscil_jax.storage.run_folder import RunFolder
 from tests.support import ROOT
 
 NAMES = sorted(entry.name for entry in ZOO.iterdir())
@@ -24,8 +25,9 @@ def test_an_entry_is_small_listed_and_still_what_its_command_trains(name):
     command = json.loads((ZOO / name / "provenance.json").read_text())["command"]
     config = command.removeprefix("fscil run --config=")
     assert f"| `zoo:{name}` | `--config={config}`" in (ROOT / "docs/run-folder.md").read_text()
-    shipped, today = (Settings.of(read_config(c)) for c in (ZOO / name / "run.json", config))
-    shared = sharing.compare(today, shipped)
+    shipped = RunFolder(f"zoo:{name}").read_manifest().config
+    today = Settings.of(read_config(config)).following(shipped)
+    shared = sharing.compare(today, Settings.of(shipped))
     assert shared.head and not shared.refusal and not shared.ignored
 
 
