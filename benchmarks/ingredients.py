@@ -1,33 +1,28 @@
 """A plug-in for trying what the leading methods add to base training, on top of `comp_plus`.
 
     fscil sweep --plugin benchmarks/ingredients.py --config=cifar_cpu:method=ingredients \\
-        ingredients.turns=1,2 --draws=5 --config.train.epochs=60 \\
+        ingredients.pair_weight=0,1 --draws=5 --config.train.epochs=60 \\
         --config.protocol.validation --config.protocol.way=3
 
 With its defaults it is `comp_plus`. Stronger augmentation needs no code: sweep `view.transforms`.
 """
 
 import math
-from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
-from typing import Annotated, Any, Literal
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array, Float
-from pydantic import BeforeValidator, NonNegativeFloat, PositiveInt
+from pydantic import NonNegativeFloat, PositiveInt
 
 from fscil_jax.backbones import Images
-from fscil_jax.heads.whitened import CompPlusHead
 from fscil_jax.interface import Scalars, Tree
 from fscil_jax.methods import savc
 from fscil_jax.methods.alice import pair_label
 from fscil_jax.methods.comp.plus import CompPlus
 from fscil_jax.plugins import (
     Batch,
-    Features,
     Network,
     Session,
     Stage,
@@ -40,16 +35,8 @@ PAIR_SCALE, KEY_SIZE, KEY_MOMENTUM = 16.0, 32, 0.995
 
 
 class Ingredients(CompPlus):
-    """An image's features have each turn's channels side by side, and each turn has a head."""
-
     default_head = "ingredients"
-    stands_alone = False
-    embeds_with = ()
-    explained = None  # type: ignore[assignment]
-    has_primitives = False
 
-    turns: Annotated[Literal[1, 2], BeforeValidator(int)] = 1
-    """With 2, half of the training images get a half turn, which makes a class of its own."""
     pair_weight: NonNegativeFloat = 0.0
     """The weight of a loss in which the mean of two images belongs to a class of that pair."""
     contrast_weight: NonNegativeFloat = 0.0
@@ -59,8 +46,7 @@ class Ingredients(CompPlus):
     """Keys that are kept."""
 
     def initial(self, session: Session) -> Tree:
-        classes, d = self.turns * session.new_classes, session.feature_shape[1]
-        branch = super().initial(replace(session, class_counts=(classes,)))
+        branch, d = super().initial(session), session.feature_shape[1]
         keys = jax.random.split(jax.random.fold_in(session.key, 1), 4)
         if self.pair_weight:
             branch["pairs"] = random_table(keys[0], (math.comb(session.new_classes + 1, 2), d))
@@ -99,12 +85,10 @@ class Ingredients(CompPlus):
     def _forward(self, classes: int, params: Tree, net: Network, batch: Batch) -> Batch:
         views, images, extras = 1 + bool(self.contrast_weight), jnp.asarray(batch.images), {}
         labels, plain = batch.labels[::views], images[::views]
-        turn = jax.vmap(lambda key: jax.random.randint(key, (), 0, self.turns))(
-            batch.row_keys[::views]
-        )
+        turn = jax.vmap(jax.random.bernoulli)(batch.row_keys[::views]) & self.half_turn
 
         def turned(some: Images) -> Images:
-            return jnp.stack(self._turns_of(some))[turn, np.arange(len(some))]
+            return jnp.where(turn[:, None, None, None], some[:, ::-1, ::-1], some)
 
         if self.pair_weight:  # A batch is shuffled, so neighbours are random partners.
             pairs = (plain[::2] + plain[1::2]) / 2
@@ -134,43 +118,6 @@ class Ingredients(CompPlus):
             )
             loss += self.contrast_weight * terms["contrast"]
         return loss, terms
-
-    def embed(self, params: Tree, net: Network, images: Images) -> Features:
-        each = [net(params, some) for some in self._turns_of(images)]
-        # A half turn reverses the patches' order. Undoing it keeps each at its place in the image.
-        patches = [each[0].patches, *(turned.patches[:, ::-1] for turned in each[1:])]
-        return Features(jnp.dstack(patches), jnp.hstack([features.pooled for features in each]))
-
-    def enrol(self, params: Tree, session: Session) -> Tree:
-        def of_turn(turn: int, *arguments: Any, **keywords: Any) -> Iterator[Any]:
-            stream = session.features(*arguments, **keywords)
-            return ((self._of_turn(features, turn), labels) for features, labels in stream)
-
-        return {
-            f"turn_{turn}": self._head.enrol(
-                params | {"head": params["head"].get(f"turn_{turn}", {})},
-                replace(session, features=partial(of_turn, turn)),
-            )
-            for turn in range(self.turns)
-        }
-
-    def scores(self, head: Tree, features: Features) -> dict[str, Float[Array, "B C"]]:
-        each = [
-            self._head.scores(head[f"turn_{turn}"], self._of_turn(features, turn))["whitened"]
-            for turn in range(self.turns)
-        ]
-        return {"whitened": jnp.stack(each).mean(axis=0), "upright": each[0]}
-
-    @property
-    def _head(self) -> CompPlusHead:
-        return CompPlusHead(**{name: getattr(self, name) for name in CompPlusHead.model_fields})
-
-    def _turns_of(self, images: Images) -> list[Images]:
-        return [images, images[:, ::-1, ::-1]][: self.turns]
-
-    def _of_turn(self, features: Features, turn: int) -> Features:
-        d = features.pooled.shape[1] // self.turns
-        return Features(*(x[..., turn * d : (turn + 1) * d] for x in features))
 
 
 register("ingredients", Ingredients)

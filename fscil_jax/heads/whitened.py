@@ -149,15 +149,14 @@ class CompPlusHead(Head):
 
     def _strongest_axes(self, params: Tree, session: Session) -> Float[np.ndarray, "d k"]:
         """Whitening takes the fourth power of their number in memory, so wide patches are cut."""
-        d, examples = session.feature_shape[1], session.examples
-        if d <= self.axes:
-            return np.eye(d, dtype=np.float32)
-        gram = np.zeros((d, d))
-        for features, _ in session.features(
-            params, examples[:: -(-len(examples) // _IMAGES_FOR_AXES)]
-        ):
+        sample = session.examples[:: -(-len(session.examples) // _IMAGES_FOR_AXES)]
+        gram = np.zeros(())
+        for features, _ in session.features(params, sample):
+            d = features.patches.shape[2]  # A method's `embed` may give more than the backbone's.
+            if d <= self.axes:
+                return np.eye(d, dtype=np.float32)
             patches = np.asarray(power_transform(features.patches, self.power)).reshape(-1, d)
-            gram += patches.T @ patches
+            gram = gram + patches.T @ patches
         return np.linalg.eigh(gram)[1][:, ::-1][:, : self.axes].astype(np.float32)
 
 

@@ -12,7 +12,6 @@ from fscil_jax import testing
 from fscil_jax.config import read_config
 from fscil_jax.config.settings import Settings
 from fscil_jax.registry import REGISTRY
-from fscil_jax.storage.run_folder import RunFolder
 from tests.support import TINY, picture, run
 
 
@@ -86,17 +85,6 @@ def test_with_no_ingredient_the_plug_in_is_comp_plus(photos, tmp_path, ingredien
 
 
 @pytest.mark.long
-def test_each_turn_has_its_own_head(photos, tmp_path, ingredients):
-    run(photos, tmp_path, "method=ingredients", ingredients__turns=2, train__epochs=2)
-    images = np.stack([picture(label, 500) for label in range(8)])
-    embed = fscil_jax.load(tmp_path).embed
-    upright, turned = np.split(embed(images), 2, axis=1)
-    np.testing.assert_allclose(embed(images[:, ::-1, ::-1]), np.c_[turned, upright], atol=1e-4)
-    heads = RunFolder(tmp_path).load_session(2)["head"]
-    assert not np.allclose(heads["turn_0"]["weights"], heads["turn_1"]["weights"])
-
-
-@pytest.mark.long
 def test_all_ingredients_together_conform(ingredients):
-    fields = {"turns": 2, "pair_weight": 0.5, "contrast_weight": 0.2, "queue": 128}
+    fields = {"half_turn": True, "pair_weight": 0.5, "contrast_weight": 0.2, "queue": 128}
     testing.check("ingredients", {f"ingredients.{name}": value for name, value in fields.items()})

@@ -4,13 +4,18 @@ docs/comp-plus.md derives it.
 """
 
 from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
+import jax
+import jax.numpy as jnp
 from jaxtyping import Array, Float
-from pydantic import NonNegativeFloat
+from pydantic import NonNegativeFloat, model_validator
 
+from fscil_jax.backbones import Features, Images
 from fscil_jax.heads.whitened import CompPlusHead
-from fscil_jax.interface import Batch, Scalars, Session, Tree
+from fscil_jax.interface import Batch, Network, Scalars, Session, Stage, Tree
 from fscil_jax.interface.method import RecipeChoice
 from fscil_jax.methods.closer import closeness
 from fscil_jax.methods.comp.training import CompTraining
@@ -21,11 +26,21 @@ class CompPlus(CompTraining, CompPlusHead):
     """The primitives that train only shape the backbone. The head makes its own."""
 
     default_head = "comp_plus"
+    embeds_with = ()
 
     composition_weight: NonNegativeFloat = 1.5
     reuse_weight: NonNegativeFloat = 0.0
     closeness_weight: NonNegativeFloat = 1.0
     """The weight of the closeness term. It is untried beyond CIFAR-100."""
+    half_turn: bool = False
+    """Train on upside-down images as classes of their own, and describe every image both ways up.
+    Patches then have twice the channels."""
+
+    @model_validator(mode="after")
+    def _turned_classes_start_at_random(self) -> "CompPlus":
+        if self.half_turn and self.start == "data":
+            raise ValueError("half_turn needs start='random'")
+        return self
 
     @classmethod
     def fields_for(cls, choice: RecipeChoice, config: Mapping[str, Any]) -> dict[str, Any]:
@@ -37,7 +52,19 @@ class CompPlus(CompTraining, CompPlusHead):
         }
 
     def begin(self, params: Tree, session: Session) -> Tree:
+        if self.half_turn:  # A weights file's tables have no rows for the turned classes.
+            params = params | {"method": {}}
         return super().begin(params, session) if session.training.epochs else params["method"]
+
+    def initial(self, session: Session) -> Tree:
+        classes = session.new_classes * (1 + self.half_turn)
+        return super().initial(replace(session, class_counts=(classes,)))
+
+    def stage(self, session: Session) -> Stage:
+        stage = super().stage(session)
+        if not self.half_turn:
+            return stage
+        return replace(stage, forward=partial(_with_half_turned, session.new_classes))
 
     def loss(self, params: Tree, batch: Batch) -> tuple[Float[Array, ""], Scalars]:
         loss, terms = super().loss(params, batch)
@@ -46,4 +73,30 @@ class CompPlus(CompTraining, CompPlusHead):
         return loss - self.closeness_weight * close, terms | {"closeness": close}
 
     def finish(self, params: Tree, session: Session) -> Tree:
-        return params["method"] if self._trains_primitives else {}  # Or `head=comp` would use them.
+        # `head=comp` uses any primitives that are kept.
+        return params["method"] if self._trains_primitives and not self.half_turn else {}
+
+    @property
+    def has_own_embed(self) -> bool:
+        overridden = type(self).embed is not CompPlus.embed and super().has_own_embed
+        return self.half_turn or overridden
+
+    def embed(self, params: Tree, net: Network, images: Images) -> Features:
+        upright = net(params, images)
+        if not self.half_turn:
+            return upright
+        turned = net(params, _upside_down(images))
+        # A half turn reverses the patches' order. Undoing it keeps each at its place in the image.
+        patches = jnp.concatenate([upright.patches, turned.patches[:, ::-1]], axis=2)
+        return Features(patches, jnp.concatenate([upright.pooled, turned.pooled], axis=1))
+
+
+def _upside_down(images: Images) -> Images:
+    return images[:, ::-1, ::-1]
+
+
+def _with_half_turned(classes: int, params: Tree, net: Network, batch: Batch) -> Batch:
+    """Each image is turned by even chance, and its label then comes `classes` later."""
+    turned, images = jax.vmap(jax.random.bernoulli)(batch.row_keys), jnp.asarray(batch.images)
+    images = jnp.where(turned[:, None, None, None], _upside_down(images), images)
+    return batch.replace(features=net(params, images), labels=batch.labels + classes * turned)
