@@ -1,6 +1,8 @@
 """Adds a run's base session to those that ship with the package.
 
-python -m benchmarks.zoo RUN NAME --command=TEXT --hardware=TEXT [--data=PATH]
+python -m benchmarks.zoo RUN NAME --command=TEXT --hardware=TEXT [--data=PATH] [--head=NAME]
+
+Where the run's own head is too large, name a small one. `init_from` fits any other again.
 """
 
 import argparse
@@ -17,12 +19,23 @@ from fscil_jax.trees import Tree
 MOST_BYTES = 5_000_000
 
 
+def size_of(folder: Path) -> int:
+    return sum(file.stat().st_size for file in folder.rglob("*") if file.is_file())
+
+
 def ship(
-    run: str, name: str, command: str, hardware: str, data: str | None, zoo: Path = ZOO
+    run: str,
+    name: str,
+    command: str,
+    hardware: str,
+    data: str | None,
+    zoo: Path = ZOO,
+    head: str | None = None,
 ) -> None:
     """An entry is a run of the base session alone, without this machine's paths."""
     trained = RunFolder(run).read_manifest()
     config: Tree = trained.config | {"name": name, "init_from": run}
+    config["head"] = head or config["head"]
     config["data"] = config["data"] | ({"path": data} if data else {})
     config["protocol"] = config["protocol"] | {"sessions": 0}
     with tempfile.TemporaryDirectory() as scratch:
@@ -42,8 +55,7 @@ def ship(
         made_by = {"command": command, "seed": trained.config["seed"], "hardware": hardware}
         files.write_json(folder.path / "provenance.json", made_by)
         shutil.rmtree(folder.path / "tensorboard")
-        size = sum(file.stat().st_size for file in Path(scratch).rglob("*") if file.is_file())
-        if size > MOST_BYTES:
+        if (size := size_of(Path(scratch))) > MOST_BYTES:
             raise SystemExit(f"It has {size:,} bytes, and may have {MOST_BYTES:,}.")
         shutil.copytree(scratch, zoo / name, ignore=shutil.ignore_patterns(".*"))
 
@@ -55,4 +67,5 @@ if __name__ == "__main__":
     parser.add_argument("--command", required=True)
     parser.add_argument("--hardware", required=True)
     parser.add_argument("--data")
+    parser.add_argument("--head")
     ship(**vars(parser.parse_args()))

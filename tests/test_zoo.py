@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import fscil_jax
-from benchmarks.zoo import MOST_BYTES
+from benchmarks.zoo import MOST_BYTES, size_of
 from fscil_jax.config import read_config
 from fscil_jax.config.settings import Settings
 from fscil_jax.experiment import sharing
@@ -20,8 +20,7 @@ NAMES = sorted(entry.name for entry in ZOO.iterdir())
 
 @pytest.mark.parametrize("name", NAMES)
 def test_an_entry_is_small_listed_and_still_what_its_command_trains(name):
-    files = [file for file in (ZOO / name).rglob("*") if file.is_file()]
-    assert sum(file.stat().st_size for file in files) < MOST_BYTES
+    assert size_of(ZOO / name) < MOST_BYTES
     command = json.loads((ZOO / name / "provenance.json").read_text())["command"]
     config = command.removeprefix("fscil run --config=")
     assert f"| `zoo:{name}` | `--config={config}`" in (ROOT / "docs/run-folder.md").read_text()

@@ -93,6 +93,11 @@ class Method(Options):
         return type(self).embed is not Method.embed and _takes_net(self.embed)
 
     @property
+    def maps_side_by_side(self) -> int:
+        """How many of the backbone's maps `embed` joins along the channels."""
+        return 1
+
+    @property
     def inference(self) -> Embed:
         return self.embed if self.has_own_embed else partial(Method.embed, self)
 

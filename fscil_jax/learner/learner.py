@@ -89,13 +89,13 @@ class Learner:
         """The backbone's last feature map, in reading order."""
         batches = self._model.extractor.stream(self._params, given.unlabelled(images))
         found: list[Any] = [batch.patches for batch in batches]
-        return np.concatenate(found or [np.empty((0, *self._model.feature_shape), np.float32)])
+        return np.concatenate(found or [np.empty((0, *self._model.embedded_shape), np.float32)])
 
     def embed(self, images: Images) -> Float[np.ndarray, "B d"]:
         """The pooled feature: the mean patch, or a ViT's class token."""
         batches = self._model.extractor.stream(self._params, given.unlabelled(images))
         found: list[Any] = [batch.pooled for batch in batches]
-        return np.concatenate(found or [np.empty((0, self._model.feature_shape[1]), np.float32)])
+        return np.concatenate(found or [np.empty((0, self._model.embedded_shape[1]), np.float32)])
 
     def scores(self, images: Images, name: str | None = None) -> Float[np.ndarray, "B C"]:
         """The headline score, or the one of this `name` in `results.json`. Higher is better."""

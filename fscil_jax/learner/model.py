@@ -61,10 +61,16 @@ class Model:
         _, patches, channels = self.outline.features.patches.shape
         return patches, channels
 
+    @property
+    def embedded_shape(self) -> tuple[int, int]:
+        """Of the patches that the head sees."""
+        patches, channels = self.feature_shape
+        return patches, channels * self.method.maps_side_by_side
+
     def can_keep_patches(self, *some: Examples) -> bool:
         """Whether theirs are kept already, or fit `data.cache_mb` or `data.temporary_mb`."""
         images = sum(len(examples) for examples in some if not self.extractor.holds(examples))
-        patches, channels = self.feature_shape
+        patches, channels = self.embedded_shape
         return not images or self.cache.has_room(4 * (patches + 1) * channels * images)
 
     @property

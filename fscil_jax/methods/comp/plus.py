@@ -14,9 +14,10 @@ from jaxtyping import Array, Float
 from pydantic import NonNegativeFloat, model_validator
 
 from fscil_jax.backbones import Features, Images
+from fscil_jax.errors import UserError
 from fscil_jax.heads.whitened import CompPlusHead
 from fscil_jax.interface import Batch, Network, Scalars, Session, Stage, Tree
-from fscil_jax.interface.method import RecipeChoice
+from fscil_jax.interface.method import Method, RecipeChoice
 from fscil_jax.methods.closer import closeness
 from fscil_jax.methods.comp.training import CompTraining
 from fscil_jax.scores.pooled import cosine
@@ -51,6 +52,11 @@ class CompPlus(CompTraining, CompPlusHead):
             "reuse_weight": 0.0,
         }
 
+    def stages_done_by(self, other: Method) -> int:
+        if isinstance(other, CompPlus) and other.half_turn != self.half_turn:
+            raise UserError(f"its comp_plus.half_turn is {other.half_turn}, not {self.half_turn}.")
+        return 0
+
     def begin(self, params: Tree, session: Session) -> Tree:
         if self.half_turn:  # A weights file's tables have no rows for the turned classes.
             params = params | {"method": {}}
@@ -80,6 +86,10 @@ class CompPlus(CompTraining, CompPlusHead):
     def has_own_embed(self) -> bool:
         overridden = type(self).embed is not CompPlus.embed and super().has_own_embed
         return self.half_turn or overridden
+
+    @property
+    def maps_side_by_side(self) -> int:
+        return 1 + self.half_turn
 
     def embed(self, params: Tree, net: Network, images: Images) -> Features:
         upright = net(params, images)
