@@ -208,13 +208,21 @@ class Settings(Common):
                 caveats.append(f"{field} has no effect unless view.transforms names {section}.")
             elif section in idle and section in REGISTRY.parts("data source"):
                 caveats.append(f"{field} has no effect under data.name={self.data.name}.")
-            elif section in idle:
+            elif section in idle or self._is_for_training_by_the_head(field):
                 caveats.append(f"{field} has no effect under method={self.method}.")
             elif field == "view.transforms" and self.view.transforms and self.backbone.frozen:
                 caveats.append(
                     f"{field} has no effect on the cached features of a frozen backbone."
                 )
         return caveats
+
+    def _is_for_training_by_the_head(self, name: str) -> bool:
+        """A head that is also a method shares its section with a training that may not be used."""
+        (section, _, field), kind = name.partition("."), type(self.chosen_head)
+        if section != self.head or section == self.method or not issubclass(kind, Method):
+            return False
+        as_head: Any = next(each for each in kind.__mro__ if {"enrol", "scores"} & set(vars(each)))
+        return field not in as_head.model_fields and affects(kind, field) is Affects.BASE
 
     def differences(self, other: "Settings") -> dict[str, tuple[Any, Any]]:
         """The fields that would change a result, with this value and the other's."""

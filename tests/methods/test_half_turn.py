@@ -7,6 +7,8 @@ import numpy as np
 import pytest
 
 import fscil_jax
+from fscil_jax.config import read_config
+from fscil_jax.config.settings import Settings
 from fscil_jax.methods import Batch
 from fscil_jax.methods.comp.plus import CompPlus
 from tests.support import picture, run
@@ -59,6 +61,15 @@ def test_other_heads_read_both_ways_up(photos, folder, tmp_path, head):
 def test_a_run_that_sees_one_way_up_cannot_take_its_base_session(photos, folder, tmp_path):
     with pytest.raises(fscil_jax.UserError, match=r"its comp_plus\.half_turn is True, not False"):
         run(photos, tmp_path, "method=comp_plus", init_from=str(folder))
+
+
+def test_the_head_alone_says_that_it_does_not_turn():
+    def caveats(keys):
+        fields = {"comp_plus.half_turn": True, "comp_plus.power": 0.5, "comp_plus.axes": 8}
+        return Settings.of(read_config(f"demo:{keys}", fields)).without_effect(fields)
+
+    assert caveats("head=comp_plus") == ["comp_plus.half_turn has no effect under method=comp."]
+    assert caveats("method=comp_plus") == []
 
 
 def test_turned_classes_cannot_start_from_data(photos, tmp_path):

@@ -35,12 +35,14 @@ class CompPlus(CompTraining, CompPlusHead):
     """The weight of the closeness term. It is untried beyond CIFAR-100."""
     half_turn: bool = False
     """Train on upside-down images as classes of their own, and describe every image both ways up.
-    Patches then have twice the channels."""
+    Patches then have twice the channels. It needs `method=comp_plus`."""
 
     @model_validator(mode="after")
     def _turned_classes_start_at_random(self) -> "CompPlus":
         if self.half_turn and self.start == "data":
-            raise ValueError("half_turn needs start='random'")
+            raise ValueError(
+                "half_turn needs start='random', which a frozen backbone's recipe does not have"
+            )
         return self
 
     @classmethod
