@@ -118,6 +118,14 @@ def test_sigterm_inside_a_callback_of_the_collector_still_stops(monkeypatch):
         time.sleep(10)
 
 
+@pytest.mark.parametrize(
+    "typed", ["autoaugment,cutout", "('autoaugment', 'cutout')", '["autoaugment", "cutout",]']
+)
+def test_a_list_of_names_may_be_typed_with_or_without_quotes(typed):
+    settings = Settings.of(read_config("demo", {"view.transforms": typed}))
+    assert settings.view.transforms == ("autoaugment", "cutout")
+
+
 def test_a_config_may_be_a_run_json_or_yaml(finished, tmp_path):
     assert fscil_jax.run(finished / "run.json", finished) == json.loads(
         (finished / "results.json").read_text()

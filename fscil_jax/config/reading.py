@@ -98,6 +98,6 @@ def override(config: ConfigDict, field: str, value: Any) -> None:
     if value == "None":
         value = None
     elif isinstance(value, str) and isinstance(holder.get(leaf), tuple):
-        value = tuple(re.findall(r"[^\s,()\[\]]+", value))
+        value = tuple(re.findall(r"""[^\s,()\[\]'"]+""", value))
     with holder.ignore_type():  # Text becomes the field's type when the config is validated.
         holder[leaf] = value
