@@ -85,6 +85,20 @@ class Bench:
                 last.append(evaluate(params, len(tasks) - 1).figures)
             return Outcome(evaluate(base, 0).figures["accuracy"], last, median(times))
 
+    def last_session(self, draw: int) -> Fields:
+        """Its figures, with the method learning each session. No earlier one is tested."""
+        tasks, params = self._tasks[draw], self._origin.params or {}
+        with console.muted():
+            for taught in range(2, len(tasks) + 1):
+                names = [task.class_names for task in tasks[:taught]]
+                *earlier, own = (task.train for task in tasks[:taught])
+                params = self._model.learn(params, self._model.session(names, own, earlier))
+            return self._evaluate(params, len(tasks) - 1).figures
+
+    @cached_property
+    def _evaluate(self) -> Evaluator:
+        return Evaluator(self._model, self._tasks[0])
+
     def _features(
         self,
         model: Model,

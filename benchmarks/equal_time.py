@@ -9,6 +9,7 @@ the epochs that would take equal time on this machine.
 """
 
 import argparse
+import json
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -18,8 +19,9 @@ import fscil_jax
 from benchmarks.bench import Bench, Fields, parse_fields
 from benchmarks.measuring import plus_minus, print_header, print_row
 from benchmarks.training_time import BASE_IMAGES, base_minutes
-from fscil_jax.analysis.sweeps.sweeping import mean_and_interval, sweep
+from fscil_jax.analysis.sweeps.sweeping import mean_and_interval
 from fscil_jax.config import read_config
+from fscil_jax.storage import files
 from fscil_jax.training import devices
 
 CONFIG, DRAWS = "cifar_cpu", 10
@@ -103,17 +105,15 @@ class Board:
 
     def drawn(self, name: str, draws: int) -> list[str]:
         """The last accuracy and the harmonic mean, over seeded shots."""
-        config, fields = self._on_its_base(name)
-        if ROWS[name].head:  # It trains nothing, and a ridge head's checkpoints would fill a disk.
-            last = Bench(config, fields, self.folder / name, draws).test().last
-            keys = "accuracy", "harmonic_mean"
-            spreads = [mean_and_interval([figures[key] for figures in last]) for key in keys]
-        else:
-            fields["init_from"] = str(self.folder / name)
-            table = sweep(config, workdir=self.folder / f"{name}-draws", draws=draws, fields=fields)
-            assert table is not None
-            spreads = [(table[m][0], table[f"{m} ±"][0]) for m in ("last", "harmonic mean")]
-        return [plus_minus(*spread) for spread in spreads]
+        bench = Bench(*self._on_its_base(name), self.folder / name, draws)
+        file = self.folder / name / "draws.json"
+        last = json.loads(file.read_text()) if file.exists() else []
+        for draw in range(len(last), draws):
+            figures = bench.last_session(draw)
+            last.append({key: figures[key] for key in ("accuracy", "harmonic_mean")})
+            files.write_json(file, last)
+        over_draws = ([figures[key] for figures in last[:draws]] for key in last[0])
+        return [plus_minus(*mean_and_interval(values)) for values in over_draws]
 
     def figures(self, name: str, draws: int) -> list[str]:
         try:

@@ -1,6 +1,7 @@
 """The scripts that compare methods report what ordinary runs give."""
 
 import importlib
+import json
 import re
 
 import numpy as np
@@ -37,7 +38,9 @@ def test_the_equal_time_table_has_every_resnet_method_and_head():
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("keys", ["method=prototype", "method=prototype,head=teen"])
+@pytest.mark.parametrize(
+    "keys", ["method=prototype", "method=prototype,head=teen", "method=joint", "method=icarl"]
+)
 def test_an_equal_time_row_is_that_of_a_run_from_scratch(photos, tmp_path, capsys, keys):
     fields = {"data.path": str(photos), "train.epochs": 12}
     equal_time.Board(TINY, fields, tmp_path, base_images=32).print_table(
@@ -51,6 +54,10 @@ def test_an_equal_time_row_is_that_of_a_run_from_scratch(photos, tmp_path, capsy
     assert row["Last"] == f"{first['last_accuracy']:.2f}"
     mean = (first["last_accuracy"] + second["last_accuracy"]) / 2
     assert row["Last, 2 draws"].startswith(f"{mean:.2f} ±")
+    drawn = json.loads((tmp_path / row["Method"].strip("`") / "draws.json").read_text())
+    assert [each["harmonic_mean"] for each in drawn] == [
+        each["harmonic_mean"] for each in (first, second)
+    ]
 
 
 @pytest.mark.long
