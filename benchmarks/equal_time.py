@@ -77,7 +77,7 @@ ROWS = {
     "icarl": Row(base="finetune", trials=4, published="13.73"),
     "eeil": Row(base="finetune", trials=4, published="15.85"),
     "lucir": Row(base="finetune", trials="4, with linear base rows", published="13.54"),
-    "topic": Row(base="finetune", published="29.37"),
+    "topic": Row(base="finetune", trials=12, published="29.37"),
     "sdc": Row(base="finetune", trials=4),
     "fsc": Row(base="finetune", trials=10),
 }

@@ -1,6 +1,6 @@
 """Feature Space Composition against its baselines, all from one softmax base session.
 
-    python -m benchmarks.fsc_study tune [FIELD=VALUE ...]   four trials a method, on validation
+    python -m benchmarks.fsc_study tune [FIELD=VALUE ...]   a few trials a method, on validation
     python -m benchmarks.fsc_study test [FIELD=VALUE ...]   the defaults, once, on the test set
 
 Finished runs are not repeated, so the command resumes.
@@ -27,7 +27,7 @@ TRIALS: dict[str, list[Fields]] = {
             ("icarl", (1e-3, 1e-2), (0.3, 3)),
             ("eeil", (1e-3, 1e-2), (0.3, 3)),
             ("lucir", (1e-3, 1e-2), (0.3, 3)),
-            ("topic", (1e-3, 1e-2), (1, 10)),
+            ("topic", (1e-3, 3e-3), (10, 100, 1000)),
         )
     },
     "fsc": [

@@ -11,7 +11,7 @@ FORMER_DEFAULTS: dict[str, dict[str, Any]] = {
     "finetune": {"session_rate": 0.0001, "session_epochs": 20},
     "joint": {"session_rate": 0.003, "session_balanced": False},
     "lucir": {"base_means": False},
-    "topic": {"session_as_released": False, "session_rate": 0.001},
+    "topic": {"session_as_released": False, "session_weight": 10.0},
     "nc_fscil": {"session_mixing": 0.0},
 }
 

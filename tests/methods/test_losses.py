@@ -185,7 +185,7 @@ def test_topic():
     own = {"anchors": nodes, "growth": jax.device_put(growth), "share_of_shots": 0.5}
     params = {"method": SESSION["method"] | own}
     batch = batch_of([[7, 8], [1, 0]], [1, 2], [[0, 3], [1, 0]], positions=jnp.array([1, 2]))
-    x, y = np.array([7, 8]) / sqrt(113) - [0, 1]
+    x, y = (np.array([7, 8]) - [0, 3]) / 3
     released = topic.Topic().loss(params, batch)[1]["anchor"]
     assert released == approx((x**2 / 2 + y**2 / 4) / (3 / 8))
     method = topic.Topic(session_weight=2, session_min_max_weight=0.1, session_as_released=False)
@@ -196,6 +196,21 @@ def test_topic():
         "anchor": approx((4 / 2 + 1 / 4) / 2),
         "min_max": approx(1 + sqrt(145) - sqrt(2)),
     }
+
+
+def test_as_in_topics_release_old_logits_give_the_features_no_gradient():
+    old = np.array([[0.0, 1], [9, 9]])
+    growth = jax.device_put(topic.grown(old, np.array([[1.0, 0]]), np.array([0])))
+    nodes = {"centres": floats(old), "variances": jnp.ones((2, 2))}
+    branch = SESSION["method"] | {"anchors": nodes, "growth": growth, "share_of_shots": 0.5}
+
+    def classification(shot):
+        batch = batch_of(shot, [2], [[1, 0]], positions=jnp.array([2]))
+        return topic.Topic().loss({"method": branch}, batch)[1]["classification"]
+
+    own = exp(2) / (exp(1) + 1 + exp(2))
+    slope = jax.grad(classification)(floats([[1, 0]]))
+    np.testing.assert_allclose(slope, 2 * (own - 1) * branch["new"]["weights"], rtol=1e-5)
 
 
 def test_neural_gas_finds_clusters_and_their_spread():

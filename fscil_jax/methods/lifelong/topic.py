@@ -17,9 +17,9 @@ from fscil_jax.methods.lifelong.finetune import columns, logits_of_all, previous
 from fscil_jax.methods.lifelong.memory import Rehearsal, stored
 from fscil_jax.options import SessionField
 from fscil_jax.scores.embeddings import distance
-from fscil_jax.scores.transforms import normalise
 
 _NODES_AT_ONCE = 512  # Their tables are padded, so that sessions share a compiled program.
+_TINY = 1e-6
 
 
 class Topic(Rehearsal):
@@ -27,8 +27,8 @@ class Topic(Rehearsal):
 
     default_head = "topic"
 
-    session_rate: SessionField[PositiveFloat] = 0.01
-    session_weight: SessionField[NonNegativeFloat] = 10.0
+    session_rate: SessionField[PositiveFloat] = 0.001
+    session_weight: SessionField[NonNegativeFloat] = 100.0
     session_min_max_weight: SessionField[NonNegativeFloat] = 0.005
     """The weight of the min-max loss."""
     session_as_released: SessionField[bool] = True
@@ -60,18 +60,21 @@ class Topic(Rehearsal):
         own = jax.tree.map(
             lambda rows: rows[jnp.where(is_shot, 0, batch.positions)], branch["anchors"]
         )
+        logits = logits_of_all(params, batch)
         if self.session_as_released:
-            then = normalise(previous_pooled(params, batch))
-            moved = anchor(normalise(pooled), then, own["variances"]) * pooled.shape[1]
+            old = len(branch["classifier"]["bias"])
+            logits = jnp.hstack([jax.lax.stop_gradient(logits[:, :old]), logits[:, old:]])
+            # The release classifies unit features. Ours have a length, which shrinks unless held.
+            then = previous_pooled(params, batch)
+            length = jnp.linalg.norm(then, axis=1, keepdims=True) + _TINY
+            moved = anchor(pooled / length, then / length, own["variances"]) * pooled.shape[1]
             moved /= (1 / own["variances"]).mean(axis=1)  # So the channels' weights average 1.
         else:
             moved = anchor(pooled, own["centres"], own["variances"])
         new_class = jnp.maximum(batch.labels - branch["old_classes"], 0)
         losses = {
             "classification": of_shots
-            * optax.softmax_cross_entropy_with_integer_labels(
-                logits_of_all(params, batch), columns(params, batch)
-            ),
+            * optax.softmax_cross_entropy_with_integer_labels(logits, columns(params, batch)),
             "anchor": of_nodes * moved,
             "min_max": of_shots * min_max(pooled, new_class, **branch["growth"]),
         }
