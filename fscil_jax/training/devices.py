@@ -1,5 +1,6 @@
 """The only module that knows about devices and hosts."""
 
+import itertools
 import math
 import os
 import re
@@ -24,6 +25,8 @@ T = TypeVar("T")
 
 AXIS = "devices"
 _LOOPBACK = ("127.0.0.1", "localhost", "[::1]")
+_PROGRAMS_KEPT = 32
+_programs = itertools.count(1)
 
 
 # Setting up. Only a command calls these, and before any array exists.
@@ -104,6 +107,9 @@ def host_slice(count: int) -> slice:
 
 def parallel(step: Callable[..., T]) -> Callable[..., T]:
     """Map `step` over the devices, reusing the memory of its first argument."""
+    # pmap never frees a program. On a CPU, a few hundred use up Linux's 65,530 memory maps.
+    if next(_programs) % _PROGRAMS_KEPT == 0:
+        jax.clear_caches()
     return jax.pmap(step, AXIS, donate_argnums=0)
 
 

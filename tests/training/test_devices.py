@@ -1,6 +1,8 @@
+import gc
 import json
 import signal
 import socket
+import weakref
 
 import jax
 import numpy as np
@@ -113,3 +115,16 @@ def test_the_real_step_lowers_for_accelerators(platform):
     assert convolutions and all("xf32>" not in line for line in convolutions)
     assert "stablehlo.while" not in text and "callback" not in text  # Nothing meant for CPUs.
     assert {str(value.dtype) for value in exported.out_avals} <= {"float32", "int32"}
+
+
+def test_a_long_series_of_stages_frees_the_earlier_ones_programs():
+    alive = weakref.WeakSet()
+    for _ in range(40):
+
+        def step(x):
+            return x + 1
+
+        alive.add(step)
+        devices.parallel(step)(np.zeros(devices.local_count()))
+    gc.collect()
+    assert len(alive) <= 32
