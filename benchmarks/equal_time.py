@@ -9,7 +9,6 @@ the epochs that would take equal time on this machine.
 """
 
 import argparse
-import json
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -107,7 +106,7 @@ class Board:
         """The last accuracy and the harmonic mean, over seeded shots."""
         bench = Bench(*self._on_its_base(name), self.folder / name, draws)
         file = self.folder / name / "draws.json"
-        last = json.loads(file.read_text()) if file.exists() else []
+        last = files.read_json(file) if file.exists() else []
         for draw in range(len(last), draws):
             figures = bench.last_session(draw)
             last.append({key: figures[key] for key in ("accuracy", "harmonic_mean")})
