@@ -18,7 +18,7 @@ from fscil_jax.interface.optimisers import Training
 from fscil_jax.methods import Head, Method
 from fscil_jax.options import Affects, Incidental, Options, Seed, affects, is_batch_size
 from fscil_jax.registry import REGISTRY, Role
-from fscil_jax.storage.migrations import FORMER_DEFAULTS
+from fscil_jax.storage.migrations import FORMER_DEFAULTS, FORMER_HEADS
 
 T = TypeVar("T", bound=Options)
 
@@ -150,10 +150,13 @@ class Settings(Common):
     def resuming(self, recorded: Mapping[str, Any]) -> "Settings":
         """For the run's own folder: its method also keeps the defaults that it began with."""
         parts = {"chosen_method": self.method, "chosen_head": str(self.head)}
-        kept = {
+        kept: dict[str, Any] = {
             field: _as_formerly(getattr(self, field), name, recorded)
             for field, name in parts.items()
         }
+        former = FORMER_HEADS.get(self.method)
+        if former and recorded["head"] == former and self.head == self.chosen_method.default_head:
+            kept |= {"head": former, "chosen_head": REGISTRY.get("head", former)()}
         return self.following(recorded).model_copy(update=kept)
 
     def settled(

@@ -10,15 +10,19 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 from jaxtyping import Array, Float
 
 from fscil_jax.backbones import Images
-from fscil_jax.interface import Batch, Method, Network, Session, Stage, Tree
+from fscil_jax.heads.prototype import PrototypeHead
+from fscil_jax.interface import Batch, Head, Method, Network, Session, Stage, Tree
 from fscil_jax.methods.session_tuning import Kernels, SessionTuning, with_kernels
 from fscil_jax.options import Fraction
 
 IMAGES_FOR_BASES, BASE_BATCH = 2560, 60
 
 
-class Warp(SessionTuning):
+class Warp(SessionTuning, PrototypeHead):
     """A flattened kernel is `U A`. It keeps the `bases` U, and which entries of A are `free`."""
+
+    default_head = "warp"
+    stands_alone = False
 
     frozen_share: Fraction = 0.1
     """The share of the entries, by importance, that each session freezes."""
@@ -71,6 +75,14 @@ class Warp(SessionTuning):
         )
         free = jax.tree.map(lambda x: x <= least, importance)
         return branch | {"free": jax.tree.map(np.logical_and, free, branch.get("free", free))}
+
+    def enrol(self, params: Tree, session: Session) -> Tree:
+        """The prototypes that the shots were tuned towards, and not the tuned shots' means."""
+        return {"prototypes": params["method"]["prototypes"]}
+
+    def merged(self, pair: Tree, counts: np.ndarray) -> Tree:
+        """It refuses, as the backbone that made a prototype is gone."""
+        return Head.merged(self, pair, counts)
 
 
 def rotated(

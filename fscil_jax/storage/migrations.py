@@ -14,6 +14,7 @@ FORMER_DEFAULTS: dict[str, dict[str, Any]] = {
     "topic": {"session_as_released": False, "session_weight": 10.0},
     "nc_fscil": {"session_mixing": 0.0},
 }
+FORMER_HEADS = {"warp": "prototype"}  # By method, its default head before that changed.
 
 
 def migrated(manifest: Tree) -> Tree:

@@ -1,5 +1,6 @@
 """CEC, FACT, SAVC, ALICE, SoftNet, WaRP, GKEAL, DeepEMD and FRN, against their definitions."""
 
+import shutil
 from itertools import combinations
 from types import SimpleNamespace
 
@@ -165,6 +166,21 @@ def test_warp_moves_only_free_entries_and_only_ever_freezes_more(photos, finishe
         moved = np.abs(warp.rotated(change, flatten_dict(before["method"]["bases"])[keys]))
         assert moved[~free].max(initial=0) < 1e-3 * moved[free].max()
         assert not (flatten_dict(after["method"]["free"])[keys] & ~free).any()
+
+
+@pytest.mark.slow
+def test_warp_predicts_by_the_means_from_before_it_tuned(photos, finished, tmp_path):
+    def prototypes(name, keys, **fields):
+        run(photos, tmp_path / name, keys, init_from=str(finished), protocol__sessions=1, **fields)
+        return fscil_jax.load(tmp_path / name).params["head"]["prototypes"]
+
+    untuned = prototypes("untuned", "method=warp,head=prototype", warp__session_epochs=0)
+    np.testing.assert_allclose(prototypes("own", "method=warp"), untuned, atol=1e-5)
+    afterwards = prototypes("former", "method=warp,head=prototype")
+    assert not np.allclose(afterwards, untuned, atol=1e-3)
+    # That was once the default head, so the plain command goes on with such a run.
+    shutil.rmtree(tmp_path / "former/checkpoints/session_01")
+    np.testing.assert_allclose(prototypes("former", "method=warp"), afterwards, atol=1e-5)
 
 
 @pytest.mark.slow
