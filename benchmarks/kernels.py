@@ -1,0 +1,114 @@
+"""ResNet-20's convolutions and batch norm in C++, for long trials on a CPU with AVX-512.
+
+    python -m benchmarks.kernels MODULE [ARGUMENT ...]
+
+This runs a module, such as `fscil_jax` or `benchmarks.equal_time`, with kernels.cc in place of
+XLA's kernels. The results are the same up to rounding. It needs `g++`, and cannot export a model.
+"""
+
+import ctypes
+import math
+import runpy
+import subprocess
+import sys
+import tempfile
+from functools import cache, partial
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from fscil_jax.backbones import channels, convnets, convolution
+from fscil_jax.backbones.channels import Channels, Maps
+from fscil_jax.backbones.convolution import Kernel
+
+WIDTHS = (16, 32, 64)
+_FLAGS = "-O2", "-march=native", "-std=c++17", "-ffp-contract=fast", "-shared", "-fPIC", "-w"
+
+
+@cache
+def _build() -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        source, built = Path(__file__).with_suffix(".cc"), f"{folder}/kernels.so"
+        subprocess.run(
+            ["g++", *_FLAGS, "-I", jax.ffi.include_dir(), source, "-o", built], check=True
+        )
+        library = ctypes.CDLL(built)
+    for name in ("narrow_convolve", "narrow_to_inputs", "narrow_to_kernel", "narrow_sums"):
+        jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(library[name]))
+
+
+def _call(name: str, shape: tuple[int, ...], a: Array, b: Array, stride: int = 1) -> Array:
+    _build()
+    result = jax.ShapeDtypeStruct(shape, jnp.float32)
+    call = jax.ffi.ffi_call(f"narrow_{name}", result, vmap_method="sequential")
+    return call(a, b, stride=np.int64(stride))
+
+
+def convolve(x: Maps, kernel: Kernel, stride: int) -> Maps:
+    """Layers for which there is no kernel here take the library's."""
+    size, _, inputs, outputs = kernel.shape
+    stem = (size, inputs, stride) == (3, 3, 1)
+    inner = size in (1, 3) and inputs in WIDTHS and stride in (1, 2)
+    suits = (stem or inner) and outputs in WIDTHS and x.dtype == jnp.float32
+    return (_narrow if suits else convolution.convolve)(x, kernel, stride)
+
+
+@partial(jax.custom_vjp, nondiff_argnums=(2,))
+def _narrow(x: Maps, kernel: Kernel, stride: int) -> Maps:
+    sides = (-(-side // stride) for side in x.shape[1:3])
+    return _call("convolve", (len(x), *sides, kernel.shape[3]), x, kernel, stride)
+
+
+def _backward(stride: int, kept: tuple[Maps, Kernel], cotangent: Maps) -> tuple[Maps, Kernel]:
+    x, kernel = kept
+    if stride == 1:
+        to_x = convolve(cotangent, kernel[::-1, ::-1].swapaxes(2, 3), stride)
+    else:
+        to_x = _call("to_inputs", x.shape, cotangent, kernel.swapaxes(2, 3), stride)
+    return to_x, _call("to_kernel", kernel.shape, x, cotangent, stride)
+
+
+def _sums(a: Maps, b: Maps) -> Float[Array, "2 channels"]:
+    if a.shape[3] in WIDTHS:
+        return _call("sums", (2, a.shape[3]), a, b)
+    return jnp.stack([a.sum(axis=(0, 1, 2)), (a * b).sum(axis=(0, 1, 2))])
+
+
+@jax.custom_vjp
+def moments(y: Maps) -> Float[Array, "2 channels"]:
+    return _sums(y, y) / math.prod(y.shape[:3])
+
+
+@jax.custom_vjp
+def affine(y: Maps, gain: Channels, shift: Channels) -> Maps:
+    return y * gain + shift
+
+
+def _affine_backward(kept: tuple[Maps, Channels], cotangent: Maps) -> tuple[Array, ...]:
+    to_shift, to_gain = _sums(cotangent, kept[0])
+    return cotangent * kept[1], to_gain, to_shift
+
+
+_narrow.defvjp(lambda x, kernel, stride: (_narrow(x, kernel, stride), (x, kernel)), _backward)
+moments.defvjp(lambda y: (moments(y), y), channels.moments.bwd)
+affine.defvjp(lambda y, gain, shift: (affine(y, gain, shift), (y, gain)), _affine_backward)
+
+
+def install() -> None:
+    """For every convolutional backbone that this process compiles from now on."""
+    convnets.convolve, channels.moments, channels.affine = convolve, moments, affine
+
+
+def main() -> None:
+    if len(sys.argv) < 2 or sys.argv[1].startswith("-"):
+        raise SystemExit(__doc__)
+    install()
+    del sys.argv[0]
+    runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,60 @@
+"""The C++ kernels of long trials give what XLA's plain operations do."""
+
+import shutil
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from benchmarks import kernels
+
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(not shutil.which("g++"), reason="needs g++")]
+
+# Height, width, inputs, outputs, size and stride: every tile, and two layers that have no kernel.
+LAYERS = [
+    (5, 32, 3, 16, 3, 1),
+    (4, 7, 3, 32, 3, 1),
+    (18, 18, 16, 16, 3, 1),
+    (6, 32, 16, 32, 3, 2),
+    (9, 9, 32, 64, 1, 2),
+    (9, 9, 64, 16, 1, 1),
+    (11, 8, 64, 64, 3, 1),
+    (7, 26, 64, 32, 3, 2),
+    (4, 4, 8, 16, 3, 1),
+    (4, 4, 16, 24, 3, 2),
+]
+
+
+def normalised(moments, affine, y, gain, shift):
+    mean, mean_square = moments(y)
+    return affine(y - mean, gain / jnp.sqrt(mean_square - mean**2), shift)
+
+
+@pytest.mark.parametrize(("height", "width", "inputs", "outputs", "size", "stride"), LAYERS)
+def test_a_layer_and_its_gradients(height, width, inputs, outputs, size, stride):
+    def ours(x, kernel, *norm):
+        y = kernels.convolve(x, kernel, stride)
+        return y + normalised(kernels.moments, kernels.affine, y, *norm)
+
+    def plain(x, kernel, gain, shift):
+        padding, layout = [(size // 2,) * 2] * 2, ("NHWC", "HWIO", "NHWC")
+        y = jax.lax.conv_general_dilated(x, kernel, (stride,) * 2, padding, None, None, layout)
+        return (
+            y
+            + jax.nn.standardize(y, (0, 1, 2), epsilon=0) * gain[None, None, None]
+            + shift[None, None, None]
+        )
+
+    rng = np.random.default_rng(0)
+    shapes = (3, height, width, inputs), (size, size, inputs, outputs), (outputs,), (outputs,)
+    arguments = [rng.normal(size=shape).astype(np.float32) for shape in shapes]
+    cotangent = rng.normal(size=jax.eval_shape(plain, *arguments).shape).astype(np.float32)
+
+    def with_gradients(layer):
+        y, backward = jax.vjp(layer, *arguments)
+        return y, *backward(cotangent)
+
+    found, expected = (jax.jit(with_gradients, static_argnums=0)(layer) for layer in (ours, plain))
+    for a, b in zip(found, expected, strict=True):
+        np.testing.assert_allclose(a, b, atol=1e-4 * np.abs(b).max())
