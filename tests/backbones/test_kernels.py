@@ -40,11 +40,7 @@ def test_a_layer_and_its_gradients(height, width, inputs, outputs, size, stride)
     def plain(x, kernel, gain, shift):
         padding, layout = [(size // 2,) * 2] * 2, ("NHWC", "HWIO", "NHWC")
         y = jax.lax.conv_general_dilated(x, kernel, (stride,) * 2, padding, None, None, layout)
-        return (
-            y
-            + jax.nn.standardize(y, (0, 1, 2), epsilon=0) * gain[None, None, None]
-            + shift[None, None, None]
-        )
+        return y + (y - y.mean(axis=(0, 1, 2))) / y.std(axis=(0, 1, 2)) * gain + shift
 
     rng = np.random.default_rng(0)
     shapes = (3, height, width, inputs), (size, size, inputs, outputs), (outputs,), (outputs,)

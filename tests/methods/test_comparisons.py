@@ -8,8 +8,9 @@ import numpy as np
 import pytest
 
 import fscil_jax
-from benchmarks import equal_time, fsc_spaces
+from benchmarks import drift, equal_time, fsc_spaces
 from fscil_jax import testing
+from fscil_jax.analysis import Run
 from fscil_jax.config import read_config
 from fscil_jax.config.settings import Settings
 from fscil_jax.registry import REGISTRY
@@ -95,3 +96,16 @@ def test_with_no_ingredient_the_plug_in_is_comp_plus(photos, tmp_path, ingredien
 def test_all_ingredients_together_conform(ingredients):
     fields = {"half_turn": True, "pair_weight": 0.5, "contrast_weight": 0.2, "queue": 128}
     testing.check("ingredients", {f"ingredients.{name}": value for name, value in fields.items()})
+
+
+@pytest.mark.long
+def test_new_prototypes_are_those_of_the_prototype_head(photos, finished, tmp_path):
+    def last(name, keys, **fields):
+        results = run(photos, tmp_path / name, keys, init_from=str(finished), **fields)
+        return results["sessions"][-1]["accuracy_by_session"]
+
+    untuned = last("untuned", "method=warp,head=prototype", warp__session_epochs=0)
+    last("tuned", "method=warp", warp__session_rate=3.0)
+    tuned = Run(tmp_path / "tuned")
+    before, after = (drift.by_new_prototypes(tuned, session) for session in (0, tuned.session))
+    assert before["accuracy_by_session"] == untuned != after["accuracy_by_session"]
