@@ -156,7 +156,8 @@ class Settings(Common):
         }
         former = FORMER_HEADS.get(self.method)
         if former and recorded["head"] == former and self.head == self.chosen_method.default_head:
-            kept |= {"head": former, "chosen_head": REGISTRY.get("head", former)()}
+            head = _validated(REGISTRY.get("head", former), recorded[former], former)
+            kept |= {"head": former, "chosen_head": head}
         return self.following(recorded).model_copy(update=kept)
 
     def settled(

@@ -78,6 +78,8 @@ class Warp(SessionTuning, PrototypeHead):
 
     def enrol(self, params: Tree, session: Session) -> Tree:
         """The prototypes that the shots were tuned towards, and not the tuned shots' means."""
+        if session.index == 0:  # Calibration enrols only some of its images.
+            return super().enrol(params, session)
         return {"prototypes": params["method"]["prototypes"]}
 
     def merged(self, pair: Tree, counts: np.ndarray) -> Tree:

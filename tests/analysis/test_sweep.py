@@ -103,6 +103,22 @@ def test_each_head_enrols_the_base_classes_once(finished, photos, tmp_path):
     assert not sweeping._caveats(jobs)
 
 
+def test_runs_that_keep_a_former_default_are_named(finished, photos, tmp_path):
+    config, common = f"{TINY}:method=warp", {"data.path": photos, "prototype.scale": 4}
+    cells = grids.make_cells(config, {}, common, 2, 1)
+    jobs = plan_jobs(cells, grids.read_settings(config, common), RunFolder(tmp_path), LastUsed())
+    former = grids.read_settings(f"{config},head=prototype", common).settled().to_json()
+    older = jobs[0].folder
+    older.path.mkdir()
+    (older.path / "run.json").write_text(
+        json.dumps(read(finished, "run.json") | {"config": former})
+    )
+    assert jobs[0].settings.resuming(former).chosen_head.scale == 4
+    assert sweeping._caveats(jobs)[-1] == (
+        "1 of these runs kept the defaults that they began with: head = 'prototype'."
+    )
+
+
 def test_a_run_of_another_method_lends_its_first_stage(finished, photos, tmp_path):
     manifest = read(finished, "run.json")
     manifest["config"] |= {"method": "finetune", "head": "finetune"}

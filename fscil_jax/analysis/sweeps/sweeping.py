@@ -1,7 +1,7 @@
 """Running a grid so that no base session is trained twice, and summing it up."""
 
 import os
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from statistics import fmean
 from typing import Any
@@ -16,6 +16,7 @@ from fscil_jax.analysis.sweeps.jobs import Job, plan_jobs
 from fscil_jax.analysis.tables import Table
 from fscil_jax.caching import LastUsed
 from fscil_jax.errors import UserError
+from fscil_jax.experiment.identity import kept_defaults
 from fscil_jax.experiment.loop import run_in
 from fscil_jax.storage.run_folder import RunFolder
 
@@ -95,6 +96,9 @@ def _caveats(jobs: Sequence[Job]) -> list[str]:
         caveats.append(f"{others} of these runs could not take the base session of {given}.")
     if {"official", "seeded"} <= {r["summary"]["shots"] for job in jobs if (r := _results(job))}:
         caveats.append("Some have the official shots, and the others seeded ones.")
+    kept = Counter(filter(None, (kept_defaults(job.settings, job.folder) for job in jobs)))
+    for defaults, runs in kept.items():
+        caveats.append(f"{runs} of these runs kept the defaults that they began with: {defaults}.")
     return caveats
 
 
