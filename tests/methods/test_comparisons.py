@@ -106,6 +106,5 @@ def test_new_prototypes_are_those_of_the_prototype_head(photos, finished, tmp_pa
 
     untuned = last("untuned", "method=warp,head=prototype", warp__session_epochs=0)
     last("tuned", "method=warp", warp__session_rate=3.0)
-    tuned = Run(tmp_path / "tuned")
-    before, after = (drift.by_new_prototypes(tuned, session) for session in (0, tuned.session))
+    before, after = (drift.by_new_prototypes(Run(tmp_path / name)) for name in ("untuned", "tuned"))
     assert before["accuracy_by_session"] == untuned != after["accuracy_by_session"]
