@@ -93,7 +93,7 @@ def _affine_backward(kept: tuple[Maps, Channels], cotangent: Maps) -> tuple[Arra
 
 
 _narrow.defvjp(lambda x, kernel, stride: (_narrow(x, kernel, stride), (x, kernel)), _backward)
-moments.defvjp(lambda y: (moments(y), y), channels.moments.bwd)
+moments.defvjp(lambda y: (moments(y), y), channels._moments_backward)
 affine.defvjp(lambda y, gain, shift: (affine(y, gain, shift), (y, gain)), _affine_backward)
 
 
