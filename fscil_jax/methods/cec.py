@@ -107,9 +107,12 @@ class Cec(CosineTraining, Head):
 
 
 def with_turned_copies(params: Tree, net: Network, batch: Batch) -> Batch:
+    """Each class draws its own turn."""
     images = jnp.asarray(batch.images)
     turns = jnp.stack([jnp.rot90(images, quarters, (1, 2)) for quarters in (1, 2, 3)])
-    turned = turns[jax.random.randint(batch.key, (), 0, 3)]
+    of_class = jax.vmap(jax.random.fold_in, (None, 0))(batch.key, batch.labels)
+    chosen = jax.vmap(lambda key: jax.random.randint(key, (), 0, 3))(of_class)
+    turned = turns[chosen, jnp.arange(len(images))]
     return batch.replace(features=net(params, jnp.vstack([images, turned])))
 
 

@@ -141,6 +141,20 @@ def test_deepemd_ignores_the_order_of_patches_and_gives_a_map_itself_full_marks(
     assert scores[~np.eye(3, dtype=bool)].max() < 11
 
 
+def test_cec_turns_each_class_by_an_angle_of_its_own():
+    images = np.random.default_rng(0).random((40, 4, 4, 3), np.float32)
+    batch = SimpleNamespace(
+        images=images, labels=np.arange(40) // 2, key=jax.random.key(0), replace=dict
+    )
+    plain, turned = np.split(cec.with_turned_copies({}, lambda _, x: x, batch)["features"], 2)
+    quarters = [
+        next(k for k in range(4) if np.array_equal(np.rot90(image, k), copy))
+        for image, copy in zip(images, turned, strict=True)
+    ]
+    assert np.array_equal(plain, images)
+    assert quarters[::2] == quarters[1::2] and set(quarters) == {1, 2, 3}
+
+
 def test_warps_moments_give_a_convolutions_energy():
     model, params = model_of(), start_params()
     net, tuned = (
