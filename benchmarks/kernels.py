@@ -7,7 +7,6 @@ XLA's kernels. The results are the same up to rounding. It needs `g++`, and cann
 """
 
 import ctypes
-import math
 import runpy
 import subprocess
 import sys
@@ -18,10 +17,11 @@ from pathlib import Path
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array
 
 from fscil_jax.backbones import channels, convnets, convolution
 from fscil_jax.backbones.channels import Channels, Maps
+from fscil_jax.backbones.channels import sums as library_sums
 from fscil_jax.backbones.convolution import Kernel
 
 WIDTHS = (16, 32, 64)
@@ -71,35 +71,19 @@ def _backward(stride: int, kept: tuple[Maps, Kernel], cotangent: Maps) -> tuple[
     return to_x, _call("to_kernel", kernel.shape, x, cotangent, stride)
 
 
-def _sums(a: Maps, b: Maps) -> Float[Array, "2 channels"]:
-    if a.shape[3] in WIDTHS:
-        return _call("sums", (2, a.shape[3]), a, b)
-    return jnp.stack([a.sum(axis=(0, 1, 2)), (a * b).sum(axis=(0, 1, 2))])
-
-
-@jax.custom_vjp
-def moments(y: Maps) -> Float[Array, "2 channels"]:
-    return _sums(y, y) / math.prod(y.shape[:3])
-
-
-@jax.custom_vjp
-def affine(y: Maps, gain: Channels, shift: Channels) -> Maps:
-    return y * gain + shift
-
-
-def _affine_backward(kept: tuple[Maps, Channels], cotangent: Maps) -> tuple[Array, ...]:
-    to_shift, to_gain = _sums(cotangent, kept[0])
-    return cotangent * kept[1], to_gain, to_shift
-
-
 _narrow.defvjp(lambda x, kernel, stride: (_narrow(x, kernel, stride), (x, kernel)), _backward)
-moments.defvjp(lambda y: (moments(y), y), channels._moments_backward)
-affine.defvjp(lambda y, gain, shift: (affine(y, gain, shift), (y, gain)), _affine_backward)
+
+
+def sums(x: Maps, factor: Maps) -> tuple[Channels, Channels]:
+    if x.shape[3] not in WIDTHS:
+        return library_sums(x, factor)
+    plain, products = _call("sums", (2, x.shape[3]), x, factor)
+    return plain, products
 
 
 def install() -> None:
     """For every convolutional backbone that this process compiles from now on."""
-    convnets.convolve, channels.moments, channels.affine = convolve, moments, affine
+    convnets.convolve, channels.sums = convolve, sums
 
 
 def main() -> None:

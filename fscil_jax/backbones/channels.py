@@ -14,7 +14,7 @@ Channels = Float[Array, " channels"]
 @jax.custom_vjp
 def moments(y: Maps) -> Float[Array, "2 channels"]:
     """Each channel's mean and mean square."""
-    return jnp.stack(_sums(y, jnp.square(y))) / math.prod(y.shape[:3])
+    return jnp.stack(sums(y, y)) / math.prod(y.shape[:3])
 
 
 @jax.custom_vjp
@@ -31,14 +31,17 @@ def _affine_backward(
     kept: tuple[Maps, Channels], cotangent: Maps
 ) -> tuple[Maps, Channels, Channels]:
     y, gain = kept
-    return cotangent * gain, *_sums(cotangent * y, cotangent)
+    to_shift, to_gain = sums(cotangent, y)
+    return cotangent * gain, to_gain, to_shift
 
 
 moments.defvjp(lambda y: (moments(y), y), _moments_backward)
 affine.defvjp(lambda y, gain, shift: (affine(y, gain, shift), (y, gain)), _affine_backward)
 
 
-def _sums(a: Maps, b: Maps) -> tuple[Channels, Channels]:
+def sums(x: Maps, factor: Maps) -> tuple[Channels, Channels]:
+    """Each channel's sum of `x`, and of `x * factor`."""
+
     def separately(a: Maps, b: Maps) -> tuple[Channels, Channels]:
         return a.sum(axis=(0, 1, 2)), b.sum(axis=(0, 1, 2))
 
@@ -46,4 +49,4 @@ def _sums(a: Maps, b: Maps) -> tuple[Channels, Channels]:
         zero = jnp.zeros((), a.dtype)
         return lax.reduce((a, b), (zero, zero), lambda s, t: (s[0] + t[0], s[1] + t[1]), (0, 1, 2))
 
-    return lax.platform_dependent(a, b, cuda=as_one, default=separately)
+    return lax.platform_dependent(x, x * factor, cuda=as_one, default=separately)

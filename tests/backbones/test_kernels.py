@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from benchmarks import kernels
+from fscil_jax.backbones import channels
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not shutil.which("g++"), reason="needs g++")]
 
@@ -26,16 +27,18 @@ LAYERS = [
 ]
 
 
-def normalised(moments, affine, y, gain, shift):
-    mean, mean_square = moments(y)
-    return affine(y - mean, gain / jnp.sqrt(mean_square - mean**2), shift)
+def normalised(y, gain, shift):
+    mean, mean_square = channels.moments(y)
+    return channels.affine(y - mean, gain / jnp.sqrt(mean_square - mean**2), shift)
 
 
 @pytest.mark.parametrize(("height", "width", "inputs", "outputs", "size", "stride"), LAYERS)
-def test_a_layer_and_its_gradients(height, width, inputs, outputs, size, stride):
+def test_a_layer_and_its_gradients(monkeypatch, height, width, inputs, outputs, size, stride):
+    monkeypatch.setattr(channels, "sums", kernels.sums)
+
     def ours(x, kernel, *norm):
         y = kernels.convolve(x, kernel, stride)
-        return y + normalised(kernels.moments, kernels.affine, y, *norm)
+        return y + normalised(y, *norm)
 
     def plain(x, kernel, gain, shift):
         padding, layout = [(size // 2,) * 2] * 2, ("NHWC", "HWIO", "NHWC")
