@@ -1,7 +1,15 @@
-// Direct float32 convolutions for narrow layers, in NHWC. kernels.py builds and calls them.
+// Direct convolutions for narrow layers, in NHWC. kernels.py builds and calls them.
 // The tiles are sized for AVX-512: each keeps up to 24 of its 32 registers as sums.
+// Sums and results are float32. Where the operands are bfloat16, each `float` holds a pair of them
+// that are neighbours along the summed axis, so the same loops do half as many steps.
+
+#ifdef __AVX512BF16__
+#include <immintrin.h>
+#endif
 
 #include <algorithm>
+#include <cstdint>
+#include <cstring>
 #include <vector>
 
 #include "xla/ffi/api/ffi.h"
@@ -11,13 +19,29 @@
 namespace {
 
 namespace ffi = xla::ffi;
-using Input = ffi::Buffer<ffi::F32>;
-using Output = ffi::ResultBuffer<ffi::F32>;
+using Input = ffi::AnyBuffer;
+using Output = ffi::Result<Input>;
 
 constexpr int kLanes = 16;
 typedef float Lanes __attribute__((vector_size(4 * kLanes), aligned(4), may_alias));
 
 Lanes& lanes(float* at, int vector) { return reinterpret_cast<Lanes*>(at)[vector]; }
+
+float* floats(const Input& buffer) { return static_cast<float*>(buffer.untyped_data()); }
+
+template <bool Paired>
+Lanes multiply_add(Lanes sums, const float& one, Lanes many) {
+  if constexpr (!Paired) return sums + one * many;
+#ifdef __AVX512BF16__
+  return _mm512_dpbf16_ps(sums, (__m512bh)many, (__m512bh)_mm512_set1_ps(one));
+#else
+  typedef uint32_t Bits __attribute__((vector_size(4 * kLanes)));
+  uint32_t pair;
+  std::memcpy(&pair, &one, 4);
+  const Bits a = Bits{} + pair, b = (Bits)many;
+  return sums + Lanes(a << 16) * Lanes(b << 16) + Lanes(a & 0xffff0000) * Lanes(b & 0xffff0000);
+#endif
+}
 
 // Zeros that begin on a cache line.
 class Scratch {
@@ -32,11 +56,13 @@ class Scratch {
 
 struct Maps {
   float* data;
-  int images, height, width, channels;
+  bool paired;
+  int images, height, width, channels;  // A pair counts as one channel.
 
-  explicit Maps(const Input& buffer) : data(buffer.typed_data()) {
+  explicit Maps(const Input& buffer)
+      : data(floats(buffer)), paired(buffer.element_type() == ffi::BF16) {
     auto shape = buffer.dimensions();
-    images = shape[0], height = shape[1], width = shape[2], channels = shape[3];
+    images = shape[0], height = shape[1], width = shape[2], channels = shape[3] >> paired;
   }
   int pitch() const { return width * channels; }
   float* row(long image, int index) const { return data + (image * height + index) * pitch(); }
@@ -44,22 +70,38 @@ struct Maps {
 };
 
 // Room for one of the images, with a margin of zeros.
+// With `two_images`, each channel of bfloat16 is paired with the same channel of the next image.
 struct Padded {
   Maps maps;
-  int margin, pitch;
+  bool two_images;
+  int margin, channels, pitch;
   Scratch pixels;
 
-  Padded(Maps maps, int margin)
-      : maps(maps), margin(margin), pitch((maps.width + 2 * margin) * maps.channels),
-        pixels((maps.height + 2 * margin) * pitch) {}
-  float* at(int row, int column) { return pixels.data() + row * pitch + column * maps.channels; }
+  Padded(Maps maps, int margin, bool two_images = false)
+      : maps(maps), two_images(two_images), margin(margin), channels(maps.channels << two_images),
+        pitch((maps.width + 2 * margin) * channels), pixels((maps.height + 2 * margin) * pitch) {}
+  float* at(int row, int column) { return pixels.data() + row * pitch + column * channels; }
   void read(int image) {
+    const bool last = image + 1 == maps.images;
     for (int r = 0; r < maps.height; r++)
-      std::copy_n(maps.row(image, r), maps.pitch(), at(r + margin, margin));
+      if (two_images)
+        interleave(maps.row(image, r), maps.row(image + !last, r), last, at(r + margin, margin));
+      else
+        std::copy_n(maps.row(image, r), maps.pitch(), at(r + margin, margin));
   }
   void write(int image) {
     for (int r = 0; r < maps.height; r++)
       std::copy_n(at(r + margin, margin), maps.pitch(), maps.row(image, r));
+  }
+  void interleave(float* first, float* second, bool first_alone, float* pairs) {
+    typedef uint16_t Halves __attribute__((vector_size(2 * kLanes), aligned(2), may_alias));
+    typedef uint32_t Bits __attribute__((vector_size(4 * kLanes)));
+    const uint32_t upper = first_alone ? 0 : 0xffff0000;
+    for (int v = 0, vectors = maps.width * channels / kLanes; v < vectors; v++) {
+      const Bits low = __builtin_convertvector(reinterpret_cast<Halves*>(first)[v], Bits);
+      const Bits high = __builtin_convertvector(reinterpret_cast<Halves*>(second)[v], Bits);
+      lanes(pairs, v) = Lanes(low | (high << 16 & upper));
+    }
   }
 };
 
@@ -71,7 +113,7 @@ struct Product {
 };
 
 // `Step` floats lie between windows. It is a constant so that one register addresses them all.
-template <int Step, int Vectors, int Pixels>
+template <bool Paired, int Step, int Vectors, int Pixels>
 int tile(Product& p) {
   Lanes sums[Pixels][Vectors];
   UNROLLED for (int i = 0; i < Pixels; i++)
@@ -82,7 +124,7 @@ int tile(Product& p) {
     for (int c = 0; c < p.run; c++, weights += p.weights_pitch)
       UNROLLED for (int i = 0; i < Pixels; i++)
         UNROLLED for (int v = 0; v < Vectors; v++)
-          sums[i][v] += x[i * Step + c] * lanes(weights, v);
+          sums[i][v] = multiply_add<Paired>(sums[i][v], x[i * Step + c], lanes(weights, v));
   float* y = p.y;
   const int y_step = p.y_step;
   UNROLLED for (int i = 0; i < Pixels; i++)
@@ -91,27 +133,29 @@ int tile(Product& p) {
   return Pixels;
 }
 
-template <int Step, int Vectors>
+template <bool Paired, int Step, int Vectors>
 void multiply(int pixels, Product p) {
   while (pixels)
-    pixels -= pixels % 16 == 0  ? tile<Step, Vectors, 16 / Vectors>(p)
-              : pixels % 9 == 0 ? tile<Step, Vectors, 9>(p)
-              : pixels >= 8     ? tile<Step, Vectors, 8>(p)
-              : pixels >= 4     ? tile<Step, Vectors, 4>(p)
-                                : tile<Step, Vectors, 1>(p);
+    pixels -= pixels % 16 == 0  ? tile<Paired, Step, Vectors, 16 / Vectors>(p)
+              : pixels % 9 == 0 ? tile<Paired, Step, Vectors, 9>(p)
+              : pixels >= 8     ? tile<Paired, Step, Vectors, 8>(p)
+              : pixels >= 4     ? tile<Paired, Step, Vectors, 4>(p)
+                                : tile<Paired, Step, Vectors, 1>(p);
 }
 
-template <int Vectors>
+template <bool Paired, int Vectors>
 auto multiplier(int step) {
-  return step == 3    ? multiply<3, Vectors>
-         : step == 16 ? multiply<16, Vectors>
-         : step == 32 ? multiply<32, Vectors>
-         : step == 64 ? multiply<64, Vectors>
-                      : multiply<128, Vectors>;
+  return step == 16   ? multiply<Paired, 16, Vectors>
+         : step == 32 ? multiply<Paired, 32, Vectors>
+         : step == 64 ? multiply<Paired, 64, Vectors>
+         : Paired     ? multiply<true, 8, Vectors>
+         : step == 3  ? multiply<false, 3, Vectors>
+                      : multiply<false, 128, Vectors>;
 }
 
-auto multiplier(int step, int vectors) {
-  return vectors == 1 ? multiplier<1>(step) : multiplier<2>(step);
+auto multiplier(bool paired, int step, int vectors) {
+  return vectors == 1 ? (paired ? multiplier<true, 1> : multiplier<false, 1>)(step)
+                      : (paired ? multiplier<true, 2> : multiplier<false, 2>)(step);
 }
 
 ffi::Error convolve(Input inputs, Input kernel, Output outputs, int64_t stride) {
@@ -121,10 +165,10 @@ ffi::Error convolve(Input inputs, Input kernel, Output outputs, int64_t stride) 
   Scratch weights(taps * y.channels);  // Packed by groups of outputs, to stay in the cache.
   for (int g = 0; g < y.channels; g += group)
     for (int t = 0; t < taps; t++)
-      std::copy_n(kernel.typed_data() + t * y.channels + g, group,
+      std::copy_n(floats(kernel) + t * y.channels + g, group,
                   weights.data() + g * taps + t * group);
   Padded padded(x, size / 2);
-  const auto along_row = multiplier(stride * x.channels, y.vectors());
+  const auto along_row = multiplier(x.paired, stride * x.channels, y.vectors());
   for (int image = 0; image < x.images; image++) {
     padded.read(image);
     for (int g = 0; g < y.channels; g += group)
@@ -141,14 +185,14 @@ ffi::Error to_inputs(Input cotangent, Input kernel, Output gradient, int64_t str
   const Maps y(cotangent), x(*gradient);
   const int size = kernel.dimensions()[0], step = stride * x.channels;
   Padded padded(x, size / 2);
-  const auto along_row = multiplier(y.channels, x.vectors());
+  const auto along_row = multiplier(y.paired, y.channels, x.vectors());
   for (int image = 0; image < x.images; image++) {
     padded.pixels.clear();
     for (int t = 0; t < size * size; t++)
       for (int g = 0; g < x.channels; g += kLanes * x.vectors())
         for (int r = 0; r < y.height; r++)
           along_row(y.width,
-                    {y.row(image, r), kernel.typed_data() + t * y.channels * x.channels + g,
+                    {y.row(image, r), floats(kernel) + t * y.channels * x.channels + g,
                      padded.at(r * stride + t / size, t % size) + g, 1, y.channels, 0, x.channels,
                      step, true});
     padded.write(image);
@@ -156,44 +200,54 @@ ffi::Error to_inputs(Input cotangent, Input kernel, Output gradient, int64_t str
   return ffi::Error::Success();
 }
 
-// Adds the outer products of `Taps` floats of each window with its cotangent, over a band of rows.
-template <int Taps, int Vectors>
-void correlate(float* x, int x_pitch, int x_step, Maps band, float* gradient) {
+// Rows of a cotangent, and the windows of the input that gave them.
+struct Band {
+  float *x, *y;
+  int rows, width, x_pitch, x_step, channels;
+};
+
+// Adds the outer products of `Taps` floats of each window with its cotangent.
+template <bool Paired, int Taps, int Vectors>
+void correlate(Band b, float* gradient) {
   Lanes sums[Taps][Vectors] = {};
-  for (int r = 0; r < band.height; r++, x += x_pitch)
-    for (int c = 0; c < band.width; c++, band.data += band.channels)
+  for (int r = 0; r < b.rows; r++, b.x += b.x_pitch)
+    for (int c = 0; c < b.width; c++, b.y += b.channels)
       UNROLLED for (int t = 0; t < Taps; t++)
         UNROLLED for (int v = 0; v < Vectors; v++)
-          sums[t][v] += x[c * x_step + t] * lanes(band.data, v);
+          sums[t][v] = multiply_add<Paired>(sums[t][v], b.x[c * b.x_step + t], lanes(b.y, v));
   UNROLLED for (int t = 0; t < Taps; t++)
-    UNROLLED for (int v = 0; v < Vectors; v++) lanes(gradient + t * band.channels, v) += sums[t][v];
+    UNROLLED for (int v = 0; v < Vectors; v++) lanes(gradient + t * b.channels, v) += sums[t][v];
 }
 
-template <int Vectors>
+template <bool Paired, int Vectors>
 auto correlator(int taps) {
-  return taps == 8   ? correlate<8, Vectors>
-         : taps == 9 ? correlate<9, Vectors>
-                     : correlate<24 / Vectors, Vectors>;
+  return taps == 8   ? correlate<Paired, 8, Vectors>
+         : taps == 9 ? correlate<false, 9, Vectors>
+                     : correlate<Paired, 24 / Vectors, Vectors>;
+}
+
+auto correlator(bool paired, int taps, int vectors) {
+  return vectors == 1 ? (paired ? correlator<true, 1> : correlator<false, 1>)(taps)
+                      : (paired ? correlator<true, 2> : correlator<false, 2>)(taps);
 }
 
 ffi::Error to_kernel(Input inputs, Input cotangent, Output gradient, int64_t stride) {
-  const Maps x(inputs), y(cotangent);
-  const int size = gradient->dimensions()[0], run = size * x.channels;
-  const int taps = run == 9 ? 9 : size == 1 ? 8 : 24 / y.vectors();
-  const int rows_in_cache = std::max(1, 4096 / y.pitch());
-  const auto over_band = y.vectors() == 1 ? correlator<1>(taps) : correlator<2>(taps);
-  std::fill_n(gradient->typed_data(), gradient->element_count(), 0);
-  Padded padded(x, size / 2);
-  for (int image = 0; image < x.images; image++) {
-    padded.read(image);
-    for (int top = 0; top < y.height; top += rows_in_cache)
+  const bool paired = Maps(inputs).paired;
+  const int size = gradient->dimensions()[0], vectors = Maps(*gradient).vectors();
+  Padded x(Maps(inputs), size / 2, paired), y(Maps(cotangent), 0, paired);
+  const int run = size * x.channels, taps = run == 9 ? 9 : size == 1 ? 8 : 24 / vectors;
+  const int rows_in_cache = std::max(1, 4096 / y.pitch), step = stride;
+  const auto over_band = correlator(paired, taps, vectors);
+  std::fill_n(floats(*gradient), gradient->element_count(), 0);
+  for (int image = 0; image < x.maps.images; image += 1 + paired) {
+    x.read(image), y.read(image);
+    for (int top = 0; top < y.maps.height; top += rows_in_cache)
       for (int t = 0; t < size * run; t += taps)
-        for (int g = 0; g < y.channels; g += kLanes * y.vectors()) {
-          Maps band = y;
-          band.data = y.row(image, top) + g, band.height = std::min(rows_in_cache, y.height - top);
-          over_band(padded.at(top * stride + t / run, 0) + t % run, stride * padded.pitch,
-                    stride * x.channels, band, gradient->typed_data() + t * y.channels + g);
-        }
+        for (int g = 0; g < y.channels; g += kLanes * vectors)
+          over_band({x.at(top * step + t / run, 0) + t % run, y.at(top, 0) + g,
+                     std::min(rows_in_cache, y.maps.height - top), y.maps.width, step * x.pitch,
+                     step * x.channels, y.channels},
+                    floats(*gradient) + t * y.channels + g);
   }
   return ffi::Error::Success();
 }
@@ -201,14 +255,14 @@ ffi::Error to_kernel(Input inputs, Input cotangent, Output gradient, int64_t str
 // For batch norm: each channel's sum of `a`, and then of `a * b`.
 ffi::Error sums(Input first, Input second, Output output, int64_t) {
   const Maps a(first), b(second);
-  const int vectors = a.channels / kLanes, floats = a.height * a.pitch();
-  float* totals = output->typed_data();
+  const int vectors = a.channels / kLanes, length = a.height * a.pitch();
+  float* totals = floats(*output);
   std::fill_n(totals, 2 * a.channels, 0);
   for (int image = 0; image < a.images; image++)
     for (int v = 0; v < vectors; v++) {
       Lanes plain{}, products{};  // One image at a time, which keeps the rounding error small.
       float *x = a.row(image, 0), *y = b.row(image, 0);
-      for (int i = 0; i < floats; i += a.channels)
+      for (int i = 0; i < length; i += a.channels)
         plain += lanes(x + i, v), products += lanes(x + i, v) * lanes(y + i, v);
       lanes(totals, v) += plain, lanes(totals, vectors + v) += products;
     }

@@ -4,6 +4,7 @@
 
 This runs a module, such as `fscil_jax` or `benchmarks.equal_time`, with kernels.cc in place of
 XLA's kernels. The results are the same up to rounding. It needs `g++`, and cannot export a model.
+`train.precision=bfloat16` is faster again on a processor with AVX512-BF16.
 """
 
 import ctypes
@@ -48,27 +49,36 @@ def _call(name: str, shape: tuple[int, ...], a: Array, b: Array, stride: int = 1
 
 
 def convolve(x: Maps, kernel: Kernel, stride: int) -> Maps:
-    """Layers for which there is no kernel here take the library's."""
+    """Layers for which there is no kernel here take the library's. The others give float32."""
     size, _, inputs, outputs = kernel.shape
-    stem = (size, inputs, stride) == (3, 3, 1)
-    inner = size in (1, 3) and inputs in WIDTHS and stride in (1, 2)
-    suits = (stem or inner) and outputs in WIDTHS and x.dtype == jnp.float32
+    if outputs in WIDTHS and (size, inputs, stride) == (3, 3, 1):  # Three channels do not pair.
+        return _narrow(x.astype(jnp.float32), kernel.astype(jnp.float32), stride)
+    suits = outputs in WIDTHS and inputs in WIDTHS and size in (1, 3) and stride in (1, 2)
     return (_narrow if suits else convolution.convolve)(x, kernel, stride)
+
+
+def _in_pairs(kernel: Kernel) -> Kernel:
+    """Of the same shape, but in bfloat16 each two inputs' weights lie side by side in memory."""
+    if kernel.dtype == jnp.float32:
+        return kernel
+    return kernel.reshape(-1, 2, kernel.shape[3]).swapaxes(1, 2).reshape(kernel.shape)
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(2,))
 def _narrow(x: Maps, kernel: Kernel, stride: int) -> Maps:
     sides = (-(-side // stride) for side in x.shape[1:3])
-    return _call("convolve", (len(x), *sides, kernel.shape[3]), x, kernel, stride)
+    return _call("convolve", (len(x), *sides, kernel.shape[3]), x, _in_pairs(kernel), stride)
 
 
 def _backward(stride: int, kept: tuple[Maps, Kernel], cotangent: Maps) -> tuple[Maps, Kernel]:
     x, kernel = kept
+    cotangent, backward = cotangent.astype(x.dtype), kernel.swapaxes(2, 3)
     if stride == 1:
-        to_x = convolve(cotangent, kernel[::-1, ::-1].swapaxes(2, 3), stride)
+        to_x = convolve(cotangent, backward[::-1, ::-1], stride)
     else:
-        to_x = _call("to_inputs", x.shape, cotangent, kernel.swapaxes(2, 3), stride)
-    return to_x, _call("to_kernel", kernel.shape, x, cotangent, stride)
+        to_x = _call("to_inputs", x.shape, cotangent, _in_pairs(backward), stride)
+    to_kernel = _call("to_kernel", kernel.shape, x, cotangent, stride)
+    return to_x.astype(x.dtype), to_kernel.astype(x.dtype)
 
 
 _narrow.defvjp(lambda x, kernel, stride: (_narrow(x, kernel, stride), (x, kernel)), _backward)

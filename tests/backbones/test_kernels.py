@@ -57,3 +57,23 @@ def test_a_layer_and_its_gradients(monkeypatch, height, width, inputs, outputs, 
     found, expected = (jax.jit(with_gradients, static_argnums=0)(layer) for layer in (ours, plain))
     for a, b in zip(found, expected, strict=True):
         np.testing.assert_allclose(a, b, atol=1e-4 * np.abs(b).max())
+
+
+@pytest.mark.parametrize(("height", "width", "inputs", "outputs", "size", "stride"), LAYERS[:-2])
+def test_bfloat16_operands_are_summed_in_float32(height, width, inputs, outputs, size, stride):
+    def plain(x, kernel):
+        padding, layout = [(size // 2,) * 2] * 2, ("NHWC", "HWIO", "NHWC")
+        return jax.lax.conv_general_dilated(x, kernel, (stride,) * 2, padding, None, None, layout)
+
+    # Small whole numbers, so that the only rounding is that of the two gradients to bfloat16.
+    rng = np.random.default_rng(0)
+    shapes = (3, height, width, inputs), (size, size, inputs, outputs)
+    arguments = [rng.integers(-9, 10, shape).astype(np.float32) for shape in shapes]
+    expected, plain_backward = jax.vjp(plain, *arguments)
+    cotangent = rng.integers(-9, 10, expected.shape).astype(np.float32)
+
+    halves = [each.astype(jnp.bfloat16) for each in arguments]
+    found, backward = jax.vjp(lambda x, kernel: kernels.convolve(x, kernel, stride), *halves)
+    np.testing.assert_array_equal(found, expected)
+    for ours, exact in zip(backward(cotangent), plain_backward(cotangent), strict=True):
+        np.testing.assert_array_equal(ours, exact.astype(jnp.bfloat16))
