@@ -1,4 +1,4 @@
-// Direct convolutions for narrow layers, in NHWC. kernels.py builds and calls them.
+// Direct convolutions in NHWC. kernels.py builds and calls them.
 // The tiles are sized for AVX-512: each keeps up to 24 of its 32 registers as sums.
 // Sums and results are float32. Where the operands are bfloat16, each `float` holds a pair of them
 // that are neighbours along the summed axis, so the same loops do half as many steps.
@@ -108,13 +108,14 @@ struct Padded {
 // Windows side by side, each of `rows` runs of `run` floats, times one matrix of weights.
 struct Product {
   float *x, *weights, *y;
-  int rows, run, x_pitch, weights_pitch, y_step;
+  int rows, run, x_step, x_pitch, weights_pitch, y_step;
   bool adds_to_y;
 };
 
-// `Step` floats lie between windows. It is a constant so that one register addresses them all.
+// `Step` is `x_step` as a constant, so that one register addresses all windows, or else 0.
 template <bool Paired, int Step, int Vectors, int Pixels>
 int tile(Product& p) {
+  const long step = Step ? Step : p.x_step;
   Lanes sums[Pixels][Vectors];
   UNROLLED for (int i = 0; i < Pixels; i++)
     UNROLLED for (int v = 0; v < Vectors; v++)
@@ -124,12 +125,12 @@ int tile(Product& p) {
     for (int c = 0; c < p.run; c++, weights += p.weights_pitch)
       UNROLLED for (int i = 0; i < Pixels; i++)
         UNROLLED for (int v = 0; v < Vectors; v++)
-          sums[i][v] = multiply_add<Paired>(sums[i][v], x[i * Step + c], lanes(weights, v));
+          sums[i][v] = multiply_add<Paired>(sums[i][v], x[i * step + c], lanes(weights, v));
   float* y = p.y;
   const int y_step = p.y_step;
   UNROLLED for (int i = 0; i < Pixels; i++)
     UNROLLED for (int v = 0; v < Vectors; v++) lanes(y + i * y_step, v) = sums[i][v];
-  p.x += Pixels * Step, p.y += Pixels * y_step;
+  p.x += Pixels * step, p.y += Pixels * y_step;
   return Pixels;
 }
 
@@ -138,6 +139,7 @@ void multiply(int pixels, Product p) {
   while (pixels)
     pixels -= pixels % 16 == 0  ? tile<Paired, Step, Vectors, 16 / Vectors>(p)
               : pixels % 9 == 0 ? tile<Paired, Step, Vectors, 9>(p)
+              : pixels % 7 == 0 ? tile<Paired, Step, Vectors, 7>(p)
               : pixels >= 8     ? tile<Paired, Step, Vectors, 8>(p)
               : pixels >= 4     ? tile<Paired, Step, Vectors, 4>(p)
                                 : tile<Paired, Step, Vectors, 1>(p);
@@ -145,12 +147,12 @@ void multiply(int pixels, Product p) {
 
 template <bool Paired, int Vectors>
 auto multiplier(int step) {
-  return step == 16   ? multiply<Paired, 16, Vectors>
-         : step == 32 ? multiply<Paired, 32, Vectors>
-         : step == 64 ? multiply<Paired, 64, Vectors>
-         : Paired     ? multiply<true, 8, Vectors>
-         : step == 3  ? multiply<false, 3, Vectors>
-                      : multiply<false, 128, Vectors>;
+  constexpr int narrowest = Paired ? 8 : 3;
+  return step == narrowest ? multiply<Paired, narrowest, Vectors>
+         : step == 16      ? multiply<Paired, 16, Vectors>
+         : step == 32      ? multiply<Paired, 32, Vectors>
+         : step == 64      ? multiply<Paired, 64, Vectors>
+                           : multiply<Paired, 0, Vectors>;
 }
 
 auto multiplier(bool paired, int step, int vectors) {
@@ -161,21 +163,21 @@ auto multiplier(bool paired, int step, int vectors) {
 ffi::Error convolve(Input inputs, Input kernel, Output outputs, int64_t stride) {
   const Maps x(inputs), y(*outputs);
   const int size = kernel.dimensions()[0], run = size * x.channels, taps = size * run;
-  const int group = kLanes * y.vectors();
+  const int group = kLanes * y.vectors(), step = stride * x.channels;
   Scratch weights(taps * y.channels);  // Packed by groups of outputs, to stay in the cache.
   for (int g = 0; g < y.channels; g += group)
     for (int t = 0; t < taps; t++)
       std::copy_n(floats(kernel) + t * y.channels + g, group,
                   weights.data() + g * taps + t * group);
   Padded padded(x, size / 2);
-  const auto along_row = multiplier(x.paired, stride * x.channels, y.vectors());
+  const auto along_row = multiplier(x.paired, step, y.vectors());
   for (int image = 0; image < x.images; image++) {
     padded.read(image);
     for (int g = 0; g < y.channels; g += group)
       for (int r = 0; r < y.height; r++)
         along_row(y.width,
                   {padded.at(r * stride, 0), weights.data() + g * taps, y.row(image, r) + g, size,
-                   run, padded.pitch, group, y.channels, false});
+                   run, step, padded.pitch, group, y.channels, false});
   }
   return ffi::Error::Success();
 }
@@ -193,8 +195,8 @@ ffi::Error to_inputs(Input cotangent, Input kernel, Output gradient, int64_t str
         for (int r = 0; r < y.height; r++)
           along_row(y.width,
                     {y.row(image, r), floats(kernel) + t * y.channels * x.channels + g,
-                     padded.at(r * stride + t / size, t % size) + g, 1, y.channels, 0, x.channels,
-                     step, true});
+                     padded.at(r * stride + t / size, t % size) + g, 1, y.channels, y.channels, 0,
+                     x.channels, step, true});
     padded.write(image);
   }
   return ffi::Error::Success();
@@ -236,7 +238,8 @@ ffi::Error to_kernel(Input inputs, Input cotangent, Output gradient, int64_t str
   const int size = gradient->dimensions()[0], vectors = Maps(*gradient).vectors();
   Padded x(Maps(inputs), size / 2, paired), y(Maps(cotangent), 0, paired);
   const int run = size * x.channels, taps = run == 9 ? 9 : size == 1 ? 8 : 24 / vectors;
-  const int rows_in_cache = std::max(1, 4096 / y.pitch), step = stride;
+  const int rows_in_cache = std::max(1, 4096 / (y.maps.width * std::min(y.channels, 64)));
+  const int step = stride;
   const auto over_band = correlator(paired, taps, vectors);
   std::fill_n(floats(*gradient), gradient->element_count(), 0);
   for (int image = 0; image < x.maps.images; image += 1 + paired) {
@@ -273,7 +276,7 @@ ffi::Error sums(Input first, Input second, Output output, int64_t) {
 
 #define EXPORT(name)             \
   XLA_FFI_DEFINE_HANDLER_SYMBOL( \
-      narrow_##name, name,       \
+      fscil_##name, name,       \
       ffi::Ffi::Bind().Arg<Input>().Arg<Input>().Ret<Input>().Attr<int64_t>("stride"))
 
 EXPORT(convolve);

@@ -1,4 +1,4 @@
-"""ResNet-20's convolutions and batch norm in C++, for long trials on a CPU with AVX-512.
+"""The ResNets' convolutions and batch norm in C++, for long trials on a CPU with AVX-512.
 
     python -m benchmarks.kernels MODULE [ARGUMENT ...]
 
@@ -37,14 +37,14 @@ def _build() -> None:
             ["g++", *_FLAGS, "-I", jax.ffi.include_dir(), source, "-o", built], check=True
         )
         library = ctypes.CDLL(built)
-    for name in ("narrow_convolve", "narrow_to_inputs", "narrow_to_kernel", "narrow_sums"):
+    for name in ("fscil_convolve", "fscil_to_inputs", "fscil_to_kernel", "fscil_sums"):
         jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(library[name]))
 
 
 def _call(name: str, shape: tuple[int, ...], a: Array, b: Array, stride: int = 1) -> Array:
     _build()
     result = jax.ShapeDtypeStruct(shape, jnp.float32)
-    call = jax.ffi.ffi_call(f"narrow_{name}", result, vmap_method="sequential")
+    call = jax.ffi.ffi_call(f"fscil_{name}", result, vmap_method="sequential")
     return call(a, b, stride=np.int64(stride))
 
 
@@ -52,9 +52,11 @@ def convolve(x: Maps, kernel: Kernel, stride: int) -> Maps:
     """Layers for which there is no kernel here take the library's. The others give float32."""
     size, _, inputs, outputs = kernel.shape
     if outputs in WIDTHS and (size, inputs, stride) == (3, 3, 1):  # Three channels do not pair.
-        return _narrow(x.astype(jnp.float32), kernel.astype(jnp.float32), stride)
-    suits = outputs in WIDTHS and inputs in WIDTHS and size in (1, 3) and stride in (1, 2)
-    return (_narrow if suits else convolution.convolve)(x, kernel, stride)
+        return _direct(x.astype(jnp.float32), kernel.astype(jnp.float32), stride)
+    # In float32 the library's Winograd convolution has the wide layers.
+    widths = WIDTHS if x.dtype == jnp.float32 else (16, *range(32, 1025, 32))
+    suits = outputs in widths and inputs in widths and size in (1, 3) and stride in (1, 2)
+    return (_direct if suits else convolution.convolve)(x, kernel, stride)
 
 
 def _in_pairs(kernel: Kernel) -> Kernel:
@@ -65,7 +67,7 @@ def _in_pairs(kernel: Kernel) -> Kernel:
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(2,))
-def _narrow(x: Maps, kernel: Kernel, stride: int) -> Maps:
+def _direct(x: Maps, kernel: Kernel, stride: int) -> Maps:
     sides = (-(-side // stride) for side in x.shape[1:3])
     return _call("convolve", (len(x), *sides, kernel.shape[3]), x, _in_pairs(kernel), stride)
 
@@ -81,11 +83,11 @@ def _backward(stride: int, kept: tuple[Maps, Kernel], cotangent: Maps) -> tuple[
     return to_x.astype(x.dtype), to_kernel.astype(x.dtype)
 
 
-_narrow.defvjp(lambda x, kernel, stride: (_narrow(x, kernel, stride), (x, kernel)), _backward)
+_direct.defvjp(lambda x, kernel, stride: (_direct(x, kernel, stride), (x, kernel)), _backward)
 
 
 def sums(x: Maps, factor: Maps) -> tuple[Channels, Channels]:
-    if x.shape[3] not in WIDTHS:
+    if x.shape[3] % 16:
         return library_sums(x, factor)
     plain, products = _call("sums", (2, x.shape[3]), x, factor)
     return plain, products

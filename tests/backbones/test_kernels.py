@@ -25,6 +25,7 @@ LAYERS = [
     (4, 4, 8, 16, 3, 1),
     (4, 4, 16, 24, 3, 2),
 ]
+PAIRED = [*LAYERS[:-2], (7, 14, 128, 160, 3, 2), (7, 7, 160, 160, 3, 1)]
 
 
 def normalised(y, gain, shift):
@@ -59,7 +60,7 @@ def test_a_layer_and_its_gradients(monkeypatch, height, width, inputs, outputs, 
         np.testing.assert_allclose(a, b, atol=1e-4 * np.abs(b).max())
 
 
-@pytest.mark.parametrize(("height", "width", "inputs", "outputs", "size", "stride"), LAYERS[:-2])
+@pytest.mark.parametrize(("height", "width", "inputs", "outputs", "size", "stride"), PAIRED)
 def test_bfloat16_operands_are_summed_in_float32(height, width, inputs, outputs, size, stride):
     def plain(x, kernel):
         padding, layout = [(size // 2,) * 2] * 2, ("NHWC", "HWIO", "NHWC")
