@@ -54,10 +54,8 @@ class Bench:
     def test(self, head: str | None = None, **own: Any) -> Outcome:
         """A head, by default the method's, with some of its `own` fields changed."""
         chosen = {"head": head} | {f"{head}.{name}": value for name, value in own.items()}
-        settings = grids.read_settings(self._config, self._fields | (chosen if head else {}))
-        settings = settings.following(self._origin.settings.to_json())
-        model = self._model.with_settings(settings)
-        evaluate, times = Evaluator(model, self._tasks[0]), []
+        model = self._model_with(chosen if head else {})
+        settings, evaluate, times = model.settings, Evaluator(model, self._tasks[0]), []
 
         def enrol(params: Tree, tasks: Sequence[Task]) -> Tree:
             session = model.session([task.class_names for task in tasks], tasks[-1].train)
@@ -85,15 +83,27 @@ class Bench:
                 last.append(evaluate(params, len(tasks) - 1).figures)
             return Outcome(evaluate(base, 0).figures["accuracy"], last, median(times))
 
-    def last_session(self, draw: int) -> Fields:
-        """Its figures, with the method learning each session. No earlier one is tested."""
+    def last_session(self, draw: int, changed: Fields | None = None) -> tuple[Tree, Fields]:
+        """Its parameters and figures. The method learns each session, and no earlier one is tested.
+
+        `changed` has fields that only the incremental sessions' training reads.
+        """
         tasks, params = self._tasks[draw], self._origin.params or {}
+        model = self._model_with(changed) if changed else self._model
         with console.muted():
             for taught in range(2, len(tasks) + 1):
                 names = [task.class_names for task in tasks[:taught]]
                 *earlier, own = (task.train for task in tasks[:taught])
-                params = self._model.learn(params, self._model.session(names, own, earlier))
-            return self._evaluate(params, len(tasks) - 1).figures
+                params = model.learn(params, model.session(names, own, earlier))
+            return params, self._evaluate(params, len(tasks) - 1).figures
+
+    @property
+    def newest_classes(self) -> int:
+        return len(self._tasks[0][-1].class_names)
+
+    def _model_with(self, changed: Fields) -> Model:
+        settings = grids.read_settings(self._config, self._fields | changed)
+        return self._model.with_settings(settings.following(self._origin.settings.to_json()))
 
     @cached_property
     def _evaluate(self) -> Evaluator:

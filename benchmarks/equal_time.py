@@ -108,7 +108,7 @@ class Board:
         file = self.folder / name / "draws.json"
         last = files.read_json(file) if file.exists() else []
         for draw in range(len(last), draws):
-            figures = bench.last_session(draw)
+            _, figures = bench.last_session(draw)
             last.append({key: figures[key] for key in ("accuracy", "harmonic_mean")})
             files.write_json(file, last)
         over_draws = ([figures[key] for figures in last[:draws]] for key in last[0])

@@ -2,15 +2,14 @@
 
     python -m benchmarks.fsc_spaces tune|test [FIELD=VALUE ...] [--config=cifar_cpu] [--draws=3]
 
-`tune` crosses the sessions' rate with LwF's weight on validation classes, and reads no test image.
-`test` then takes each method's best setting, and one without LwF, through the same draws of the
-shots, and through all of the novel classes' images. A protocol's runs share one base session.
-Finished runs are not repeated, so the command resumes.
+`tune` crosses the sessions' rate with LwF's weight on one draw of validation classes, and reads no
+test image. `test` then takes each method's best setting, and one without LwF, through the same
+draws of the shots, and through all of the novel classes' images. A protocol's draws share one base
+session. Finished draws are not repeated, so the command resumes.
 """
 
 import argparse
 from collections.abc import Sequence
-from dataclasses import dataclass
 from itertools import product
 from pathlib import Path
 from statistics import fmean
@@ -18,13 +17,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-import fscil_jax
-from benchmarks.bench import Fields, parse_fields
+from benchmarks.bench import Bench, Fields, parse_fields
 from benchmarks.fsc_study import LEAST_LEARNT
 from benchmarks.measuring import plus_minus, print_header, print_row
+from fscil_jax.analysis.sweeps.grids import read_settings
 from fscil_jax.analysis.sweeps.sweeping import mean_and_interval
-from fscil_jax.config import read_config
-from fscil_jax.storage.run_folder import RunFolder
+from fscil_jax.storage import files
 from fscil_jax.training import devices
 
 RATES, WEIGHTS = (1e-5, 1e-4, 1e-3), (0.0, 0.03, 1.0)
@@ -60,37 +58,48 @@ class Outcome(NamedTuple):
         return total * (self.newest(space) >= LEAST_LEARNT)
 
 
-@dataclass(frozen=True)
+class Protocol:
+    """The draws of one protocol, from a base session that is trained or taken into `folder`."""
+
+    def __init__(self, config: str, fields: Fields, folder: Path, draws: int) -> None:
+        self._bench = Bench(config, fields | {"fsc.session_epochs": 0}, folder, draws)
+        self._epochs = read_settings(config, fields).to_json()["fsc"]["session_epochs"]
+        self._file, self._draws = folder / "outcomes.json", draws
+
+    def outcomes(self, setting: Setting) -> list[Outcome]:
+        saved = files.read_json(self._file) if self._file.exists() else {}
+        own = saved.setdefault(f"{setting.rate:g},{setting.weight:g},{self._epochs}", [])
+        for draw in range(len(own), self._draws):
+            own.append(self._outcome(setting, draw))
+            files.write_json(self._file, saved)
+        return [Outcome(*each) for each in own[: self._draws]]
+
+    def _outcome(self, setting: Setting, draw: int) -> Outcome:
+        changed = {"rate": setting.rate, "weight": setting.weight, "epochs": self._epochs}
+        params, figures = self._bench.last_session(
+            draw, {f"fsc.session_{name}": value for name, value in changed.items()}
+        )
+        apart = params["method"]["centres"] - params["method"]["base_centres"]
+        moved = np.linalg.norm(apart[-self._bench.newest_classes :], axis=1).mean()
+        return Outcome({space: figures["scores"][n] for space, n in SPACES.items()}, float(moved))
+
+
 class Comparison:
-    """`tuning` has the fields that only the validation runs take."""
+    """`tuning` has the fields that differ for the validation runs."""
 
-    config: str
-    fields: Fields
-    tuning: Fields
-    folder: Path
-    draws: int
-
-    def outcomes(
-        self, setting: Setting, *, validation: bool = False, many: bool = False
-    ) -> list[Outcome]:
-        root, config = self.folder / ("validation" if validation else "test"), self.config
-        common = COMMON | self.fields | {"protocol.validation": validation}
-        common |= self.tuning if validation else {}
-        fscil_jax.run(read_config(config, common | {"fsc.session_epochs": 0}), root / "base")
-        common |= {"fsc.session_rate": setting.rate, "fsc.session_weight": setting.weight}
-        common["init_from"] = str(root / "base")
-        drawn = {str(draw): {"protocol.seed": draw} for draw in range(self.draws)}
-        found = []
-        for name, own in ({"all": MANY_SHOTS} if many else drawn).items():
-            folder = root / f"{setting.rate:g},{setting.weight:g},{name}"
-            sessions = fscil_jax.run(read_config(config, common | own), folder)["sessions"]
-            spaces = {space: sessions[-1]["scores"][score] for space, score in SPACES.items()}
-            found.append(Outcome(spaces, _moved(RunFolder(folder))))
-        return found
+    def __init__(
+        self, config: str, fields: Fields, tuning: Fields, folder: Path, draws: int
+    ) -> None:
+        fields = COMMON | fields
+        tuning = fields | {"init_from": None, "protocol.validation": True} | tuning
+        many = fields | MANY_SHOTS | {"init_from": str(folder / "test")}
+        self._validation = Protocol(config, tuning, folder / "validation", 1)
+        self._few = Protocol(config, fields, folder / "test", draws)
+        self._many = Protocol(config, many, folder / "many", 1)
 
     def choose(self, rates: Sequence[float], weights: Sequence[float]) -> dict[str, Setting]:
         grid = [Setting(*pair) for pair in product(rates, weights)]
-        trials = {setting: self.outcomes(setting, validation=True) for setting in grid}
+        trials = {setting: self._validation.outcomes(setting) for setting in grid}
         print_outcomes("Validation", [("", *trial) for trial in trials.items()])
 
         def best(space: str) -> Setting:
@@ -101,8 +110,8 @@ class Comparison:
     def test(self, chosen: dict[str, Setting]) -> None:
         settings = {f"best for {space}": setting for space, setting in chosen.items()}
         settings["without LwF"] = WITHOUT_LWF
-        for title, many in (("Few shots", False), ("All images", True)):
-            runs = {setting: self.outcomes(setting, many=many) for setting in settings.values()}
+        for title, protocol in (("Few shots", self._few), ("All images", self._many)):
+            runs = {setting: protocol.outcomes(setting) for setting in settings.values()}
             print_outcomes(title, [(name, each, runs[each]) for name, each in settings.items()])
             best = {space: runs[chosen.get(space, chosen["FSC"])] for space in SPACES}
             for ahead, behind in (("FSC", "SDC"), ("FSC", "Frozen"), ("SDC", "Frozen")):
@@ -124,13 +133,6 @@ def print_outcomes(title: str, rows: Sequence[tuple[str, Setting, list[Outcome]]
     print()
 
 
-def _moved(folder: RunFolder) -> float:
-    sessions = folder.read_manifest().sessions
-    branch = folder.load_session(len(sessions) - 1)["method"]
-    apart = (branch["centres"] - branch["base_centres"])[-len(sessions[-1].class_names) :]
-    return float(np.linalg.norm(apart, axis=1).mean())
-
-
 def _spread(values: Sequence[float]) -> str:
     return plus_minus(*mean_and_interval(values))
 
@@ -145,14 +147,16 @@ def main() -> None:
     parser.add_argument("--draws", type=int, default=3)
     parser.add_argument("--rates", type=float, nargs="+", default=RATES)
     parser.add_argument("--weights", type=float, nargs="+", default=WEIGHTS)
-    parser.add_argument("--validation-way", type=int, help="fewer classes give more sessions")
+    parser.add_argument(
+        "--validation", nargs="+", default=[], metavar="FIELD=VALUE", help="for its runs alone"
+    )
     parser.add_argument("--accept-edge", action="store_true", help="test a best at the grid's edge")
     options = parser.parse_args()
     devices.use_cpu_cores(32)
     comparison = Comparison(
         f"{options.config}:method=fsc",
         parse_fields(options.fields),
-        {"protocol.way": options.validation_way} if options.validation_way else {},
+        parse_fields(options.validation),
         Path(f"runs/{Path(options.config).stem}-fsc-spaces"),
         options.draws,
     )
