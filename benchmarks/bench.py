@@ -97,6 +97,10 @@ class Bench:
                 params = model.learn(params, model.session(names, own, earlier))
             return params, self._evaluate(params, len(tasks) - 1).figures
 
+    def check_folder(self) -> None:
+        """Train the base session if need be, and refuse a folder that has another config."""
+        _ = self._origin
+
     @property
     def newest_classes(self) -> int:
         return len(self._tasks[0][-1].class_names)

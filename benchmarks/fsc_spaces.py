@@ -67,6 +67,7 @@ class Protocol:
         self._file, self._draws = folder / "outcomes.json", draws
 
     def outcomes(self, setting: Setting) -> list[Outcome]:
+        self._bench.check_folder()
         saved = files.read_json(self._file) if self._file.exists() else {}
         own = saved.setdefault(f"{setting.rate:g},{setting.weight:g},{self._epochs}", [])
         for draw in range(len(own), self._draws):

@@ -54,7 +54,7 @@ def convolve(x: Maps, kernel: Kernel, stride: int) -> Maps:
     if outputs in WIDTHS and (size, inputs, stride) == (3, 3, 1):  # Three channels do not pair.
         return _direct(x.astype(jnp.float32), kernel.astype(jnp.float32), stride)
     # In float32 the library's Winograd convolution has the wide layers.
-    widths = WIDTHS if x.dtype == jnp.float32 else (16, *range(32, 1025, 32))
+    widths = {"float32": WIDTHS, "bfloat16": (16, *range(32, 1025, 32))}.get(x.dtype.name, ())
     suits = outputs in widths and inputs in widths and size in (1, 3) and stride in (1, 2)
     return (_direct if suits else convolution.convolve)(x, kernel, stride)
 

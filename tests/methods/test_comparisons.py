@@ -82,6 +82,10 @@ def test_the_comparison_of_spaces_chooses_before_it_tests(photos, tmp_path, caps
     gain = float(re.findall(r"FSC less SDC.*: (\S+)", printed)[0])
     assert gain == pytest.approx(float(fsc[5]) - float(sdc[4]), abs=0.02)
 
+    other = fsc_spaces.Comparison(config, fields | {"fsc.margin": 0.1}, {}, tmp_path, draws=1)
+    with pytest.raises(fscil_jax.UserError, match="margin"):
+        other.choose(rates=(1e-9, 1e-2), weights=(0.0,))
+
 
 @pytest.mark.long
 def test_with_no_ingredient_the_plug_in_is_comp_plus(photos, tmp_path, ingredients):
