@@ -73,7 +73,7 @@ BASES = {
     "nc_fscil": Base(
         "cifar_cpu:method=nc_fscil",
         ("nc_fscil",),
-        {"nc_fscil.classes": 100, "nc_fscil.session_mixing": 0},
+        {"nc_fscil.classes": 100, "nc_fscil.session_mixing": 0, "nc_fscil.session_nesterov": True},
     ),
     # Of three views each, these show the backbone about as many images as `comp_plus`'s 38.
     "closer": Base("cifar_cpu:method=closer", ("prototype",), {"train.epochs": 12}),

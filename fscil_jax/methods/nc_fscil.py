@@ -50,6 +50,8 @@ class NcFscil(BaseOnly, Head):
     """Full-batch steps of a session, on a cosine schedule."""
     session_rate: SessionField[PositiveFloat] = 0.25
     """Their peak learning rate."""
+    session_nesterov: SessionField[bool] = False
+    """Nesterov's momentum instead of the authors' plain one. It can diverge at their rate."""
     session_mixing: SessionField[Proportion] = 0.75
     """The chance that such a step mixes pairs of projected features."""
 
@@ -114,7 +116,10 @@ class NcFscil(BaseOnly, Head):
         key: PRNGKeyArray,
     ) -> Tree:
         training = Training(
-            epochs=self.session_steps, learning_rate=self.session_rate, warmup_steps=5
+            epochs=self.session_steps,
+            learning_rate=self.session_rate,
+            warmup_steps=5,
+            nesterov=self.session_nesterov,
         )
 
         def loss(projector: Tree, step: Array) -> Float[Array, ""]:

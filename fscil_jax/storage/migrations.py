@@ -12,7 +12,7 @@ FORMER_DEFAULTS: dict[str, dict[str, Any]] = {
     "joint": {"session_rate": 0.003, "session_balanced": False},
     "lucir": {"base_means": False},
     "topic": {"session_as_released": False, "session_weight": 10.0},
-    "nc_fscil": {"session_mixing": 0.0},
+    "nc_fscil": {"session_mixing": 0.0, "session_nesterov": True},
 }
 FORMER_HEADS = {"warp": "prototype"}  # By method, its default head before that changed.
 

@@ -174,6 +174,19 @@ def test_nc_fscils_sessions_move_old_means_and_new_shots_to_their_corners():
     assert loss == approx(5 * np.square(cosines[range(5), [1, 0, 2, 3, 4]] - 1).mean(), rel=1e-4)
 
 
+def test_nc_fscils_sessions_take_plain_momentum():
+    def first_step(**fields):
+        method = NcFscil(dimensions=16, session_steps=1, **fields)
+        start = initial(method)
+        tuned = taught(method, BASE, FIRST, method=start)
+        return tuned["projector"]["skip"]["kernel"] - start["projector"]["skip"]["kernel"]
+
+    # Nesterov's form looks ahead, so its first step is longer by the momentum.
+    plain = first_step()
+    assert np.abs(plain).max() > 1e-4
+    np.testing.assert_allclose(first_step(session_nesterov=True), 1.9 * plain, atol=1e-6)
+
+
 def test_too_many_classes_for_the_simplex_are_refused_before_training(photos, tmp_path):
     with pytest.raises(UserError, match="room for 7 classes, not 8"):
         run(photos, tmp_path / "run", "method=nc_fscil", nc_fscil__classes=7)
