@@ -24,6 +24,7 @@ using Output = ffi::Result<Input>;
 
 constexpr int kLanes = 16;
 typedef float Lanes __attribute__((vector_size(4 * kLanes), aligned(4), may_alias));
+typedef uint32_t Bits __attribute__((vector_size(4 * kLanes)));
 
 Lanes& lanes(float* at, int vector) { return reinterpret_cast<Lanes*>(at)[vector]; }
 
@@ -35,7 +36,6 @@ Lanes multiply_add(Lanes sums, const float& one, Lanes many) {
 #ifdef __AVX512BF16__
   return _mm512_dpbf16_ps(sums, (__m512bh)many, (__m512bh)_mm512_set1_ps(one));
 #else
-  typedef uint32_t Bits __attribute__((vector_size(4 * kLanes)));
   uint32_t pair;
   std::memcpy(&pair, &one, 4);
   const Bits a = Bits{} + pair, b = (Bits)many;
@@ -95,7 +95,6 @@ struct Padded {
   }
   void interleave(float* first, float* second, bool first_alone, float* pairs) {
     typedef uint16_t Halves __attribute__((vector_size(2 * kLanes), aligned(2), may_alias));
-    typedef uint32_t Bits __attribute__((vector_size(4 * kLanes)));
     const uint32_t upper = first_alone ? 0 : 0xffff0000;
     for (int v = 0, vectors = maps.width * channels / kLanes; v < vectors; v++) {
       const Bits low = __builtin_convertvector(reinterpret_cast<Halves*>(first)[v], Bits);
@@ -276,7 +275,7 @@ ffi::Error sums(Input first, Input second, Output output, int64_t) {
 
 #define EXPORT(name)             \
   XLA_FFI_DEFINE_HANDLER_SYMBOL( \
-      fscil_##name, name,       \
+      fscil_##name, name,        \
       ffi::Ffi::Bind().Arg<Input>().Arg<Input>().Ret<Input>().Attr<int64_t>("stride"))
 
 EXPORT(convolve);
