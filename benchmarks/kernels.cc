@@ -1,7 +1,15 @@
 // Direct convolutions in NHWC. kernels.py builds and calls them.
-// The tiles are sized for AVX-512: each keeps up to 24 of its 32 registers as sums.
+// A tile keeps up to three quarters of the vector registers as sums: AVX-512 has 32, and AVX2 16.
 // Sums and results are float32. Where the operands are bfloat16, each `float` holds a pair of them
 // that are neighbours along the summed axis, so the same loops do half as many steps.
+
+#ifndef LANES  // Floats in a vector. Either number is right on any processor, but one is faster.
+#ifdef __AVX512F__
+#define LANES 16
+#else
+#define LANES 8
+#endif
+#endif
 
 #ifdef __AVX512BF16__
 #include <immintrin.h>
@@ -22,7 +30,7 @@ namespace ffi = xla::ffi;
 using Input = ffi::AnyBuffer;
 using Output = ffi::Result<Input>;
 
-constexpr int kLanes = 16;
+constexpr int kLanes = LANES, kSums = kLanes == 16 ? 24 : 12;
 typedef float Lanes __attribute__((vector_size(4 * kLanes), aligned(4), may_alias));
 typedef uint32_t Bits __attribute__((vector_size(4 * kLanes)));
 
@@ -33,7 +41,7 @@ float* floats(const Input& buffer) { return static_cast<float*>(buffer.untyped_d
 template <bool Paired>
 Lanes multiply_add(Lanes sums, const float& one, Lanes many) {
   if constexpr (!Paired) return sums + one * many;
-#ifdef __AVX512BF16__
+#if defined(__AVX512BF16__) && LANES == 16
   return _mm512_dpbf16_ps(sums, (__m512bh)many, (__m512bh)_mm512_set1_ps(one));
 #else
   uint32_t pair;
@@ -45,11 +53,11 @@ Lanes multiply_add(Lanes sums, const float& one, Lanes many) {
 
 // Zeros that begin on a cache line.
 class Scratch {
-  struct alignas(64) Line { float values[kLanes]; };
+  struct alignas(64) Line { float values[16]; };
   std::vector<Line> lines_;
 
  public:
-  explicit Scratch(int floats) : lines_(floats / kLanes + 1) {}
+  explicit Scratch(int floats) : lines_(floats / 16 + 1) {}
   float* data() { return lines_[0].values; }
   void clear() { std::fill(lines_.begin(), lines_.end(), Line{}); }
 };
@@ -136,12 +144,17 @@ int tile(Product& p) {
 template <bool Paired, int Step, int Vectors>
 void multiply(int pixels, Product p) {
   while (pixels)
-    pixels -= pixels % 16 == 0  ? tile<Paired, Step, Vectors, 16 / Vectors>(p)
-              : pixels % 9 == 0 ? tile<Paired, Step, Vectors, 9>(p)
-              : pixels % 7 == 0 ? tile<Paired, Step, Vectors, 7>(p)
-              : pixels >= 8     ? tile<Paired, Step, Vectors, 8>(p)
-              : pixels >= 4     ? tile<Paired, Step, Vectors, 4>(p)
-                                : tile<Paired, Step, Vectors, 1>(p);
+    if constexpr (kSums == 12)
+      pixels -= pixels == 6 || pixels > 8 ? tile<Paired, Step, Vectors, 6>(p)
+                : pixels >= 4             ? tile<Paired, Step, Vectors, 4>(p)
+                                          : tile<Paired, Step, Vectors, 1>(p);
+    else
+      pixels -= pixels % 16 == 0  ? tile<Paired, Step, Vectors, 16 / Vectors>(p)
+                : pixels % 9 == 0 ? tile<Paired, Step, Vectors, 9>(p)
+                : pixels % 7 == 0 ? tile<Paired, Step, Vectors, 7>(p)
+                : pixels >= 8     ? tile<Paired, Step, Vectors, 8>(p)
+                : pixels >= 4     ? tile<Paired, Step, Vectors, 4>(p)
+                                  : tile<Paired, Step, Vectors, 1>(p);
 }
 
 template <bool Paired, int Vectors>
@@ -220,11 +233,13 @@ void correlate(Band b, float* gradient) {
     UNROLLED for (int v = 0; v < Vectors; v++) lanes(gradient + t * b.channels, v) += sums[t][v];
 }
 
+constexpr int kColourTaps = kSums == 24 ? 9 : 3;  // A row of a window of three channels has 9.
+
 template <bool Paired, int Vectors>
 auto correlator(int taps) {
-  return taps == 8   ? correlate<Paired, 8, Vectors>
-         : taps == 9 ? correlate<false, 9, Vectors>
-                     : correlate<Paired, 24 / Vectors, Vectors>;
+  return taps == kSums / 3     ? correlate<Paired, kSums / 3, Vectors>
+         : taps == kColourTaps ? correlate<false, kColourTaps, Vectors>
+                               : correlate<Paired, kSums / Vectors, Vectors>;
 }
 
 auto correlator(bool paired, int taps, int vectors) {
@@ -236,7 +251,8 @@ ffi::Error to_kernel(Input inputs, Input cotangent, Output gradient, int64_t str
   const bool paired = Maps(inputs).paired;
   const int size = gradient->dimensions()[0], vectors = Maps(*gradient).vectors();
   Padded x(Maps(inputs), size / 2, paired), y(Maps(cotangent), 0, paired);
-  const int run = size * x.channels, taps = run == 9 ? 9 : size == 1 ? 8 : 24 / vectors;
+  const int run = size * x.channels;
+  const int taps = run == 9 ? kColourTaps : size == 1 ? kSums / 3 : kSums / vectors;
   const int rows_in_cache = std::max(1, 4096 / (y.maps.width * std::min(y.channels, 64)));
   const int step = stride;
   const auto over_band = correlator(paired, taps, vectors);

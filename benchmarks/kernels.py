@@ -1,4 +1,4 @@
-"""The ResNets' convolutions and batch norm in C++, for long trials on a CPU with AVX-512.
+"""The ResNets' convolutions and batch norm in C++, for long trials on a CPU.
 
     python -m benchmarks.kernels MODULE [ARGUMENT ...]
 
@@ -12,6 +12,7 @@ import runpy
 import subprocess
 import sys
 import tempfile
+import zlib
 from functools import cache, partial
 from pathlib import Path
 
@@ -26,25 +27,28 @@ from fscil_jax.backbones.channels import sums as library_sums
 from fscil_jax.backbones.convolution import Kernel
 
 WIDTHS = (16, 32, 64)
-_FLAGS = "-O2", "-march=native", "-std=c++17", "-ffp-contract=fast", "-shared", "-fPIC", "-w"
+FLAGS = "-O2", "-march=native", "-std=c++17", "-ffp-contract=fast", "-shared", "-fPIC", "-w"
 
 
 @cache
-def _build() -> None:
+def _build(*flags: str) -> dict[str, str]:
+    """The name under which XLA knows each kernel."""
     with tempfile.TemporaryDirectory() as folder:
         source, built = Path(__file__).with_suffix(".cc"), f"{folder}/kernels.so"
         subprocess.run(
-            ["g++", *_FLAGS, "-I", jax.ffi.include_dir(), source, "-o", built], check=True
+            ["g++", *flags, "-I", jax.ffi.include_dir(), source, "-o", built], check=True
         )
         library = ctypes.CDLL(built)
-    for name in ("fscil_convolve", "fscil_to_inputs", "fscil_to_kernel", "fscil_sums"):
-        jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(library[name]))
+    names = "convolve", "to_inputs", "to_kernel", "sums"
+    targets = {name: f"fscil_{name}_{zlib.crc32(str(flags).encode())}" for name in names}
+    for name, target in targets.items():
+        jax.ffi.register_ffi_target(target, jax.ffi.pycapsule(library[f"fscil_{name}"]))
+    return targets
 
 
 def _call(name: str, shape: tuple[int, ...], a: Array, b: Array, stride: int = 1) -> Array:
-    _build()
     result = jax.ShapeDtypeStruct(shape, jnp.float32)
-    call = jax.ffi.ffi_call(f"fscil_{name}", result, vmap_method="sequential")
+    call = jax.ffi.ffi_call(_build(*FLAGS)[name], result, vmap_method="sequential")
     return call(a, b, stride=np.int64(stride))
 
 

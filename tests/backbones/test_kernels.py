@@ -28,6 +28,12 @@ LAYERS = [
 PAIRED = [*LAYERS[:-2], (7, 14, 128, 160, 3, 2), (7, 7, 160, 160, 3, 1)]
 
 
+@pytest.fixture(autouse=True, params=[8, 16])
+def lanes(request, monkeypatch):
+    """The tiles of AVX2 and those of AVX-512, whichever this processor has."""
+    monkeypatch.setattr(kernels, "FLAGS", (*kernels.FLAGS, f"-DLANES={request.param}"))
+
+
 def normalised(y, gain, shift):
     mean, mean_square = channels.moments(y)
     return channels.affine(y - mean, gain / jnp.sqrt(mean_square - mean**2), shift)
