@@ -84,16 +84,22 @@ ROWS = {
 
 @dataclass(frozen=True)
 class Board:
+    """Rows train for `times` their epochs of equal time."""
+
     config: str
     fields: Fields
     folder: Path
     base_images: int = BASE_IMAGES
+    times: int = 1
 
     def recipe(self, name: str) -> tuple[str, Fields]:
         row = ROWS[name]
         keys = f"method={row.base},head={name}" if row.head else f"method={name}"
-        epochs = {"train.epochs": EPOCHS[row.base or name]}
+        epochs = {"train.epochs": self.times * EPOCHS[row.base or name]}
         return f"{self.config}:{keys}", epochs | row.fields | self.fields
+
+    def epochs(self, name: str) -> int:
+        return int(self.recipe(name)[1]["train.epochs"])
 
     def official(self, name: str) -> Fields:
         """The summary of its run with the official shots."""
@@ -102,7 +108,7 @@ class Board:
         config, fields = self._on_its_base(name)
         return fscil_jax.run(read_config(config, fields), self.folder / name)["summary"]
 
-    def drawn(self, name: str, draws: int) -> list[str]:
+    def over_draws(self, name: str, draws: int) -> dict[str, list[float]]:
         """The last accuracy and the harmonic mean, over seeded shots."""
         bench = Bench(*self._on_its_base(name), self.folder / name, draws)
         file = self.folder / name / "draws.json"
@@ -111,14 +117,14 @@ class Board:
             _, figures = bench.last_session(draw)
             last.append({key: figures[key] for key in ("accuracy", "harmonic_mean")})
             files.write_json(file, last)
-        over_draws = ([figures[key] for figures in last[:draws]] for key in last[0])
-        return [plus_minus(*mean_and_interval(values)) for values in over_draws]
+        return {key: [figures[key] for figures in last[:draws]] for key in last[0]}
 
     def figures(self, name: str, draws: int) -> list[str]:
         try:
             summary = self.official(name)
             ends = [f"{summary[key]:.2f}" for key in ("first_accuracy", "last_accuracy")]
-            return ends + self.drawn(name, draws)
+            drawn = self.over_draws(name, draws).values()
+            return ends + [plus_minus(*mean_and_interval(values)) for values in drawn]
         except fscil_jax.UserError as error:
             if "diverged" not in str(error):
                 raise
@@ -135,15 +141,15 @@ class Board:
         ours = "First", "Last", f"Last, {draws} draws", "Their harmonic mean"
         print_header("Method", "Epochs", "Minutes", "Trials", *ours, "Published")
         for name, cells in figures.items():
-            row, epochs = ROWS[name], self.recipe(name)[1]["train.epochs"]
-            cost = epochs, minutes[row.base or name], row.trials
+            row = ROWS[name]
+            cost = self.epochs(name), minutes[row.base or name], row.trials
             print_row([f"`{name}`", *cost, *cells, row.published])
 
     def print_equal_epochs(self) -> None:
         minutes = self.minutes(list(EPOCHS))
         print_header("Method", "Epochs", "Minutes", "Epochs in `comp`'s time")
         for name, own in minutes.items():
-            epochs = int(self.recipe(name)[1]["train.epochs"])
+            epochs = self.epochs(name)
             print_row([f"`{name}`", epochs, own, epochs * minutes["comp"] / own])
 
     def _on_its_base(self, name: str) -> tuple[str, Fields]:
@@ -151,16 +157,22 @@ class Board:
         return config, fields | ({"init_from": str(self.folder / base)} if base else {})
 
 
+def row_names(text: str) -> list[str]:
+    if unknown := [name for name in text.split(",") if name not in ROWS]:
+        raise argparse.ArgumentTypeError(
+            f"There is no row {unknown[0]!r}. Choose from {', '.join(ROWS)}."
+        )
+    return text.split(",")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
     parser.add_argument("fields", nargs="*", metavar="FIELD=VALUE")
-    parser.add_argument("--only", type=lambda text: text.split(","), default=list(ROWS))
+    parser.add_argument("--only", type=row_names, default=list(ROWS))
     parser.add_argument("--epochs", action="store_true")
     options = parser.parse_args()
-    if unknown := [name for name in options.only if name not in ROWS]:
-        parser.error(f"There is no row {unknown[0]!r}. Choose from {', '.join(ROWS)}.")
     devices.use_cpu_cores(32)
     fields = {"protocol.shots": "official"} | parse_fields(options.fields)
     board = Board(CONFIG, fields, Path("runs/equal-time"))

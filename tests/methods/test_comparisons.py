@@ -8,13 +8,13 @@ import numpy as np
 import pytest
 
 import fscil_jax
-from benchmarks import drift, equal_time, fsc_spaces
+from benchmarks import drift, equal_time, fsc_spaces, longer_trials, prompt_noise
 from fscil_jax import testing
 from fscil_jax.analysis import Run
 from fscil_jax.config import read_config
 from fscil_jax.config.settings import Settings
 from fscil_jax.registry import REGISTRY
-from tests.support import TINY, picture, run
+from tests.support import FIXTURES, TINY, picture, run
 
 
 def table_rows(printed):
@@ -59,6 +59,47 @@ def test_an_equal_time_row_is_that_of_a_run_from_scratch(photos, tmp_path, capsy
     assert [each["harmonic_mean"] for each in drawn] == [
         each["harmonic_mean"] for each in (first, second)
     ]
+
+
+@pytest.mark.long
+def test_a_longer_trial_is_paired_with_prototypes_of_the_same_multiple(photos, tmp_path, capsys):
+    board = equal_time.Board(TINY, {"data.path": str(photos)}, tmp_path)
+    longer_trials.print_table(board, ["closer"], multiples=[2], draws=1)
+    header, *rows = table_rows(capsys.readouterr().out)
+    baseline, longer = (dict(zip(header, row, strict=True)) for row in rows)
+    assert (baseline["Epochs"], longer["Epochs"]) == ("52", "16")
+    prototypes, closer = (
+        run(photos, tmp_path / name, f"method={name}", train__epochs=epochs)["summary"]
+        for name, epochs in (("prototype", 52), ("closer", 16))
+    )
+    gap = closer["last_accuracy"] - prototypes["last_accuracy"]
+    assert float(longer["Against prototypes"].split()[0]) == pytest.approx(gap, abs=0.01)
+
+
+def test_an_image_is_left_out_of_its_own_prototype():
+    rng, labels = np.random.default_rng(0), np.arange(30) % 3
+    pooled = rng.standard_normal((30, 20)) + np.eye(20)[labels]
+    right = []
+    for image, label in enumerate(labels):
+        others = np.arange(30) != image
+        means = np.stack([pooled[others & (labels == c)].mean(axis=0) for c in range(3)])
+        right.append(np.argmax(means @ pooled[image] / np.linalg.norm(means, axis=1)) == label)
+    assert prompt_noise.left_out_accuracy(pooled, labels) == pytest.approx(100 * np.mean(right))
+
+
+@pytest.mark.long
+def test_without_prompts_the_study_of_noise_has_the_backbones_own_features(photos, tmp_path):
+    keys = "backbone=vit_base,method=prototype"
+    fields = {"backbone.weights": str(FIXTURES / "pretrained" / "vit"), "view.size": 32}
+    fields["train.epochs"] = 0
+    run(photos, tmp_path, keys, **fields)
+    frozen = Run(tmp_path)
+    base = frozen.tasks[0].train
+    pooled = np.vstack(
+        [batch.pooled for batch in frozen.model.extractor.stream(frozen.params, base)]
+    )
+    found = prompt_noise.accuracies(f"{TINY}:{keys}", fields | {"data.path": str(photos)})
+    assert found["No prompts"] == prompt_noise.left_out_accuracy(pooled, base.labels)
 
 
 @pytest.mark.long
