@@ -7,11 +7,9 @@ that, the images are half as wide and there are a third as many classes.
 """
 
 import argparse
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-
-import numpy as np
 
 from benchmarks.bench import parse_fields
 from benchmarks.equal_time import CONFIG, DRAWS, Board, row_names
@@ -20,20 +18,26 @@ from fscil_jax.analysis.sweeps.sweeping import mean_and_interval
 from fscil_jax.training import devices
 
 CUT = {"view.size": 16, "protocol.base_classes": 20, "protocol.sessions": 3}
-TRAILING = "savc", "alice", "closer", "nc_fscil", "fact"
+# The last multiple of a method with costly steps gives it about the epochs of prototypes' first.
+MULTIPLES = {
+    "prototype": (1, 3),
+    "closer": (1, 3),
+    "savc": (1, 3, 6),
+    "alice": (1, 3, 9),
+    "nc_fscil": (1, 3),
+    "fact": (1,),
+}
 
 
-def print_table(board: Board, names: Sequence[str], multiples: Sequence[int], draws: int) -> None:
+def print_table(board: Board, multiples: Mapping[str, Sequence[int]], draws: int) -> None:
     rows = []
-    for times in multiples:
-        longer = replace(board, times=times, folder=board.folder / f"times-{times}")
-        prototypes = longer.over_draws("prototype", draws)["accuracy"]
-        for name in dict.fromkeys(("prototype", *names)):
+    for name, own in multiples.items():
+        for times in own:
+            longer = replace(board, times=times, folder=board.folder / f"times-{times}")
             first, last = longer.official(name)["first_accuracy"], longer.over_draws(name, draws)
-            paired = last["accuracy"], np.subtract(last["accuracy"], prototypes).tolist()
-            ends = (plus_minus(*mean_and_interval(values)) for values in paired)
-            rows.append([f"`{name}`", times, longer.epochs(name), f"{first:.2f}", *ends])
-    print_header("Method", "Time", "Epochs", "First", f"Last, {draws} draws", "Against prototypes")
+            spread = plus_minus(*mean_and_interval(last["accuracy"]))
+            rows.append([f"`{name}`", times, longer.epochs(name), f"{first:.2f}", spread])
+    print_header("Method", "Multiple", "Epochs", "First", f"Last, {draws} draws")
     for row in rows:
         print_row(row)
 
@@ -43,12 +47,13 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
     parser.add_argument("fields", nargs="*", metavar="FIELD=VALUE")
-    parser.add_argument("--only", type=row_names, default=TRAILING)
-    parser.add_argument("--times", type=lambda text: [*map(int, text.split(","))], default=[1, 3])
+    parser.add_argument("--only", type=row_names, default=list(MULTIPLES))
+    parser.add_argument("--times", type=lambda text: [*map(int, text.split(","))])
     options = parser.parse_args()
     devices.use_cpu_cores(32)
     board = Board(CONFIG, CUT | parse_fields(options.fields), Path("runs/longer-trials"))
-    print_table(board, options.only, options.times, DRAWS)
+    multiples = {name: options.times or MULTIPLES.get(name, (1, 3)) for name in options.only}
+    print_table(board, multiples, DRAWS)
 
 
 if __name__ == "__main__":

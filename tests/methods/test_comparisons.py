@@ -62,18 +62,13 @@ def test_an_equal_time_row_is_that_of_a_run_from_scratch(photos, tmp_path, capsy
 
 
 @pytest.mark.long
-def test_a_longer_trial_is_paired_with_prototypes_of_the_same_multiple(photos, tmp_path, capsys):
+def test_a_longer_trial_is_a_run_of_that_many_epochs(photos, tmp_path, capsys):
     board = equal_time.Board(TINY, {"data.path": str(photos)}, tmp_path)
-    longer_trials.print_table(board, ["closer"], multiples=[2], draws=1)
-    header, *rows = table_rows(capsys.readouterr().out)
-    baseline, longer = (dict(zip(header, row, strict=True)) for row in rows)
-    assert (baseline["Epochs"], longer["Epochs"]) == ("52", "16")
-    prototypes, closer = (
-        run(photos, tmp_path / name, f"method={name}", train__epochs=epochs)["summary"]
-        for name, epochs in (("prototype", 52), ("closer", 16))
-    )
-    gap = closer["last_accuracy"] - prototypes["last_accuracy"]
-    assert float(longer["Against prototypes"].split()[0]) == pytest.approx(gap, abs=0.01)
+    longer_trials.print_table(board, {"closer": [2]}, draws=1)
+    row = dict(zip(*table_rows(capsys.readouterr().out), strict=True))
+    alone = run(photos, tmp_path / "alone", "method=closer", train__epochs=16)["summary"]
+    assert (row["Epochs"], row["First"]) == ("16", f"{alone['first_accuracy']:.2f}")
+    assert row["Last, 1 draws"].startswith(f"{alone['last_accuracy']:.2f}")
 
 
 def test_an_image_is_left_out_of_its_own_prototype():

@@ -6,7 +6,8 @@ from itertools import product
 import jax
 import numpy as np
 import pytest
-from scipy import stats
+from scipy import special, stats
+from scipy.spatial import distance
 
 import fscil_jax
 from fscil_jax import UserError
@@ -14,7 +15,7 @@ from fscil_jax.config import read_config
 from fscil_jax.config.settings import Settings
 from fscil_jax.data.dataset import Examples, Listed
 from fscil_jax.experiment import origins
-from fscil_jax.interface import Network
+from fscil_jax.interface import Batch, Network
 from fscil_jax.learner.model import Model
 from fscil_jax.methods.vit import asp, sec_prompt
 from fscil_jax.methods.vit.aper import Aper
@@ -101,6 +102,17 @@ def test_asps_usual_prompt_is_the_mean_one_and_its_divergence_is_the_gaussians()
     sampled = stats.norm(mean, np.log1p(np.exp(spread - 5)))
     kl = (sampled.moment(2) + np.log(2 * np.pi)) / 2 - sampled.entropy()
     assert method.prompted(params, net, IMAGES)[1] == pytest.approx(kl.sum((2, 3)).mean(), rel=1e-4)
+
+
+@pytest.mark.parametrize("fields, scale", [({}, 1), ({"initial_scale": 16}, 16)])
+def test_asps_first_loss_is_the_cross_entropy_of_cosines_at_its_initial_scale(fields, scale):
+    method = asp.Asp(anchor_weight=0, kl_weight=0, **fields)
+    params, labels = begun(method), np.arange(len(IMAGES)) % 2
+    features = method.embed(params, frozen()[1], IMAGES)
+    logits = scale * (1 - distance.cdist(features.pooled, params["method"]["weights"], "cosine"))
+    expected = -special.log_softmax(logits, axis=1)[np.arange(len(labels)), labels].mean()
+    batch = Batch(features=features, labels=labels, extras={"kl": 0.0})
+    assert method.loss(params, batch)[0] == pytest.approx(expected, rel=1e-4)
 
 
 def test_sec_prompts_clustering_and_new_entries_by_their_definitions():

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
-from pydantic import NonNegativeFloat, PositiveInt
+from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
 
 from fscil_jax.backbones import Features, Images
 from fscil_jax.interface import Batch, Network, Scalars, Session, Stage, Tree
@@ -34,6 +34,8 @@ class Asp(VitTuning):
     """The weight of the loss that draws a feature to its class's anchor."""
     kl_weight: NonNegativeFloat = 0.001
     """The weight of the prompts' divergence from a standard Gaussian."""
+    initial_scale: PositiveFloat = 1.0
+    """Where the classifier's learnt scale starts. The authors have 1; a short run needs more."""
     session_update: SessionField[Proportion] = 0.01
     """The share of a session's shots in the new mean prompt."""
 
@@ -61,7 +63,8 @@ class Asp(VitTuning):
         shared = np.zeros((depth(session), self.prompts, d), np.float32)
         anchors = np.zeros((session.new_classes, d), np.float32)
         tuned = {"shared": shared, "encoders": encoders}
-        return super().initial(session) | {"tuned": tuned, "anchors": anchors}
+        scale = np.float32(self.initial_scale)
+        return super().initial(session) | {"tuned": tuned, "anchors": anchors, "scale": scale}
 
     def stage(self, session: Session) -> Stage:
         def forward(params: Tree, net: Network, batch: Batch) -> Batch:
