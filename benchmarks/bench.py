@@ -125,7 +125,7 @@ class Bench:
         if examples is not None:
             return session.features(params, examples, augment=augment)
         augment &= not model.settings.backbone.frozen
-        key = session.examples, model.settings.mirrors, model.head.reads, augment
+        key = session.examples, model.extractor, model.head.reads, augment
         if key not in self._streams:
             self._streams[key] = list(session.features(params, augment=augment))
         return iter(self._streams[key])

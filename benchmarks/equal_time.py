@@ -54,7 +54,9 @@ def _head(**row: Any) -> Row:
 
 ROWS = {
     "comp": Row(published="51.61"),
-    "comp_plus": Row(fields={"comp_plus.mirror": False}, trials="over 12"),
+    "comp_plus": Row(
+        fields={"comp_plus.mirror": False, "comp_plus.blend": False}, trials="over 12"
+    ),
     "prototype": Row(published="47.68"),
     "teen": _head(fields={"teen.session_shift": 0.1}, trials=4),
     "fecam": _head(fields={"fecam.shrinkage": 3}, trials=4),

@@ -98,11 +98,12 @@ def rows_of(base: Base, *, tuning: bool) -> list[tuple[str, Fields]]:
     else:
         trials = {head: [TRIALS[head][number]] for head, number in base.won.items()}
         trials["comp_plus"] = [{}]
-    # No rival sees the mirror image, so the head is also shown without it.
     if grids.read_settings(base.config, {"head": "comp_plus"}).mirrors:
-        trials["comp_plus"] = [*trials["comp_plus"], {"mirror": False}]
+        # No rival sees the mirror image or earlier blocks, so the head is also shown without them.
+        rows = [*trials["comp_plus"], {"mirror": False}]
         if not tuning:
-            trials["comp_plus"] += [{"between_weight": 0}, {"between_weight": 0, "mirror": False}]
+            rows += [{"between_weight": 0}, {"between_weight": 0, "mirror": False}]
+        trials["comp_plus"] = [{}, *({"blend": False} | row for row in rows)]
     return [(head, own) for head in base.heads for own in trials.get(head, [{}])]
 
 

@@ -80,6 +80,11 @@ class Backbone(nn.Module, kw_only=True):
             )
         return Features.of_map(x)
 
+    @property
+    def last_stage(self) -> tuple[str, ...]:
+        """The last layers, if shortcuts give each channel the same meaning in all their outputs."""
+        return ()
+
     @classmethod
     def fields_for(cls, image_size: int) -> dict[str, Any]:
         """Those that depend on the size of the images."""

@@ -90,6 +90,11 @@ class ResNet(Backbone):
             drop = self.residual_drop(train, number / len(places))
             yield name, BasicBlock(layer, self.widths[stage], stride, drop, name=name)
 
+    @property
+    def last_stage(self) -> tuple[str, ...]:
+        depth = np.broadcast_to(self.blocks, len(self.widths))[-1]
+        return tuple(f"stage{len(self.widths)}_block{block + 1}" for block in range(depth))
+
     @classmethod
     def fields_for(cls, image_size: int) -> dict[str, Any]:
         return {"small_images": image_size < SMALL_IMAGES}

@@ -29,6 +29,12 @@ class Outline:
         return self._whole.layers
 
     @property
+    def last_stage(self) -> tuple[str, ...]:
+        """The backbone's, or else the last layer alone. A subclass may have added later layers."""
+        stage = self.backbone.last_stage
+        return stage if self.layers[-len(stage) :] == stage else self.layers[-1:]
+
+    @property
     def features(self) -> Features:
         """The shapes for one image."""
         return self._whole.output

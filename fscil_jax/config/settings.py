@@ -180,6 +180,14 @@ class Settings(Common):
         flips = self.view.flips and not self.backbone.frozen
         return flips and self.chosen_head.mirrors
 
+    @property
+    def blends(self) -> bool:
+        """Only a trained backbone's last block favours the base classes. Any layer that a method
+        puts above the backbone needs the map that it trained on."""
+        method = self.chosen_method
+        bare = not method.has_own_embed or method.maps_side_by_side > 1
+        return bare and not self.backbone.frozen and self.chosen_head.blends
+
     def batch_sizes(self, *, base_session: bool = True) -> dict[str, int]:
         """By field, those that the devices must divide."""
         kind = type(self.chosen_method)

@@ -68,9 +68,10 @@ def compare(settings: Settings, donor: Settings) -> Sharing:
     whole = not (stages and (own or view))
     other_head = within("head", settings.head, affecting=(Affects.BASE, Affects.HEAD))
     other_head += within(settings.method, affecting=(Affects.HEAD,))
+    same_features = (settings.mirrors, settings.blends) == (donor.mirrors, donor.blends)
     return Sharing(
         whole=whole,
         stages=stages,
-        head=whole and not other_head and settings.mirrors == donor.mirrors,
+        head=whole and not other_head and same_features,
         ignored=(*common, *(() if stages else own)),
     )

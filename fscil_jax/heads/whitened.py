@@ -49,6 +49,8 @@ class CompPlusHead(Head):
     """How much of a noisy mean's extra length is undone. Below 1."""
     mirror: HeadField[bool] = True
     """Average each feature map with its mirror image's, where training flips."""
+    blend: HeadField[bool] = True
+    """Average the maps of the blocks in a ResNet's last stage, unless the backbone is frozen."""
 
     @property
     def headline(self) -> str:
@@ -57,6 +59,10 @@ class CompPlusHead(Head):
     @property
     def mirrors(self) -> bool:
         return self.mirror
+
+    @property
+    def blends(self) -> bool:
+        return self.blend
 
     def enrol(self, params: Tree, session: Session) -> Tree:
         head, base = params["head"], session.index == 0

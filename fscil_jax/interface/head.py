@@ -38,6 +38,11 @@ class Head(Options):
         """Whether it wants features averaged with the mirror image's, where training flips."""
         return False
 
+    @property
+    def blends(self) -> bool:
+        """Whether it wants a trained backbone's map averaged over the blocks of its last stage."""
+        return False
+
     def check_room(self, classes: int) -> None:
         """Refuse, with a `UserError`, more classes than it can hold."""
 

@@ -145,3 +145,19 @@ def mirrored(embed: Embed) -> Embed:
         return embed(params, net, images).with_mirrored(embed(params, net, images[:, :, ::-1]))
 
     return both
+
+
+def blended(embed: Embed) -> Embed:
+    """Each whole pass gives the mean of the last stage's maps, in place of the last one."""
+    return lambda params, net, images: embed(params, _Blending(**vars(net)), images)
+
+
+class _Blending(Network):
+    def __call__(self, params: Tree, x: Array, **options: Any) -> Any:
+        run = partial(super().__call__, params, **options)
+        if options.get("after") or options.get("until"):
+            return run(x)
+        maps, stage = [], self.outline.last_stage
+        for after, until in pairwise((None, *stage)):
+            maps.append(x := run(x, after=after, until=until))
+        return run(sum(maps) / len(maps), after=stage[-1])

@@ -1,6 +1,7 @@
 """The backbone under a method's `embed`: all that a model compiles and caches, its head aside."""
 
 from collections import defaultdict
+from itertools import product
 from typing import Any
 
 import jax
@@ -14,7 +15,7 @@ from fscil_jax.data.cache import RowCache
 from fscil_jax.data.pipeline import Loader
 from fscil_jax.errors import UserError
 from fscil_jax.interface import Network, Tree
-from fscil_jax.interface.network import mirrored
+from fscil_jax.interface.network import Embed, blended, mirrored
 from fscil_jax.training import partition
 from fscil_jax.training.features import Extractor
 
@@ -32,11 +33,13 @@ class Embedder:
         self.cache = RowCache(settings.data.cache_mb * 2**20, settings.data.temporary_mb * 2**20)
         self.paths = "backbone", "batch_stats", *method.embeds_with * method.has_own_embed
         common = self.paths, Network(self.backbone, self.outline), self.loader, self.cache
-        self.plain, self.mirrored = (
-            Extractor(e, *common) for e in (method.inference, mirrored(method.inference))
-        )
+        self._extractors = {
+            ways: Extractor(_averaged(method.inference, *ways), *common)
+            for ways in product((False, True), repeat=2)
+        }
+        self.plain = self._extractors[False, False]
         self._siblings: dict[Extractor, dict[str, Extractor]] = {
-            extractor: defaultdict(extractor.sibling) for extractor in (self.plain, self.mirrored)
+            extractor: defaultdict(extractor.sibling) for extractor in self._extractors.values()
         }
 
     @staticmethod
@@ -44,6 +47,9 @@ class Embedder:
         """Equal for runs that can share one, such as those that differ in their head or seeds."""
         own = settings.chosen_method if settings.chosen_method.has_own_embed else None
         return architecture, settings.data, settings.view, settings.backbone, own
+
+    def for_head(self, settings: Settings) -> Extractor:
+        return self._extractors[settings.mirrors, settings.blends]
 
     def sibling(self, extractor: Extractor, name: str) -> Extractor:
         """For the weights that a head's `other_backbones` gives this name."""
@@ -57,3 +63,12 @@ class Embedder:
             "batch_stats": variables.get("batch_stats", {}),
         }
         return partition.complete(jax.device_get(branches))
+
+
+def embed_for_head(settings: Settings) -> Embed:
+    return _averaged(settings.chosen_method.inference, settings.mirrors, settings.blends)
+
+
+def _averaged(embed: Embed, mirrors: bool, blends: bool) -> Embed:
+    embed = blended(embed) if blends else embed
+    return mirrored(embed) if mirrors else embed

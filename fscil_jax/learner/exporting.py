@@ -18,7 +18,7 @@ from fscil_jax import paths
 from fscil_jax.backbones.portability import portable
 from fscil_jax.errors import UserError
 from fscil_jax.interface import Network, Tree
-from fscil_jax.interface.network import mirrored
+from fscil_jax.learner.embedder import embed_for_head
 from fscil_jax.learner.model import Model
 from fscil_jax.storage import files
 from fscil_jax.storage.run_folder import Calibration
@@ -64,7 +64,7 @@ def export(
 
 
 def _scoring_one(model: Model, params: Tree) -> ScoringOne:
-    embed = mirrored(model.method.inference) if model.settings.mirrors else model.method.inference
+    embed = embed_for_head(model.settings)
     mean, deviation = model.settings.view.mean_and_deviation.astype(np.float32)[:, None, None, None]
 
     def of_one(pixels: UInt8[Array, "H W 3"]) -> Float[Array, " C"]:

@@ -54,7 +54,7 @@ class Model:
     @property
     def extractor(self) -> Extractor:
         """Of the features that the head sees."""
-        return self._embedder.mirrored if self.settings.mirrors else self._embedder.plain
+        return self._embedder.for_head(self.settings)
 
     @property
     def feature_shape(self) -> tuple[int, int]:
@@ -154,7 +154,7 @@ class Model:
         return features
 
     def _for_method(self, session: Session) -> Session:
-        """Whatever the head mirrors or reads, so that it has no say in what is trained."""
+        """Whatever the head averages or reads, so that it has no say in what is trained."""
         reader = self._reader(self._embedder.plain, session.examples, session.index, patches=True)
         return replace(session, features=reader)
 

@@ -7,7 +7,7 @@ from fscil_jax.trees import Tree
 # By section, what a field was before its default changed, or in effect before it existed.
 FORMER_DEFAULTS: dict[str, dict[str, Any]] = {
     "view": {"quick_decoding": False},
-    "comp_plus": {"between_weight": 0.0},
+    "comp_plus": {"between_weight": 0.0, "blend": False},
     "finetune": {"session_rate": 0.0001, "session_epochs": 20},
     "joint": {"session_rate": 0.003, "session_balanced": False},
     "lucir": {"base_means": False},
