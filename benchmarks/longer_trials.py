@@ -1,6 +1,6 @@
 """Whether more training closes the gap to prototypes, for methods that trail them at equal time.
 
-    python -m benchmarks.longer_trials [FIELD=VALUE ...] [--only=ROW,ROW] [--times=1,3]
+    python -m benchmarks.longer_trials [FIELD=VALUE ...] [--only=ROW,ROW] [--times N ...]
 
 Prototypes and each method train for multiples of their epochs in `benchmarks.equal_time`. To afford
 that, the images are half as wide and there are a third as many classes.
@@ -48,7 +48,7 @@ def main() -> None:
     )
     parser.add_argument("fields", nargs="*", metavar="FIELD=VALUE")
     parser.add_argument("--only", type=row_names, default=list(MULTIPLES))
-    parser.add_argument("--times", type=lambda text: [*map(int, text.split(","))])
+    parser.add_argument("--times", type=int, nargs="+")
     options = parser.parse_args()
     devices.use_cpu_cores(32)
     board = Board(CONFIG, CUT | parse_fields(options.fields), Path("runs/longer-trials"))

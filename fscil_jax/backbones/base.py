@@ -81,7 +81,7 @@ class Backbone(nn.Module, kw_only=True):
         return Features.of_map(x)
 
     @property
-    def last_stage(self) -> tuple[str, ...]:
+    def blendable_layers(self) -> tuple[str, ...]:
         """The last layers, if shortcuts give each channel the same meaning in all their outputs."""
         return ()
 

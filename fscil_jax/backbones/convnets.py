@@ -91,7 +91,7 @@ class ResNet(Backbone):
             yield name, BasicBlock(layer, self.widths[stage], stride, drop, name=name)
 
     @property
-    def last_stage(self) -> tuple[str, ...]:
+    def blendable_layers(self) -> tuple[str, ...]:
         depth = np.broadcast_to(self.blocks, len(self.widths))[-1]
         return tuple(f"stage{len(self.widths)}_block{block + 1}" for block in range(depth))
 

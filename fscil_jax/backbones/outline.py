@@ -29,10 +29,10 @@ class Outline:
         return self._whole.layers
 
     @property
-    def last_stage(self) -> tuple[str, ...]:
-        """The backbone's, or else the last layer alone. A subclass may have added later layers."""
-        stage = self.backbone.last_stage
-        return stage if self.layers[-len(stage) :] == stage else self.layers[-1:]
+    def blendable_layers(self) -> tuple[str, ...]:
+        """The backbone's, unless a subclass has added later layers."""
+        stage = tuple(self.backbone.blendable_layers)
+        return stage if self.layers[-len(stage) :] == stage else ()
 
     @property
     def features(self) -> Features:

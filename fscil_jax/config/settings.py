@@ -18,7 +18,7 @@ from fscil_jax.interface.optimisers import Training
 from fscil_jax.methods import Head, Method
 from fscil_jax.options import Affects, Incidental, Options, Seed, affects, is_batch_size
 from fscil_jax.registry import REGISTRY, Role
-from fscil_jax.storage.migrations import FORMER_DEFAULTS, FORMER_HEADS
+from fscil_jax.storage.migrations import FORMER_HEADS, former_defaults
 
 T = TypeVar("T", bound=Options)
 
@@ -186,7 +186,7 @@ class Settings(Common):
         puts above the backbone needs the map that it trained on."""
         method = self.chosen_method
         bare = not method.has_own_embed or method.maps_side_by_side > 1
-        return bare and not self.backbone.frozen and self.chosen_head.blends
+        return bare and not self.backbone.frozen and self.chosen_head.blends_last_stage
 
     def batch_sizes(self, *, base_session: bool = True) -> dict[str, int]:
         """By field, those that the devices must divide."""
@@ -268,7 +268,7 @@ def _as_formerly(part: T, section: str, recorded: Mapping[str, Any]) -> T:
     """Where it has today's default and the run had the former one, with the run's."""
     former = {
         name: value
-        for name, value in FORMER_DEFAULTS.get(section, {}).items()
+        for name, value in former_defaults(section, recorded.get(section, {})).items()
         if recorded.get(section, {}).get(name) == value
         and getattr(part, name) == type(part).model_fields[name].default
     }

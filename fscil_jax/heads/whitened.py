@@ -61,7 +61,7 @@ class CompPlusHead(Head):
         return self.mirror
 
     @property
-    def blends(self) -> bool:
+    def blends_last_stage(self) -> bool:
         return self.blend
 
     def enrol(self, params: Tree, session: Session) -> Tree:

@@ -39,7 +39,7 @@ class Head(Options):
         return False
 
     @property
-    def blends(self) -> bool:
+    def blends_last_stage(self) -> bool:
         """Whether it wants a trained backbone's map averaged over the blocks of its last stage."""
         return False
 

@@ -154,10 +154,10 @@ def blended(embed: Embed) -> Embed:
 
 class _Blending(Network):
     def __call__(self, params: Tree, x: Array, **options: Any) -> Any:
-        run = partial(super().__call__, params, **options)
-        if options.get("after") or options.get("until"):
+        run, stage = partial(super().__call__, params, **options), self.outline.blendable_layers
+        if not stage or options.get("after") or options.get("until"):
             return run(x)
-        maps, stage = [], self.outline.last_stage
+        maps = []
         for after, until in pairwise((None, *stage)):
             maps.append(x := run(x, after=after, until=until))
         return run(sum(maps) / len(maps), after=stage[-1])

@@ -15,6 +15,12 @@ FORMER_DEFAULTS: dict[str, dict[str, Any]] = {
     "nc_fscil": {"session_mixing": 0.0, "session_nesterov": True},
 }
 FORMER_HEADS = {"warp": "prototype"}  # By method, its default head before that changed.
+_OF_COMP_PLUS = {"axes", "second_weight", "calibration", "mirror"}
+
+
+def former_defaults(section: str, recorded: Tree) -> dict[str, Any]:
+    """A plug-in that extends `comp_plus` has its fields, under another name."""
+    return FORMER_DEFAULTS.get("comp_plus" if recorded.keys() >= _OF_COMP_PLUS else section, {})
 
 
 def migrated(manifest: Tree) -> Tree:
@@ -22,7 +28,7 @@ def migrated(manifest: Tree) -> Tree:
     config = manifest["config"]
     if manifest["format"] == 1:  # Data was taken as it came.
         config["data"] |= {"official_split": False, "class_depth": "any"}
-    for section, former in FORMER_DEFAULTS.items():
-        if section in config:
-            config[section] = former | config[section]
+    for section, fields in config.items():
+        if isinstance(fields, dict):
+            config[section] = former_defaults(section, fields) | fields
     return manifest

@@ -12,8 +12,11 @@ from fscil_jax.backbones.convnets import ConvNet5, ResNet, ResNet12, ResNet20
 from fscil_jax.backbones.outline import Outline
 from fscil_jax.config import read_config
 from fscil_jax.config.settings import Settings
+from fscil_jax.heads.whitened import CompPlusHead
 from fscil_jax.interface import Network
 from fscil_jax.interface.network import blended
+from fscil_jax.plugins import register
+from fscil_jax.registry import REGISTRY
 from tests.support import TINY, picture, run
 
 IMAGES = np.stack([picture(label, 500) for label in (1, 6)])
@@ -73,13 +76,19 @@ def unblended(photos, tmp_path_factory):
 
 
 @pytest.mark.slow
-def test_a_run_that_predates_blending_keeps_its_scores_and_resumes(photos, unblended, tmp_path):
+@pytest.mark.parametrize("head", ["comp_plus", "mine"])
+def test_a_run_that_predates_blending_keeps_its_scores_and_resumes(
+    photos, unblended, tmp_path, registry, head
+):
+    register("mine", type("Mine", (CompPlusHead,), {}))
     old = shutil.copytree(unblended, tmp_path / "old")
     manifest = json.loads((old / "run.json").read_text())
-    del manifest["config"]["comp_plus"]["blend"]
+    fields = manifest["config"].pop("comp_plus")
+    known = REGISTRY.get("head", head).model_fields.keys() - {"blend"}
+    manifest["config"] |= {"head": head, head: {name: fields[name] for name in known}}
     (old / "run.json").write_text(json.dumps(manifest))
     shutil.rmtree(sorted((old / "checkpoints").iterdir())[-1])
-    run(photos, old, KEYS, **SMALL)
+    run(photos, old, f"backbone=resnet20,head={head}", train__epochs=1, **{f"{head}.axes": 4})
     scores, expected = (fscil_jax.load(folder).scores(IMAGES) for folder in (old, unblended))
     np.testing.assert_allclose(scores, expected, atol=1e-4)
 
