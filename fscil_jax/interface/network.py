@@ -153,11 +153,20 @@ def blended(embed: Embed) -> Embed:
 
 
 class _Blending(Network):
-    def __call__(self, params: Tree, x: Array, **options: Any) -> Any:
-        run, stage = partial(super().__call__, params, **options), self.outline.blendable_layers
-        if not stage or options.get("after") or options.get("until"):
-            return run(x)
-        maps = []
-        for after, until in pairwise((None, *stage)):
-            maps.append(x := run(x, after=after, until=until))
-        return run(sum(maps) / len(maps), after=stage[-1])
+    def __call__(
+        self,
+        params: Tree,
+        x: Array,
+        *,
+        after: str | None = None,
+        until: str | None = None,
+        **mode: Any,
+    ) -> Any:
+        run, stage = super().__call__, self.outline.blendable_layers
+        if after or until or not stage:
+            return run(params, x, after=after, until=until, **mode)
+        total: Any = 0
+        for first, last in pairwise((None, *stage)):
+            x = run(params, x, after=first, until=last, **mode)
+            total += x
+        return run(params, total / len(stage), after=stage[-1], **mode)
