@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import fscil_jax
-from benchmarks import drift, equal_time, fsc_spaces, longer_trials, prompt_noise
+from benchmarks import drift, equal_time, fsc_spaces, longer_trials, prompt_noise, recipe_trials
 from fscil_jax import testing
 from fscil_jax.analysis import Run
 from fscil_jax.config import read_config
@@ -130,6 +130,16 @@ def test_with_no_ingredient_the_plug_in_is_comp_plus(photos, tmp_path, ingredien
         run(photos, tmp_path / name, f"method={name}", train__epochs=1, train__batch_size=32)
         scores.append(fscil_jax.load(tmp_path / name).scores(images))
     np.testing.assert_allclose(*scores, atol=1e-4)
+
+
+@pytest.mark.long
+def test_a_recipe_trial_is_a_run_with_its_ingredient(photos, tmp_path, capsys, ingredients):
+    fields = {"data.path": str(photos), "train.epochs": 1}
+    recipe_trials.print_table(f"{TINY}:method=ingredients", fields, tmp_path, ["turns"], draws=1)
+    row = dict(zip(*table_rows(capsys.readouterr().out), strict=True))
+    keys = "method=ingredients"
+    alone = run(photos, tmp_path / "alone", keys, train__epochs=1, ingredients__half_turn=True)
+    assert row["Last"].startswith(f"{alone['summary']['last_accuracy']:.2f}")
 
 
 @pytest.mark.long

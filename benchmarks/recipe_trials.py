@@ -1,0 +1,80 @@
+"""What each ingredient of base training adds to `comp_plus`, on CIFAR-100's validation protocol.
+
+    python -m benchmarks.recipe_trials [FIELD=VALUE ...] [--only TRIAL ...]
+
+Regularisers pay only in long training. To afford 100 epochs a trial, the images are half as wide.
+Finished trials are not repeated, so the command resumes.
+"""
+
+import argparse
+import importlib
+from collections.abc import Sequence
+from dataclasses import asdict
+from pathlib import Path
+
+from benchmarks.bench import Bench, Fields, Outcome, parse_fields
+from benchmarks.measuring import plus_minus, print_header, print_row
+from fscil_jax.analysis.sweeps.sweeping import mean_and_interval
+from fscil_jax.storage import files
+from fscil_jax.training import devices
+
+CONFIG, DRAWS = "cifar_cpu:method=ingredients", 10
+SHARED = {
+    "protocol.validation": True,
+    "protocol.way": 3,
+    "view.size": 16,
+    "train.epochs": 100,
+    "train.batch_size": 256,
+    "train.learning_rate": 0.2,
+    "train.warmup_steps": 200,
+}
+
+_TURNS = {"ingredients.half_turn": True}
+_COLOURS = _TURNS | {"view.transforms": ("colour_jitter", "greyscale")}
+TRIALS: dict[str, Fields] = {
+    "stepped": {"train.schedule": "milestones", "train.milestones": (0.4, 7 / 15, 2 / 3)},
+    "cosine": {},
+    "turns": _TURNS,
+    "pairs": _TURNS | {"ingredients.pair_weight": 1.0},
+    "autoaugment": _TURNS | {"view.transforms": ("autoaugment",)},
+    "colours": _COLOURS,
+    "contrast": _COLOURS | {"ingredients.contrast_weight": 0.2},
+}
+
+
+def outcome(config: str, fields: Fields, folder: Path, draws: int) -> Outcome:
+    bench, file = Bench(config, fields, folder, draws), folder / f"over-{draws}-draws.json"
+    bench.check_folder()
+    if not file.exists():
+        files.write_json(file, asdict(bench.test()))
+    return Outcome(**files.read_json(file))
+
+
+def print_table(
+    config: str, fields: Fields, folder: Path, names: Sequence[str], draws: int
+) -> None:
+    found = {name: outcome(config, TRIALS[name] | fields, folder / name, draws) for name in names}
+    print_header("Trial", "First", "Last", "Harmonic mean", "Novel only")
+    for name, own in found.items():
+        spread = (
+            plus_minus(*mean_and_interval([last[figure] for last in own.last]))
+            for figure in ("accuracy", "harmonic_mean", "novel_only_accuracy")
+        )
+        print_row([name, f"{own.first:.2f}", *spread])
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument("fields", nargs="*", metavar="FIELD=VALUE")
+    parser.add_argument("--only", nargs="+", choices=TRIALS, default=list(TRIALS))
+    options = parser.parse_args()
+    devices.use_cpu_cores(32)
+    importlib.import_module("benchmarks.ingredients")  # It registers the method.
+    fields = SHARED | parse_fields(options.fields)
+    print_table(CONFIG, fields, Path("runs/recipe-trials"), options.only, DRAWS)
+
+
+if __name__ == "__main__":
+    main()
