@@ -28,7 +28,7 @@ def migrated(manifest: Tree) -> Tree:
     config = manifest["config"]
     if manifest["format"] == 1:  # Data was taken as it came.
         config["data"] |= {"official_split": False, "class_depth": "any"}
-    for section, fields in config.items():
-        if isinstance(fields, dict):
+    for section in config:
+        if isinstance(fields := config[section], dict):
             config[section] = former_defaults(section, fields) | fields
     return manifest
