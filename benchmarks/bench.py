@@ -13,8 +13,10 @@ from statistics import median
 from typing import Any
 
 import fscil_jax
+from benchmarks.measuring import plus_minus
 from fscil_jax import console
 from fscil_jax.analysis.sweeps import grids
+from fscil_jax.analysis.sweeps.sweeping import mean_and_interval
 from fscil_jax.caching import LastUsed
 from fscil_jax.config import read_config
 from fscil_jax.data.dataset import Examples
@@ -41,6 +43,14 @@ class Outcome:
     first: float
     last: list[Fields]
     session_ms: float
+
+    def cells(self) -> list[str]:
+        """The first accuracy, then the last one, its harmonic mean and its novel-only accuracy."""
+        spread = (
+            plus_minus(*mean_and_interval([last[name] for last in self.last]))
+            for name in ("accuracy", "harmonic_mean", "novel_only_accuracy")
+        )
+        return [f"{self.first:.2f}", *spread]
 
 
 class Bench:

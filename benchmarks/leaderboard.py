@@ -11,9 +11,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from benchmarks.bench import Bench, Fields, Outcome, parse_fields
-from benchmarks.measuring import plus_minus, print_header, print_row
+from benchmarks.measuring import print_header, print_row
 from fscil_jax.analysis.sweeps import grids
-from fscil_jax.analysis.sweeps.sweeping import mean_and_interval
 from fscil_jax.config import read_config
 from fscil_jax.training import devices
 
@@ -108,12 +107,8 @@ def rows_of(base: Base, *, tuning: bool) -> list[tuple[str, Fields]]:
 
 
 def print_outcome(head: str, fields: Fields, outcome: Outcome) -> None:
-    spread = (
-        plus_minus(*mean_and_interval([last[name] for last in outcome.last]))
-        for name in ("accuracy", "harmonic_mean", "novel_only_accuracy")
-    )
     changed = ", ".join(f"{name}={value}" for name, value in fields.items())
-    print_row([head, changed, f"{outcome.first:.2f}", *spread, outcome.session_ms])
+    print_row([head, changed, *outcome.cells(), outcome.session_ms])
 
 
 def main() -> None:

@@ -13,8 +13,7 @@ from dataclasses import asdict
 from pathlib import Path
 
 from benchmarks.bench import Bench, Fields, Outcome, parse_fields
-from benchmarks.measuring import plus_minus, print_header, print_row
-from fscil_jax.analysis.sweeps.sweeping import mean_and_interval
+from benchmarks.measuring import print_header, print_row
 from fscil_jax.storage import files
 from fscil_jax.training import devices
 
@@ -56,11 +55,7 @@ def print_table(
     found = {name: outcome(config, TRIALS[name] | fields, folder / name, draws) for name in names}
     print_header("Trial", "First", "Last", "Harmonic mean", "Novel only")
     for name, own in found.items():
-        spread = (
-            plus_minus(*mean_and_interval([last[figure] for last in own.last]))
-            for figure in ("accuracy", "harmonic_mean", "novel_only_accuracy")
-        )
-        print_row([name, f"{own.first:.2f}", *spread])
+        print_row([name, *own.cells()])
 
 
 def main() -> None:
