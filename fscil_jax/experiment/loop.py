@@ -1,10 +1,8 @@
-"""The loop over sessions: learn, save, test."""
+"""From a config to its results."""
 
 import os
-import time
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
-from functools import partial
+from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from ml_collections import ConfigDict
@@ -16,12 +14,11 @@ from fscil_jax.config.settings import Settings
 from fscil_jax.data import inspection
 from fscil_jax.data.identity import fingerprint, sample_colours
 from fscil_jax.data.plan import Plan, used_images
-from fscil_jax.data.protocol import Task
 from fscil_jax.data.sources.benchmarks import BENCHMARKS
 from fscil_jax.data.sources.opening import FromPython
 from fscil_jax.errors import UserError
 from fscil_jax.experiment import origins, tracking
-from fscil_jax.experiment.evaluation import Evaluation, Evaluator
+from fscil_jax.experiment.evaluation import Evaluator
 from fscil_jax.experiment.identity import (
     as_recorded,
     check_folder,
@@ -30,16 +27,15 @@ from fscil_jax.experiment.identity import (
     plan_of,
 )
 from fscil_jax.experiment.origins import Work
-from fscil_jax.experiment.writer import RunWriter, SessionObserver
-from fscil_jax.interface import Session, Tree
-from fscil_jax.learner import calibrating, provenance
+from fscil_jax.experiment.sessions import Experiment
+from fscil_jax.experiment.writer import RunWriter
+from fscil_jax.interface import Tree
+from fscil_jax.learner import provenance
 from fscil_jax.learner.embedder import Embedder
 from fscil_jax.learner.model import Model
-from fscil_jax.storage.run_folder import Manifest, RunFolder, SessionRecord, assemble_results
-from fscil_jax.training import devices, partition
+from fscil_jax.storage.run_folder import Manifest, RunFolder, SessionRecord
+from fscil_jax.training import devices
 from fscil_jax.training.memory import check_accumulation
-
-_STEPS_TO_SETTLE = 100  # A running mean then keeps 0.9^100 of where it started.
 
 
 def run(
@@ -130,7 +126,7 @@ def run_in(folder: RunFolder, settings: Settings, reused: LastUsed) -> dict[str,
         manifest = manifest.model_copy(update={"config": config})
     tests = alike, [(task.class_names, task.test.ids.tolist()) for task in tasks]
     evaluator = reused.get("evaluator", tests, lambda: Evaluator(model, tasks)).with_model(model)
-    experiment = _Experiment(model, tasks, evaluator, RunWriter(folder), manifest)
+    experiment = Experiment(model, tasks, evaluator, RunWriter(folder), manifest)
 
     def inspect() -> None:
         check_folder(folder, settings, plan)
@@ -142,96 +138,6 @@ def run_in(folder: RunFolder, settings: Settings, reused: LastUsed) -> dict[str,
     experiment.writer.check_same_everywhere(saved, len(tested))
     with experiment.writer.claimed(inspect, settings):
         return experiment.finish(origin, saved, tested)
-
-
-@dataclass(frozen=True)
-class _Experiment:
-    model: Model
-    tasks: list[Task]
-    evaluate: Evaluator
-    writer: RunWriter
-    manifest: Manifest
-
-    def finish(self, origin: origins.Origin, saved: int, tested: list[Tree]) -> Tree:
-        """Carry on from the checkpoint of session `saved` and the results so far."""
-        folder, tested = self.writer.folder, tested[: max(saved, 0)]
-        sessions, began = self._sessions(origin, saved, len(tested)), time.monotonic()
-        for index, params, (figures, collapsed) in self._tested(sessions):
-            tested.append(figures)
-            if collapsed and index in (0, len(self.tasks) - 1):
-                console.warn(collapsed + self._stale_statistics(params))
-            self.writer.log(
-                "test", index, {k: v for k, v in figures.items() if isinstance(v, float)}
-            )
-            results = assemble_results(self.manifest, self.model.head.headline, tested)
-            self.writer.commit(partial(folder.write_results, results))
-            console.say(
-                f"Session {index}: {figures['accuracy']:.2f} % on {figures['classes']} classes "
-                f"({time.monotonic() - began:.1f} s)"
-            )
-            began = time.monotonic()
-        self.writer.commit(folder.remove_snapshots)
-        return results
-
-    def _sessions(
-        self, origin: origins.Origin, saved: int, first: int
-    ) -> Iterator[tuple[int, Tree]]:
-        """Each one's parameters, once they are saved."""
-        folder, params = self.writer.folder, origin.params or self.model.random_params()
-        for index in range(first, len(self.tasks)):
-            if index <= saved:
-                params = partition.complete(folder.load_session(index))
-            else:
-                params = self._learn(params, index, origin)
-                self.writer.commit(partial(folder.save_session, index, params))
-            yield index, params
-
-    def _tested(
-        self, sessions: Iterator[tuple[int, Tree]]
-    ) -> Iterator[tuple[int, Tree, Evaluation]]:
-        if not self.evaluate.tests_all_at_once:
-            return ((index, params, self.evaluate(params, index)) for index, params in sessions)
-        console.say(
-            "The test images' features exceed data.temporary_mb, so all sessions are tested in one "
-            "pass at the end."
-        )
-        learnt = dict(sessions)
-        return ((i, learnt[i], found) for i, found in self.evaluate.all_at_once(learnt).items())
-
-    def _learn(self, params: Tree, index: int, origin: origins.Origin) -> Tree:
-        names = [task.class_names for task in self.tasks[: index + 1]]
-        *earlier, own = (task.train for task in self.tasks[: index + 1])
-        session = self.model.session(names, own, earlier)
-        if index == 0 and origin.work is Work.ENROL:
-            with self.model.extractor.temporary():
-                params = self.model.enrol(params, session)
-        elif index or origin.work is Work.TRAIN:
-            observer = SessionObserver(self.writer, index, partial(self._accuracy, session))
-            params = self.model.learn(params, session, observer, 0 if index else origin.stages_done)
-        # Each host finished the session by itself. All must go on from what is saved.
-        written = {"method", "head", *(path.split("/")[0] for path in self.model.method.rewrites)}
-        params = params | devices.from_primary({branch: params[branch] for branch in written})
-        if index == 0:
-            found = origin.calibration or calibrating.within_base_session(
-                self.model, params, session
-            )
-            self.writer.commit(partial(self.writer.folder.write_calibration, found))
-        return params
-
-    def _accuracy(self, session: Session, params: Tree) -> float:
-        return self.evaluate(self.model.conclude(params, session), session.index).figures[
-            "accuracy"
-        ]
-
-    def _stale_statistics(self, params: Tree) -> str:
-        train = (self.manifest.base_config or self.manifest.config)["train"]
-        steps = train["epochs"] * max(1, len(self.tasks[0].train) // train["batch_size"])
-        if not params["batch_stats"] or steps not in range(1, _STEPS_TO_SETTLE):
-            return " Check the learning rates, and that view.normalisation suits the weights."
-        return (
-            f" After {steps} steps, batch norm's running statistics are still far from those that "
-            f"the layers trained with. Train for at least {_STEPS_TO_SETTLE} steps."
-        )
 
 
 def _warn_of_copies(plan: Plan) -> None:
