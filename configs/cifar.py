@@ -12,7 +12,6 @@ Published for Comp-FSCIL, first and last session (the paper picks its epoch on t
 With `:method=fsc` or one of its baselines, the default backbone is their paper's ResNet-18.
 """
 
-from flax.traverse_util import flatten_dict
 from ml_collections import ConfigDict
 
 from fscil_jax.config import Recipe, stepped
@@ -55,5 +54,4 @@ def get_config(keys: str = "") -> ConfigDict:
     )
     if (recipe.method, recipe.backbone) == ("comp_plus", "resnet20"):
         config.update(_COMP_PLUS_RESNET20)
-        config.revised = tuple(flatten_dict(_COMP_PLUS_RESNET20, sep="."))
     return with_published_recipe(config)

@@ -1,17 +1,14 @@
 """What trains the backbone."""
 
-import inspect
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, ClassVar
 
 import numpy as np
 from jaxtyping import Bool
 
 from fscil_jax.backbones import Backbone, Features, Images, Pretrained
-from fscil_jax.console import warn
-from fscil_jax.interface.network import Embed, Network
+from fscil_jax.interface.network import Network
 from fscil_jax.interface.session import Session
 from fscil_jax.interface.stage import Stage
 from fscil_jax.options import Options
@@ -31,19 +28,10 @@ class RecipeChoice:
 def _breach(part: type["Method"]) -> str | None:
     if not hasattr(part, "default_head") and "default_head" not in part.model_fields:
         return f'{part.__name__} must name its head, as in default_head = "prototype"'
-    if not _takes_net(part.embed):
-        warn(
-            f"{part.__name__}.embed has no argument named net, so it does not replace Method.embed."
-        )
     if part.stages is Method.stages and callable(getattr(part, "stage", None)):
         return f"{part.__name__} must define stages, as only BaseOnly calls stage"
-    hooks = "begin", "stages", "finish", "start_session", "end_session"
-    return wrong_signature(part, Method, *hooks, *["embed"] * _takes_net(part.embed))
-
-
-def _takes_net(embed: Any) -> bool:
-    """Plug-ins that are older than the hook may have a helper of its name."""
-    return callable(embed) and "net" in inspect.signature(embed).parameters
+    hooks = "begin", "stages", "finish", "start_session", "end_session", "embed"
+    return wrong_signature(part, Method, *hooks)
 
 
 @REGISTRY.base_class("method", _breach)
@@ -60,7 +48,6 @@ class Method(Options):
             cached only while these stay the same.
         rewrites: the backbone's paths that `start_session` or `end_session` may change.
         stored_tables: those that it can take from a weights file.
-        head_fields: an older way to mark fields as `HeadField`.
     """
 
     default_head: ClassVar[str]
@@ -71,7 +58,6 @@ class Method(Options):
     embeds_with: ClassVar[tuple[str, ...]] = ("method",)
     rewrites: ClassVar[tuple[str, ...]] = ()
     stored_tables: ClassVar[tuple[str, ...]] = ()
-    head_fields: ClassVar[frozenset[str]] = frozenset()
 
     def begin(self, params: Tree, session: Session) -> Tree:
         """The `method` branch to start the session from."""
@@ -90,16 +76,12 @@ class Method(Options):
 
     @property
     def has_own_embed(self) -> bool:
-        return type(self).embed is not Method.embed and _takes_net(self.embed)
+        return type(self).embed is not Method.embed
 
     @property
     def maps_side_by_side(self) -> int:
         """How many of the backbone's maps `embed` joins along the channels."""
         return 1
-
-    @property
-    def inference(self) -> Embed:
-        return self.embed if self.has_own_embed else partial(Method.embed, self)
 
     def start_session(self, params: Tree, session: Session) -> Tree:
         """All branches before the stages, for a method that must write more than its own."""

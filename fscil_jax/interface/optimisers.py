@@ -1,5 +1,6 @@
 """Schedules and optimisers that match PyTorch's."""
 
+import math
 from collections import Counter
 from collections.abc import Callable
 from typing import Annotated, Any, Literal
@@ -12,6 +13,8 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, Pos
 from fscil_jax.options import BatchSize, Fraction, Incidental, Options
 
 BelowOne = Annotated[float, Field(ge=0, lt=1)]
+
+_LEAST_EPOCHS, _LEAST_STEPS, _MOST_WARMUP = 30, 300, 50
 
 
 class Training(Options):
@@ -58,6 +61,29 @@ class Training(Options):
     """Compute each layer again for its gradient, to save memory."""
     watch: Incidental[bool] = False
     """Test the base classes after each epoch. This selects nothing."""
+
+    def suited_to(self, *, images: int, devices: int, left_open: frozenset[str]) -> "Training":
+        """Choose the fields that are `left_open`, for a base session of so many images.
+
+        Few images get smaller batches, a rate in proportion, and more epochs, so that there are
+        always enough steps to learn from. The warm-up takes at most a tenth of them.
+        """
+
+        def chosen(field: str, value: Any) -> Any:
+            return value if field in left_open else getattr(self, field)
+
+        usual = next((size for size in (64, 32) if images >= 8 * size), 16)
+        parts = devices * self.accumulation
+        batch_size = chosen("batch_size", parts * math.ceil(usual / parts))
+        per_epoch = max(1, images // batch_size)
+        epochs = chosen("epochs", max(_LEAST_EPOCHS, math.ceil(_LEAST_STEPS / per_epoch)))
+        fields = {
+            "batch_size": batch_size,
+            "epochs": epochs,
+            "warmup_steps": chosen("warmup_steps", min(_MOST_WARMUP, epochs * per_epoch // 10)),
+            "learning_rate": chosen("learning_rate", 0.1 * min(1, batch_size / 64)),
+        }
+        return self.model_copy(update=fields)
 
     def rate(self, steps_per_epoch: int) -> optax.Schedule:
         """The learning rate at each step: a linear warm-up, then the schedule."""

@@ -34,7 +34,7 @@ class Embedder:
         self.paths = "backbone", "batch_stats", *method.embeds_with * method.has_own_embed
         common = self.paths, Network(self.backbone, self.outline), self.loader, self.cache
         self._extractors = {
-            ways: Extractor(_averaged(method.inference, *ways), *common)
+            ways: Extractor(_averaged(method.embed, *ways), *common)
             for ways in product((False, True), repeat=2)
         }
         self.plain = self._extractors[False, False]
@@ -66,7 +66,7 @@ class Embedder:
 
 
 def embed_for_head(settings: Settings) -> Embed:
-    return _averaged(settings.chosen_method.inference, settings.mirrors, settings.blends)
+    return _averaged(settings.chosen_method.embed, settings.mirrors, settings.blends)
 
 
 def _averaged(embed: Embed, mirrors: bool, blends: bool) -> Embed:

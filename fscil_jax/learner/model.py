@@ -234,7 +234,7 @@ class Model:
                 fixed_until=fixed_until,
                 rematerialise=training.rematerialise,
             ),
-            embed=self.method.inference,
+            embed=self.method.embed,
             backbone_rate=chosen.rate_factor if stage.slows_backbone else 1,
             loader=self.loader if stage.augmented else self.loader.unaugmented,
             transforms=self.settings.chosen_transforms * stage.augmented,
@@ -282,7 +282,7 @@ class Model:
 
         def scores(params: Tree) -> Tree:
             blank = jnp.zeros((1, self.outline.image_size, self.outline.image_size, 3))
-            features = self.method.inference(params, Network(self.backbone, self.outline), blank)
+            features = self.method.embed(params, Network(self.backbone, self.outline), blank)
             others = dict.fromkeys(self.head.other_backbones(params), features)
             return self.head.scores(params["head"], features, **others)
 

@@ -79,8 +79,7 @@ class CompPlus(CompTraining, CompPlusHead):
 
     @property
     def has_own_embed(self) -> bool:
-        overridden = type(self).embed is not CompPlus.embed and super().has_own_embed
-        return self.half_turn or overridden
+        return self.half_turn or type(self).embed is not CompPlus.embed
 
     @property
     def maps_side_by_side(self) -> int:
