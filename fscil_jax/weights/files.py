@@ -1,10 +1,12 @@
-"""Finding weights, on the Hugging Face hub or on disk, and reading their tensors."""
+"""Reading a file's tensors, without running any code in it."""
 
+import argparse
 import pickle
+import tarfile
+import zipfile
 from collections.abc import Mapping
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import safetensors
@@ -17,45 +19,24 @@ Tensors = dict[str, np.ndarray]
 
 _SUFFIXES = (".pth", ".pt", ".bin", ".ckpt", ".tar", ".safetensors")
 _CONTAINERS = ("params", "state_dict", "model_state_dict", "model")  # Keys that hold the tensors.
+_SAFE_TORCH = "2.10"  # Before it, a crafted file gets past weights_only (CVE-2026-24747).
 
 
-@dataclass(frozen=True)
-class Repository:
-    """A model's folder, or its name on the hub at some `revision`."""
+class Contents(NamedTuple):
+    """`flags` are those of the script that trained it, which timm's checkpoints keep as `args`."""
 
-    source: str
-    revision: str | None = None
+    tensors: Tensors
+    flags: Mapping[str, Any] = {}
 
-    @property
-    def is_local(self) -> bool:
-        return expanded(self.source).is_dir()
 
-    def pinned(self) -> "Repository":
-        """At the commit that it stands for now. The hub's cache names its folders by commit."""
-        commit = None if self.is_local else self.file("config.json").parent.name
-        return Repository(self.source, commit)
+class _Inert:
+    """Stands in for every class and function that a checkpoint names and PyTorch does not allow."""
 
-    def file(self, name: str) -> Path:
-        if found := self.optional_file(name):
-            return found
-        raise UserError(f"{self.source} has no {name}. It needs config.json and model.safetensors.")
+    def __init__(self, *arguments: Any) -> None:
+        pass
 
-    def optional_file(self, name: str) -> Path | None:
-        if self.is_local:
-            file = expanded(self.source) / name
-            return file if file.is_file() else None
-        from huggingface_hub import errors, hf_hub_download  # Slow to import.
-
-        try:
-            return Path(hf_hub_download(self.source, name, revision=self.revision))
-        except errors.RemoteEntryNotFoundError:
-            return None
-        except Exception as error:  # The hub's errors share no base class with its HTTP library's.
-            raise UserError(
-                f"{self.source} is no file or folder, and its {name} could not be fetched from the "
-                f"Hugging Face hub ({type(error).__name__}). Check the name, or put its files in a "
-                "folder and set backbone.weights to that."
-            ) from error
+    def __setstate__(self, state: Any) -> None:
+        pass
 
 
 def names_a_file(source: str) -> bool:
@@ -63,29 +44,58 @@ def names_a_file(source: str) -> bool:
     return path.is_file() or (not path.is_dir() and path.suffix.lower() in _SUFFIXES)
 
 
-def read_tensors(file: Path) -> Tensors:
+def read(file: Path) -> Contents:
     if not file.is_file():
         raise UserError(f"There is no {file}. Check backbone.weights.")
     if file.suffix.lower() != ".safetensors":
         return _read_pytorch(file)
     try:
-        return safetensors.numpy.load_file(file)
+        return Contents(safetensors.numpy.load_file(file))
     except (safetensors.SafetensorError, TypeError) as error:
         raise UserError(f"Cannot read {file}: {error}.") from error
 
 
-def _read_pytorch(file: Path) -> Tensors:
-    advice = 'Install the extra named torch, with pip install ".[torch]" in a checkout'
+def _read_pytorch(file: Path) -> Contents:
+    advice = (
+        'Install the extra named torch, with pip install ".[torch]" in a checkout, or '
+        f"pip install 'torch>={_SAFE_TORCH}'."
+    )
     try:
         import torch
     except ImportError:
+        raise UserError(f"Reading {file} needs PyTorch. {advice}") from None
+    if torch.__version__ < _SAFE_TORCH:  # It compares as a version, not as text.
+        raise UserError(f"PyTorch {torch.__version__} could run code from {file}. {advice}")
+    stored = _unpickle(file)
+    if isinstance(stored, Mapping):
+        inner = (stored[key] for key in _CONTAINERS if isinstance(stored.get(key), Mapping))
+        items = next(inner, stored).items()
+        if tensors := {str(k): v.detach().float().numpy() for k, v in items if torch.is_tensor(v)}:
+            flags = stored.get("args")
+            return Contents(tensors, vars(flags) if isinstance(flags, argparse.Namespace) else {})
+    raise UserError(
+        f"{file} holds no state_dict, by itself or under one of: {', '.join(_CONTAINERS)}. "
+        "Save the network's state_dict alone."
+    )
+
+
+def _unpickle(file: Path) -> Any:
+    from torch import serialization
+
+    if tarfile.is_tarfile(file):
         raise UserError(
-            f"Reading {file} needs PyTorch. {advice}, or pip install 'torch>=2.6'."
-        ) from None
-    if torch.__version__ < "2.6":  # Before that, a crafted file could get past weights_only.
-        raise UserError(f"Reading {file} safely needs PyTorch 2.6 or later. {advice}.")
+            f"{file} is a tar archive. If it holds a checkpoint, unpack it. Otherwise it is in "
+            "PyTorch's oldest format, which cannot be read without running code from it. Get a "
+            "newer copy (torchvision has one of each of its models) or, if you trust the file, "
+            "convert it: torch.save(torch.load(OLD, weights_only=False), NEW)"
+        )
     try:
-        stored: Any = torch.load(file, map_location="cpu", weights_only=True)
+        # PyTorch cannot list the names in its earlier format.
+        listed = zipfile.is_zipfile(file)
+        names = serialization.get_unsafe_globals_in_checkpoint(file) if listed else []
+        allowed = dict.fromkeys(names, _Inert) | {"argparse.Namespace": argparse.Namespace}
+        with serialization.safe_globals([(kind, name) for name, kind in allowed.items()]):
+            return serialization.load(file, map_location="cpu", weights_only=True)
     except pickle.UnpicklingError as error:
         raise UserError(
             f"{file} is damaged, or holds Python objects besides tensors, and loading those could "
@@ -93,11 +103,3 @@ def _read_pytorch(file: Path) -> Tensors:
         ) from error
     except Exception as error:  # A damaged pickle can raise anything.
         raise UserError(f"{file} is damaged, or is no PyTorch file.") from error
-    if isinstance(stored, Mapping):
-        inner = (stored[key] for key in _CONTAINERS if isinstance(stored.get(key), Mapping))
-        items = next(inner, stored).items()
-        if tensors := {str(k): v.detach().float().numpy() for k, v in items if torch.is_tensor(v)}:
-            return tensors
-    raise UserError(
-        f"{file} holds no state_dict, by itself or under one of: {', '.join(_CONTAINERS)}."
-    )

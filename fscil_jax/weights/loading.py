@@ -2,19 +2,16 @@
 
 import re
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 import numpy as np
-from etils import epath
 
 from fscil_jax.backbones import Architecture
-from fscil_jax.console import warn
 from fscil_jax.errors import UserError
 from fscil_jax.paths import expanded
-from fscil_jax.storage.files import read_json
 from fscil_jax.trees import Tree
 from fscil_jax.weights import files, preprocessing, pytorch, transformers
+from fscil_jax.weights.repository import Repository
 
 # Other timm models have these tensors too, and compute something else with them.
 _TIMM_MODELS = r"resnet\d+|vit_(tiny|small|base|large)_patch\d+_\d+"
@@ -27,7 +24,7 @@ class Weights:
 
     Attributes:
         params: the `backbone` and `batch_stats` branches.
-        view: the `view` fields that its makers use.
+        view: the `view` fields that its makers use. Their normalisation is "auto" if unknown.
         spare: the names of the tensors that are not the backbone's.
         tables: of those, an FSCIL model's class tables, each with its name in the file.
         from_fscil: whether FSCIL code trained it, on base classes alone.
@@ -44,22 +41,42 @@ class Weights:
 
 
 def load(
-    source: str, image_size: int, revision: str | None = None, *, needs_view: bool = True
+    source: str,
+    image_size: int,
+    revision: str | None = None,
+    *,
+    needs_view: bool = True,
+    needs_normalisation: bool = False,
 ) -> Weights:
     """`source` is a file, a folder or a name on the Hugging Face hub."""
     if files.names_a_file(source):
-        return _from_file(source, image_size)
-    repository = files.Repository(source, revision).pinned()
-    config = read_json(epath.Path(repository.file("config.json")))
-    tensors = files.read_tensors(repository.file("model.safetensors"))
+        weights = _from_file(source, image_size)
+    else:
+        weights = _from_repository(Repository(source, revision).pinned(), image_size, needs_view)
+    if needs_normalisation and weights.view.get("normalisation") == "auto":
+        raise UserError(
+            f"{source} does not say how its images were normalised, and ViTs differ. Set "
+            "view.normalisation: imagenet for DINO, MAE and DeiT, or half for Google's ViTs and "
+            "AugReg. Or set backbone.weights to the model's name on the Hugging Face hub."
+        )
+    return weights
+
+
+def _from_repository(repository: Repository, image_size: int, needs_view: bool) -> Weights:
+    source = repository.source
+    if not (config := repository.json("config.json")):
+        raise UserError(f"{source} has no config.json. For a state dict alone, name its file.")
+    tensors = {}
+    for file in repository.weights():
+        tensors |= files.read(file).tensors
     if "pretrained_cfg" in config:
         _check_timm(config, source)
         architecture, params, _, unused = pytorch.convert(tensors, image_size, source)
         view, spare = preprocessing.of_timm(config["pretrained_cfg"], image_size), list(unused)
     else:
         architecture, params, spare = transformers.convert(config, tensors, image_size, source)
-        if needs_view and (processor := _processor(repository)):
-            view = preprocessing.of_processor(read_json(epath.Path(processor)), image_size)
+        if needs_view and (processor := repository.json("preprocessor_config.json")):
+            view = preprocessing.of_processor(processor, image_size)
         else:
             view = preprocessing.usual(config["model_type"], image_size)
     return Weights(
@@ -71,21 +88,13 @@ def load(
     )
 
 
-def _processor(repository: files.Repository) -> Path | None:
-    try:
-        return repository.optional_file("preprocessor_config.json")
-    except UserError:  # Offline, with only the weights in the hub's cache.
-        warn(f"The preprocessing of {repository.source} cannot be fetched. Using the usual one.")
-        return None
-
-
 def _from_file(source: str, image_size: int) -> Weights:
-    tensors = files.read_tensors(expanded(source))
+    tensors, flags = files.read(expanded(source))
     architecture, params, maker, spare = pytorch.convert(tensors, image_size, source)
     return Weights(
         architecture=architecture,
         params=params,
-        view=preprocessing.usual(maker, image_size),
+        view=preprocessing.usual(maker, image_size) | preprocessing.of_flags(flags),
         spare=list(spare),
         tables=pytorch.class_tables(spare) if maker == "fscil" else {},
         from_fscil=maker == "fscil",

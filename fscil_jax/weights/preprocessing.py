@@ -36,12 +36,23 @@ def of_timm(config: Mapping[str, Any], size: int) -> Fields:
     }
 
 
+def of_flags(flags: Mapping[str, Any]) -> Fields:
+    """From the flags of timm's training script. Its --mean and --std take one value or three."""
+    pair: list[Any] = [flags.get("mean"), flags.get("std")]
+    if not all(isinstance(values, list | tuple) and len(values) in (1, 3) for values in pair):
+        return {}
+    return {"normalisation": _normalisation(*(values * (3 // len(values)) for values in pair))}
+
+
 def usual(maker: str | None, size: int) -> Fields:
-    """For weights that come without a description. Those of FSCIL code follow the benchmark."""
+    """For weights that come without a description. Those of FSCIL code follow the benchmark.
+
+    ViTs under the same names were trained with different statistics, so theirs stay open.
+    """
     return {
         "torchvision": _cropping(0.875, size) | {"normalisation": "imagenet"},
-        "timm": _cropping(0.9, size) | {"normalisation": "half", "interpolation": "bicubic"},
-        "vit": {"normalisation": "half"},
+        "timm": _cropping(0.9, size) | {"normalisation": "auto", "interpolation": "bicubic"},
+        "vit": {"normalisation": "auto"},
         **{name: {"normalisation": "imagenet"} for name in ("resnet", "swin", "dinov2")},
     }.get(str(maker), {})
 

@@ -1,11 +1,15 @@
+import hashlib
 import json
 import re
 import shutil
+import threading
 from dataclasses import replace
+from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import jax
 import numpy as np
 import pytest
+import safetensors.numpy
 from PIL import Image
 
 import fscil_jax
@@ -49,13 +53,7 @@ def test_that_tolerance_catches_a_slightly_wrong_layer(name, change):
 @pytest.mark.hub
 @pytest.mark.parametrize("name", [name for name in np.load(MODELS / "expected.npz") if "/" in name])
 def test_real_models_match_transformers(name):
-    try:
-        loaded = loading.load(name, 224)
-    except UserError as error:
-        if "could not be fetched" not in str(error):
-            raise
-        pytest.skip(f"the hub did not deliver {name}")
-    assert_matches_transformers(name, loaded, 224)
+    assert_matches_transformers(name, loading.load(name, 224), 224)
 
 
 def tiny_run(photos, folder, name, **fields):
@@ -141,6 +139,115 @@ def test_weights_that_do_not_fit_are_refused(tmp_path):
         loading.load(str(tmp_path), 32)
 
 
+def sharded(model, name, save):
+    """Split as `save_pretrained` does it."""
+    tensors = safetensors.numpy.load_file(model / "model.safetensors")
+    (model / "model.safetensors").unlink()
+    shards = {
+        key: name.replace(".", f"-0000{1 + number % 2}-of-00002.")
+        for number, key in enumerate(tensors)
+    }
+    for shard in set(shards.values()):
+        save({key: value for key, value in tensors.items() if shards[key] == shard}, model / shard)
+    (model / f"{name}.index.json").write_text(json.dumps({"metadata": {}, "weight_map": shards}))
+
+
+def save_by_pytorch(tensors, file):
+    torch = pytest.importorskip("torch")
+    torch.save({key: torch.tensor(value) for key, value in tensors.items()}, file)
+
+
+@pytest.mark.parametrize(
+    ("name", "save"),
+    [("model.safetensors", safetensors.numpy.save_file), ("pytorch_model.bin", save_by_pytorch)],
+)
+def test_shards_give_the_whole_model(tmp_path, name, save):
+    sharded(model := shutil.copytree(MODELS / "vit", tmp_path / "vit"), name, save)
+    whole = loading.load(str(MODELS / "vit"), 32)
+    assert_identical(loading.load(str(model), 32).params, whole.params)
+    next(model.glob("*-00002-of-*")).unlink()
+    with pytest.raises(UserError, match=r"has no \w+-00002-of-00002"):
+        loading.load(str(model), 32)
+
+
+def test_a_vit_folder_that_states_no_statistics_asks_for_them(tmp_path):
+    model = shutil.copytree(MODELS / "vit", tmp_path / "vit")
+    assert loading.load(str(model), 32, needs_normalisation=True).view["normalisation"] == "half"
+    (model / "preprocessor_config.json").unlink()
+    with pytest.raises(UserError, match=r"Set view\.normalisation"):
+        loading.load(str(model), 32, needs_normalisation=True)
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    """A hub on this machine. It has the files in `tmp_path / "model"`, but for its `refusals`."""
+    refusals = {}
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_HEAD(self):
+            file = tmp_path / "model" / self.path.rpartition("/")[2]
+            ordinary = (200, "") if file.exists() else (404, "EntryNotFound")
+            status, code = refusals.get(file.name, ordinary)
+            body = file.read_bytes() if status == 200 else b""
+            self.send_response(status)
+            self.send_header("X-Error-Code", code)
+            self.send_header("X-Repo-Commit", "a" * 40)
+            self.send_header("ETag", hashlib.sha256(body).hexdigest())
+            self.send_header("Content-Length", str(len(body)))
+            self.end_headers()
+            if self.command == "GET":
+                self.wfile.write(body)
+
+        def do_GET(self):
+            self.do_HEAD()
+
+        def log_message(self, *arguments):
+            pass
+
+    shutil.copytree(MODELS / "vit", tmp_path / "model")
+    with HTTPServer(("127.0.0.1", 0), Handler) as server:
+        address = f"http://127.0.0.1:{server.server_port}"
+        constants = {
+            "ENDPOINT": address,
+            "HUGGINGFACE_CO_URL_TEMPLATE": address + "/{repo_id}/resolve/{revision}/{filename}",
+            "HF_HUB_CACHE": str(tmp_path / "cache"),
+            "HF_HUB_OFFLINE": False,
+            "HF_HUB_DISABLE_IMPLICIT_TOKEN": True,
+            "HF_HUB_DISABLE_TELEMETRY": True,
+        }
+        for name, value in constants.items():
+            monkeypatch.setattr(f"huggingface_hub.constants.{name}", value)
+        monkeypatch.setattr("time.sleep", lambda seconds: None)  # The client's retries.
+        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+        yield refusals
+        server.shutdown()
+
+
+@pytest.mark.parametrize(
+    ("file", "answer", "message"),
+    [
+        ("config.json", (401, "GatedRepo"), "gated. Accept its terms.*HF_TOKEN"),
+        ("config.json", (429, ""), "limiting your requests"),
+        ("config.json", (404, "RepoNotFound"), "No file, folder or public model has that name"),
+        ("config.json", (404, "RevisionNotFound"), "Check backbone.revision"),
+        ("model.safetensors", (403, "GatedRepo"), "gated"),
+        ("preprocessor_config.json", (503, ""), "preprocessor_config.json.*503.*Try again"),
+    ],
+)
+def test_each_refusal_by_the_hub_is_named(hub, file, answer, message):
+    hub[file] = answer
+    with pytest.raises(UserError, match=message):
+        loading.load("owner/tiny", 32)
+
+
+def test_shards_come_from_the_hub_and_then_from_its_cache(hub, tmp_path, monkeypatch):
+    sharded(tmp_path / "model", "model.safetensors", safetensors.numpy.save_file)
+    whole = loading.load(str(MODELS / "vit"), 32)
+    assert_identical(loading.load("owner/tiny", 32).params, whole.params)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    assert_identical(loading.load("owner/tiny", 32).params, whole.params)
+
+
 def view_of(folder):
     return json.loads((folder / "run.json").read_text())["config"]["view"]
 
@@ -189,6 +296,7 @@ def test_a_run_records_the_hubs_revision_and_timms_preprocessing(photos, tmp_pat
 def test_a_stopped_run_resumes_offline_from_the_hubs_cache(photos, tmp_path, monkeypatch, revision):
     cached, commit = tmp_path / "hub/models--owner--tiny", "a" * 40
     shutil.copytree(FIXTURES / "pretrained/resnet", cached / "snapshots" / commit)
+    (cached / "snapshots" / commit / "preprocessor_config.json").write_text('{"resample": 2}')
     (cached / "refs").mkdir()
     (cached / "refs/main").write_text(commit)
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(cached.parent))

@@ -1,18 +1,24 @@
 """PyTorch files, against what torchvision, timm and Comp-FSCIL's release compute."""
 
+import argparse
+import io
 import json
+import pickle
 import sys
+import tarfile
+import tomllib
 from pathlib import Path
 
 import jax
 import numpy as np
 import pytest
 import safetensors.numpy
+from packaging.requirements import Requirement
 
 import fscil_jax
 from fscil_jax import UserError, backbones
 from fscil_jax.training import partition
-from fscil_jax.weights import loading
+from fscil_jax.weights import files, loading
 from tests.fixtures.record_pytorch import photo, tensor
 from tests.support import FIXTURES, assert_identical, assert_same_to_rounding, flax_variables, run
 
@@ -111,9 +117,13 @@ def test_a_file_runs_no_code_and_a_bad_one_is_a_message(tmp_path, monkeypatch):
         def __reduce__(self):
             return open, (str(tmp_path / "ran"), "w")
 
-    torch.save({"params": Payload()}, file := tmp_path / "model.pth")
-    with pytest.raises(UserError, match="could run code"):
-        loading.load(str(file), 32)
+    file = tmp_path / "model.pth"
+    for zipped, message in ((False, "could run code"), (True, "holds no state_dict")):
+        torch.save({"params": Payload()}, file, _use_new_zipfile_serialization=zipped)
+        with pytest.raises(UserError, match=message):
+            loading.load(str(file), 32)
+    torch.save({"model": {"weight": torch.ones(2)}, "hook": Payload()}, file)
+    assert files.read(file).tensors["weight"].tolist() == [1, 1]
     assert not (tmp_path / "ran").exists()
     file.write_bytes(file.read_bytes()[:100])
     with pytest.raises(UserError, match="is damaged"):
@@ -123,6 +133,64 @@ def test_a_file_runs_no_code_and_a_bad_one_is_a_message(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "torch", None)
     with pytest.raises(UserError, match=r"needs PyTorch\. Install the extra named torch"):
         loading.load(str(file), 32)
+
+
+@pytest.mark.parametrize(
+    ("version", "safe"), [("2.6.0", False), ("2.9.1+cpu", False), ("2.10.0", True)]
+)
+def test_only_a_pytorch_without_cve_2026_24747_reads_a_file(save, monkeypatch, version, safe):
+    file, torch = Path(save({"weight": np.ones(2)})), sys.modules["torch"]
+    monkeypatch.setattr(torch, "__version__", type(torch.__version__)(version))
+    project = tomllib.loads((FIXTURES.parents[1] / "pyproject.toml").read_text())["project"]
+    assert (version in Requirement(project["optional-dependencies"]["torch"][0]).specifier) == safe
+    if safe:
+        assert list(files.read(file).tensors) == ["weight"]
+    else:
+        with pytest.raises(UserError, match=r"could run code.*torch>=2\.10"):
+            files.read(file)
+
+
+def test_pytorchs_tar_format_is_named_and_its_conversion_works(tmp_path):
+    torch = pytest.importorskip("torch")
+    members = {"storages": [0, []], "tensors": [0], "pickle": [{"epoch": 3}]}
+    with tarfile.open(file := tmp_path / "resnet18-5c106cde.pth", "w") as archive:
+        for name, values in members.items():
+            member, data = tarfile.TarInfo(name), b"".join(pickle.dumps(v, 2) for v in values)
+            member.size = len(data)
+            archive.addfile(member, io.BytesIO(data))
+    assert torch.load(file, weights_only=False) == {"epoch": 3}
+    with pytest.raises(UserError, match=r"oldest format.*weights_only=False") as refusal:
+        loading.load(str(file), 32)
+    assert "damaged" not in str(refusal.value)
+
+
+def timm_vit():
+    return {key: tensor(key, shape) for key, shape in RECORDED["timm_vit"]["shapes"].items()}
+
+
+@pytest.mark.parametrize(
+    ("flags", "zipped", "normalisation"),
+    [
+        ({"mean": [0.485, 0.456, 0.406], "std": [0.229, 0.224, 0.225]}, True, "imagenet"),
+        ({"mean": [0.25], "std": [0.5]}, False, (0.25, 0.25, 0.25, 0.5, 0.5, 0.5)),
+        ({"mean": None, "std": None, "output": Path("out"), "lr": np.float64(0.1)}, True, "auto"),
+    ],
+)
+def test_a_timm_checkpoint_with_args_gives_its_statistics(tmp_path, flags, zipped, normalisation):
+    torch = pytest.importorskip("torch")
+    state = {name: torch.as_tensor(value) for name, value in timm_vit().items()}
+    checkpoint = {"epoch": 3, "state_dict": state, "args": argparse.Namespace(**flags)}
+    file = tmp_path / "model_best.pth.tar"
+    torch.save(checkpoint, file, _use_new_zipfile_serialization=zipped)
+    weights = loading.load(str(file), 64)
+    assert_identical(weights.params["backbone"]["class_token"], state["cls_token"].numpy())
+    assert weights.view["normalisation"] == normalisation
+
+
+def test_a_vit_file_that_states_no_statistics_asks_for_them(save):
+    file = save(timm_vit(), container="model")  # As MAE and DeiT are saved.
+    with pytest.raises(UserError, match=r"view\.normalisation: imagenet for DINO, MAE and DeiT"):
+        loading.load(file, 64, needs_normalisation=True)
 
 
 def test_without_epochs_a_run_enrols_and_tests(save, photos, tmp_path, capsys):
