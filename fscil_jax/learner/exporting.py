@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Callable, Sequence
 from functools import partial
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +27,10 @@ Scoring = Callable[[UInt8[Array, "B H W 3"]], Float[Array, "B C"]]
 ScoringOne = Callable[[UInt8[Array, "H W 3"]], Float[Array, " C"]]
 
 _TOLERANCE = 1e-4  # Of the largest score, or of 1.
+_LIFETIME = (
+    "JAX promises to run this file in releases up to six months newer, or three weeks older, than "
+    "this one. Keep the run folder, to export it again."
+)
 
 
 def export(
@@ -38,28 +41,28 @@ def export(
         raise UserError(
             f"An exported model's name ends in .jaxexport or .onnx, which {path} does not."
         )
-    convert, needed = _FORMATS[kind]
-    if not find_spec(needed):
-        raise UserError(f'Exporting needs {needed}. Install the extra: pip install ".[export]"')
     description = _description(model, names, calibration)
     # One description may serve both formats.
-    if path.exists() or (beside.exists() and files.read_json(epath.Path(beside)) != description):
+    earlier = files.read_json(epath.Path(beside)) if beside.exists() else description
+    alike = isinstance(earlier, dict) and all(earlier.get(k) == v for k, v in description.items())
+    if path.exists() or not alike:
         raise UserError(f"{path if path.exists() else beside} exists. Choose another name.")
+    if kind == ".jaxexport":
+        description["jaxexport"] = {"jax": jax.__version__, "lifetime": _LIFETIME}
     paths.check_writable(path)
     shape = model.settings.view.size, model.settings.view.size, 3
     of_one = _scoring_one(model, params)
-    contents, run = convert(_portable_scoring(of_one, shape), shape)
+    contents, run = _FORMATS[kind](_portable_scoring(of_one, shape), shape)
     sample = np.random.default_rng(0).integers(256, size=(2, *shape), dtype=np.uint8)
     with devices.full_precision():
         expected = np.stack(list(map(jax.jit(of_one), sample)))
-    if not (gap := np.abs(run(sample) - expected).max()) <= _TOLERANCE * max(
-        1, abs(expected).max()
-    ):
+    gap, allowed = np.abs(run(sample) - expected).max(), _TOLERANCE * max(1, abs(expected).max())
+    if not gap <= allowed:  # NaN too.
         raise UserError(
             f"The converted model's scores are off by {gap:.2g}, so it was not written."
         )
     path.parent.mkdir(parents=True, exist_ok=True)
-    files.write_json(epath.Path(beside), description)
+    files.write_json(epath.Path(beside), earlier | description)
     files.write(epath.Path(path), contents)
 
 
@@ -99,8 +102,12 @@ def _for_jax(scoring: Scoring, shape: tuple[int, ...]) -> tuple[bytes, Callable[
 
 
 def _for_onnx(scoring: Scoring, shape: tuple[int, ...]) -> tuple[bytes, Callable[..., Any]]:
-    import jax2onnx
-    import onnxruntime
+    advice = 'Install the versions that work together: pip install ".[export]" in a checkout.'
+    try:
+        import jax2onnx
+        import onnxruntime
+    except (ImportError, AttributeError) as error:  # The second, where JAX has dropped a name.
+        raise UserError(f"The ONNX converter cannot be loaded: {error}. {advice}") from error
 
     # They report details of the graph that a user cannot act on.
     for name in ("jax2onnx", "onnx_ir"):
@@ -115,6 +122,10 @@ def _for_onnx(scoring: Scoring, shape: tuple[int, ...]) -> tuple[bytes, Callable
         session.run(None, {"images": np.zeros((1, *shape), np.uint8)})
     except Exception as error:  # An operation that either lacks can raise almost anything.
         cause = str(error).partition("\n")[0].rstrip(".")
+        if jax.__version_info__ >= (0, 11):
+            raise UserError(
+                f"jax2onnx 0.13 does not work with JAX {jax.__version__}: {cause}. {advice}"
+            ) from error
         raise UserError(f"This model has no ONNX form: {cause}. Try .jaxexport.") from error
     return contents, lambda pixels: session.run(None, {"images": pixels})[0]
 
@@ -122,6 +133,14 @@ def _for_onnx(scoring: Scoring, shape: tuple[int, ...]) -> tuple[bytes, Callable
 def _description(model: Model, names: Sequence[str], calibration: Calibration | None) -> Tree:
     view = model.settings.view
     resize = view.size if view.fit == "stretch" else view.enlarged
+    steps = [
+        "Turn the image upright by its EXIF tag, and convert it to RGB.",
+        "If it is partly transparent, lay it on white.",
+        f"Resize {'its short side' if view.fit == 'crop' else 'both sides'} to {resize} "
+        f"pixels, with Pillow's {view.interpolation} filter.",
+    ]
+    if resize > view.size or view.fit == "crop":
+        steps.append(f"Take the central {view.size} x {view.size} pixels.")
     return {
         "format": 1,
         "class_names": list(names),
@@ -132,15 +151,7 @@ def _description(model: Model, names: Sequence[str], calibration: Calibration | 
             "resize": resize,
             "interpolation": view.interpolation,
             "quick_decoding": view.quick_decoding,
-            "steps": [
-                "Turn the image upright by its EXIF tag, and convert it to RGB.",
-                "If it is partly transparent, lay it on white.",
-                f"Resize {'its short side' if view.fit == 'crop' else 'both sides'} to {resize} "
-                f"pixels, with Pillow's {view.interpolation} filter.",
-                *[f"Take the central {view.size} x {view.size} pixels."]
-                * (resize > view.size or view.fit == "crop"),
-                "Pass them as uint8. The model normalises them itself.",
-            ],
+            "steps": [*steps, "Pass them as uint8. The model normalises them itself."],
         },
         "score": model.head.headline,
         "temperature": calibration and calibration.temperature,
@@ -148,4 +159,4 @@ def _description(model: Model, names: Sequence[str], calibration: Calibration | 
     }
 
 
-_FORMATS = {".jaxexport": (_for_jax, "flatbuffers"), ".onnx": (_for_onnx, "jax2onnx")}
+_FORMATS = {".jaxexport": _for_jax, ".onnx": _for_onnx}

@@ -3,10 +3,13 @@
 import json
 import subprocess
 import sys
+import tomllib
+from types import SimpleNamespace
 
 import jax
 import numpy as np
 import pytest
+from packaging.requirements import Requirement
 
 import fscil_jax
 from fscil_jax import UserError
@@ -46,6 +49,50 @@ def test_an_export_runs_without_the_package(photos, finished, name, tmp_path):
     assert json.loads((tmp_path / "model.json").read_text())["class_names"] == learner.class_names
     with pytest.raises(UserError, match="exists"):
         learner.remove_classes("class 1").export(tmp_path / "model.ONNX")
+
+
+def test_a_jaxexport_records_its_jax_beside_an_earlier_description(finished, tmp_path):
+    learner = fscil_jax.load(finished)
+    learner.export(tmp_path / "model.jaxexport")
+    described = json.loads((tmp_path / "model.json").read_text())
+    assert described["jaxexport"]["jax"] == jax.__version__
+    assert "six months newer, or three weeks older" in described["jaxexport"]["lifetime"]
+    (tmp_path / "model.jaxexport").unlink()
+    (tmp_path / "model.json").write_text(json.dumps(described | {"jaxexport": {"jax": "0.9.0"}}))
+    learner.export(tmp_path / "model.jaxexport")
+    assert json.loads((tmp_path / "model.json").read_text()) == described
+
+
+@pytest.mark.parametrize(
+    ("package", "version", "allowed"),
+    [
+        ("jax", "0.10.2", True),
+        ("jax", "0.11.0", False),
+        ("jax2onnx", "0.13.0", True),
+        ("jax2onnx", "0.13.1", False),  # It needs an Orbax before 0.11.37.
+        ("orbax-checkpoint", "0.12.13", True),
+        ("orbax-checkpoint", "1.0.0", False),
+    ],
+)
+def test_the_export_extra_admits_only_versions_that_work_together(package, version, allowed):
+    project = tomllib.loads((FIXTURES.parents[1] / "pyproject.toml").read_text())["project"]
+    needs = map(Requirement, project["dependencies"] + project["optional-dependencies"]["export"])
+    assert all(version in need.specifier for need in needs if need.name == package) == allowed
+
+
+def test_a_broken_install_does_not_blame_the_model(finished, tmp_path, monkeypatch):
+    def fails(*arguments, **options):
+        raise AttributeError("module 'jax.core' has no attribute 'Var'")
+
+    learner = fscil_jax.load(finished)
+    monkeypatch.setitem(sys.modules, "jax2onnx", None)
+    with pytest.raises(UserError, match=r"converter cannot be loaded.*\[export\]"):
+        learner.export(tmp_path / "model.onnx")
+    pytest.importorskip("onnxruntime")
+    monkeypatch.setitem(sys.modules, "jax2onnx", SimpleNamespace(to_onnx=fails))
+    monkeypatch.setattr(jax, "__version_info__", (0, 11, 0))
+    with pytest.raises(UserError, match=r"^jax2onnx 0\.13 does not work with JAX.*\[export\]"):
+        learner.export(tmp_path / "model.onnx")
 
 
 def pretrained(folder):
