@@ -10,6 +10,7 @@ from ml_collections import ConfigDict
 
 from fscil_jax import paths
 from fscil_jax.data.augment import Augmentation
+from fscil_jax.data.held_out import HeldOut
 from fscil_jax.data.protocol import Protocol
 from fscil_jax.data.sources.opening import Data
 from fscil_jax.data.views import View
@@ -77,6 +78,7 @@ class Common(Options):
     view: View = View()
     backbone: BackboneSettings = BackboneSettings()
     train: Training = Training()
+    calibration: HeldOut = HeldOut()
     wandb: Wandb = Wandb()
 
 

@@ -67,6 +67,7 @@ def make_plan(data: Data, rules: Protocol, shot_seed: int, reused: LastUsed | No
         return replace(
             task,
             train=protocol.at_most(task.train, most, names, seed, "train"),
+            pool=tasks[index].train,
             test=protocol.at_most(task.test, data.test_per_class, names, seed, "test"),
         )
 

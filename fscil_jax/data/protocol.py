@@ -48,6 +48,7 @@ class Task:
     class_names: tuple[str, ...]
     train: Examples
     test: Examples
+    pool: Examples | None = None  # The training images that `train` was chosen from.
 
 
 def class_counts(protocol: Protocol, available: int) -> list[int]:

@@ -1,13 +1,17 @@
 """A run folder's layout, which docs/run-folder.md describes."""
 
+import io
 import os
 import re
+import zipfile
 from collections.abc import Iterable
 from importlib import metadata
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import pydantic
 from etils import epath
+from jaxtyping import UInt64
 
 from fscil_jax import metrics, paths
 from fscil_jax.console import warn
@@ -20,7 +24,10 @@ from fscil_jax.trees import Tree
 FORMAT = 2
 ZOO_PREFIX = "zoo:"
 _SAVING = ".saving"  # While it is there, the checkpoints are those of a save that did not finish.
-_SAVED_FIRST = "checkpoints", "calibration.json", f"calibration.json{files.PARTIAL}"
+_SAVED_FIRST = (
+    "checkpoints",
+    *(name + end for name in ("calibration.json", "seen.npz") for end in ("", files.PARTIAL)),
+)
 
 
 class SessionRecord(Options):
@@ -43,6 +50,14 @@ class Calibration(Options):
     temperature: pydantic.PositiveFloat
     threshold: float
     images: int
+    classes: tuple[str, ...] = ()  # Those that it was fitted for. Earlier releases kept none.
+
+
+class Seen(NamedTuple):
+    """`seen.npz`: a short digest of each image that a learner has learnt from."""
+
+    base: UInt64[np.ndarray, " k"]
+    shots: UInt64[np.ndarray, " m"]
 
 
 def _versions() -> dict[str, str]:
@@ -188,6 +203,18 @@ class RunFolder:
         if calibration:
             files.write_json(self.path / "calibration.json", calibration.model_dump())
 
+    def read_seen(self) -> Seen | None:
+        file = self.path / "seen.npz"
+        try:
+            return Seen(**np.load(io.BytesIO(file.read_bytes()))) if file.exists() else None
+        except (zipfile.BadZipFile, EOFError, TypeError, ValueError) as error:
+            raise UserError(f"{file} is damaged. Remove it.") from error
+
+    def write_seen(self, seen: Seen | None) -> None:
+        if seen:
+            np.savez(contents := io.BytesIO(), base=seen.base, shots=seen.shots)
+            files.write(self.path / "seen.npz", contents.getvalue())
+
     # One checkpoint a session.
 
     def saved_sessions(self) -> list[int]:
@@ -197,7 +224,11 @@ class RunFolder:
         checkpoints.save(self._session(session), params)
 
     def save_learner(
-        self, manifest: Manifest, params: Tree, calibration: Calibration | None
+        self,
+        manifest: Manifest,
+        params: Tree,
+        calibration: Calibration | None,
+        seen: Seen | None = None,
     ) -> None:
         """Fill a vacant folder. If that fails it is left vacant, so the command can be repeated."""
         files.write(self.path / _SAVING, b"")
@@ -205,6 +236,7 @@ class RunFolder:
             self._remove_learner()
             self.save_session(len(manifest.sessions) - 1, params)
             self.write_calibration(calibration)
+            self.write_seen(seen)
             self.write_manifest(manifest)
         except BaseException:
             self._remove_learner()
