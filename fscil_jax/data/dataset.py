@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Protocol
 
 import numpy as np
@@ -32,7 +31,7 @@ class Listed:
 
     def encoded(self, row: int) -> bytes:
         item = self.items[row]
-        return Path(item).read_bytes() if isinstance(item, str) else images.as_png(self.open(row))
+        return images.read_bytes(item) if isinstance(item, str) else images.as_png(self.open(row))
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ import io
 import os
 import warnings
 from contextlib import suppress
+from pathlib import Path
 from typing import IO
 
 import numpy as np
@@ -53,9 +54,13 @@ def load(image: ImageLike, *, least_side: int | None = None) -> Image.Image:
 
 
 def read(path: str | os.PathLike[str], *, least_side: int | None = None) -> Image.Image:
+    return decode(io.BytesIO(read_bytes(path)), os.fspath(path), least_side=least_side)
+
+
+def read_bytes(path: str | os.PathLike[str]) -> bytes:
+    opener = epath.Path if "://" in os.fspath(path) else Path  # The former is much slower.
     try:
-        with epath.Path(path).open("rb") as file:
-            return decode(file, os.fspath(path), least_side=least_side)
+        return opener(path).read_bytes()
     except OSError as error:
         raise UserError(f"Cannot open the image {path}: {error.strerror or error}.") from error
 
