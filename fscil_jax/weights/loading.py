@@ -91,13 +91,16 @@ def _from_repository(repository: Repository, image_size: int, needs_view: bool) 
 def _from_file(source: str, image_size: int) -> Weights:
     tensors, flags = files.read(expanded(source))
     architecture, params, maker, spare = pytorch.convert(tensors, image_size, source)
+    from_fscil = maker == "fscil"
+    if from_fscil and architecture["family"] == "vit":  # Such code starts from others' weights.
+        maker = "vit"
     return Weights(
         architecture=architecture,
         params=params,
         view=preprocessing.usual(maker, image_size) | preprocessing.of_flags(flags),
         spare=list(spare),
-        tables=pytorch.class_tables(spare) if maker == "fscil" else {},
-        from_fscil=maker == "fscil",
+        tables=pytorch.class_tables(spare) if from_fscil else {},
+        from_fscil=from_fscil,
     )
 
 

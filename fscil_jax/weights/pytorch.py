@@ -14,9 +14,10 @@ from fscil_jax.backbones import Architecture
 from fscil_jax.backbones.convnets import SMALL_IMAGES
 from fscil_jax.errors import UserError
 from fscil_jax.trees import Tree
-from fscil_jax.weights import matching, transformers
+from fscil_jax.weights import matching
 from fscil_jax.weights.files import Tensors
 from fscil_jax.weights.matching import Path, Shape, Slot
+from fscil_jax.weights.positions import positions_slot, require_multiple
 
 _FSCIL_ENCODERS = ("encoder.", "encoder_q.")  # SAVC's second one only makes keys in training.
 _FIRST_LAYER = re.compile(r"(.*?)(layer\d\.|blocks\.\d+\.attn|encoder\.layers\.encoder_layer_)")
@@ -68,19 +69,18 @@ def convert(tensors: Tensors, image_size: int, source: str) -> Converted:
     own = {k.removeprefix(prefix): v for k, v in tensors.items() if k.startswith(prefix)}
     if any(name.startswith("layer") for name in own):
         architecture, slot = _convnet(own, image_size, source)
-        maker = (
-            "torchvision" if not architecture["small_images"] and "blocks" in architecture else None
-        )
+        for_imagenet = architecture["family"] == "resnet" and not architecture["small_images"]
+        maker = "torchvision" if for_imagenet else None
         strays = [name for name in own if re.match(r"layer\d", name)]
     else:
         maker = "timm" if any(name.startswith("blocks.") for name in own) else "torchvision"
         names = _TIMM_VIT if maker == "timm" else _TORCHVISION_VIT
         architecture, slot = _vit(own, names, image_size, source), partial(_vit_slot, own, names)
         strays = [name for name in own if not re.match(r"head|pre_logits|fc\.", name)]
-    slots = {
-        path: slot(path, shape) for path, shape in matching.shapes(architecture, image_size).items()
-    }
-    slots = {path: found._replace(name=prefix + found.name) for path, found in slots.items()}
+    slots = {}
+    for path, shape in matching.shapes(architecture, image_size).items():
+        found = slot(path, shape)
+        slots[path] = found._replace(name=prefix + found.name)
     params = matching.fill(slots, tensors, source, strays=[prefix + name for name in strays])
     used = {found.name for found in slots.values()}
     spare = {name: value for name, value in tensors.items() if name not in used}
@@ -177,7 +177,7 @@ def _vit(tensors: Tensors, names: dict[str, str], image_size: int, source: str) 
     width, patch = len(embed), embed.shape[-1]
     if width % _HEAD_WIDTH or width > 1024:
         raise UserError(f"{source} is {width} wide, which does not tell its number of heads.")
-    transformers.require_multiple(image_size, patch)
+    require_multiple(image_size, patch)
     block = re.compile(re.escape(names["block"]).replace(r"\{\}", r"(\d+)"))
     return {
         "family": "vit",
@@ -194,7 +194,7 @@ def _vit(tensors: Tensors, names: dict[str, str], image_size: int, source: str) 
 def _vit_slot(tensors: Tensors, names: dict[str, str], path: Path, shape: Shape) -> Slot:
     _, *layers, leaf = path
     if leaf == "positions":
-        return transformers.positions_slot(names[leaf], tensors, shape)
+        return positions_slot(names[leaf], tensors, shape)
     if not layers:
         return Slot(names[leaf], shape)
     kind, module = _LEAVES.get(leaf, leaf), layers[-1]

@@ -187,8 +187,9 @@ def test_a_timm_checkpoint_with_args_gives_its_statistics(tmp_path, flags, zippe
     assert weights.view["normalisation"] == normalisation
 
 
-def test_a_vit_file_that_states_no_statistics_asks_for_them(save):
-    file = save(timm_vit(), container="model")  # As MAE and DeiT are saved.
+@pytest.mark.parametrize("prefix", ["", "module.backbone.", "encoder."])
+def test_a_vit_file_that_states_no_statistics_asks_for_them(save, prefix):
+    file = save(timm_vit(), "model", prefix)  # As MAE and DeiT are saved.
     with pytest.raises(UserError, match=r"view\.normalisation: imagenet for DINO, MAE and DeiT"):
         loading.load(file, 64, needs_normalisation=True)
 
