@@ -18,8 +18,7 @@ test-long: .venv/ready
 	JAX_DISABLE_MOST_OPTIMIZATIONS=0 $(BIN)/pytest -m long
 
 docs: .venv/extras
-	$(BIN)/python -m tools.fields > docs/fields.md
-	$(BIN)/mkdocs build
+	$(BIN)/python -m zensical build --clean
 
 lint: .venv/ready
 	$(BIN)/ruff check .

@@ -1,16 +1,73 @@
 """The manual agrees with the code. `make docs` checks the links between its pages."""
 
 import re
+import shlex
+import tomllib
 
 import pytest
 
 from fscil_jax.cli import arguments
+from fscil_jax.config import read_config
 from tests.support import ROOT
-from tools import fields
+from tools import fields, tables
 
 
-def test_the_field_reference_is_up_to_date():
-    assert (ROOT / "docs/fields.md").read_text() == fields.page(), "Run make docs."
+def test_the_field_reference_has_defaults_and_descriptions():
+    reference = fields.field_tables()
+    assert re.search(r"^\| `comp.power` \| `0.8` \| The exponent", reference, re.MULTILINE)
+    assert "| `data.workers`° |" in reference
+
+
+def test_every_page_is_in_the_sites_navigation():
+    sections = tomllib.loads((ROOT / "zensical.toml").read_text())["project"]["nav"]
+    listed = [page for section in sections for pages in section.values() for page in pages]
+    assert sorted(listed) == sorted(page.name for page in ROOT.glob("docs/*.md"))
+
+
+def test_the_tables_are_up_to_date():
+    for page in tables.pages():
+        text = page.read_text()
+        assert text == tables.refreshed(text), f"Run python -m tools.tables for {page.name}."
+
+
+def test_a_stale_table_is_rewritten_with_means_over_seeds(monkeypatch):
+    row = {"group": "g", "label": "ours", "hardware": "CPU", "published": "", "harmonic": ""}
+    rows = [row | {"first": "70", "last": "50.5"}, row | {"first": "73", "last": "51.5"}]
+    monkeypatch.setattr(tables, "accuracies", lambda group: rows)
+    text = tables.refreshed("Before.\n<!-- table: g -->\n| ours | 1 | 2 |\n<!-- end -->\nAfter.")
+    before, _, _, _, _, cells, _, _, after = text.splitlines()
+    assert (before, cells.replace(" ", ""), after) == ("Before.", "|ours|71.50|51.00||", "After.")
+
+
+@pytest.mark.parametrize("file", ["accuracy", "times", "steps", "studies"])
+def test_each_measured_row_says_where_it_came_from(file):
+    for row in tables.read(f"results/{file}.csv"):
+        assert row["command"] and row["hardware"] and re.fullmatch("[0-9a-f]{7}", row["commit"])
+        assert row["seed"].isdigit() or file == "steps"
+
+
+def test_accuracies_are_consistent_and_only_full_runs_stand_beside_published_ones():
+    rows, published = tables.read("results/accuracy.csv"), tables.published()
+    names = {row["name"] for row in rows}
+    assert len(names) == len(rows)
+    assert {row["run"] for row in tables.read("results/studies.csv")} <= names
+    for row in rows:
+        if sessions := row["by_session"].split():
+            assert (sessions[0], sessions[-1]) == (row["first"], row["last"])
+        if row["published"]:
+            assert row["group"] in ("full", "weights")
+            assert set(row["published"].split(";")) <= published.keys()
+
+
+def test_each_accuracys_command_names_a_config_and_fields_that_exist():
+    for row in tables.read("results/accuracy.csv"):
+        program, command, *flags = shlex.split(row["command"])
+        assert (program, command) == ("fscil", "run" if row["draws"] == "1" else "sweep")
+        given = dict(flag.removeprefix("--").split("=", 1) for flag in flags)
+        assert given.pop("draws", "1") == row["draws"]
+        spec = given.pop("config")
+        overrides = {name.removeprefix("config."): value for name, value in given.items()}
+        assert int(read_config(spec, overrides).seed) == int(row["seed"])
 
 
 def test_every_command_and_flag_is_listed():
@@ -21,14 +78,23 @@ def test_every_command_and_flag_is_listed():
         assert [x for x in (f"fscil {name} ", *flags - {"-h", "--help"}) if x not in listed] == []
 
 
-@pytest.mark.parametrize("page", ["README.md", "CONTRIBUTING.md"])
+@pytest.mark.parametrize("page", ["README.md", "CONTRIBUTING.md", "results/README.md"])
 def test_links_from_outside_the_site_lead_somewhere(page):
     links = re.findall(r"\]\(([^)#:]+)(?:#([^)]+))?\)", (ROOT / page).read_text())
     assert links
     for path, anchor in links:
-        assert (ROOT / path).exists(), path
+        target = (ROOT / page).parent / path
+        assert target.exists(), path
         if anchor:
-            assert f"# {anchor.replace('-', ' ')}\n" in (ROOT / path).read_text().lower(), anchor
+            assert f"# {anchor.replace('-', ' ')}\n" in target.read_text().lower(), anchor
+
+
+def test_the_sites_images_and_downloads_exist():
+    """Zensical checks only the links to pages."""
+    text = "".join(page.read_text() for page in ROOT.glob("docs/*.md"))
+    files = re.findall(r"\]\(([^)#:]+\.(?!md\))\w+)\)", text)
+    assert "new-class.ipynb" in files
+    assert [file for file in files if not (ROOT / "docs" / file).exists()] == []
 
 
 @pytest.mark.slow

@@ -1,6 +1,6 @@
-"""Prints docs/fields.md, from the fields' defaults and the docstrings below them.
+"""The field reference, from the fields' defaults and the docstrings below them.
 
-python -m tools.fields > docs/fields.md
+The site's build puts it into docs/fields.md, and `python -m tools.fields` prints it.
 """
 
 import ast
@@ -13,19 +13,17 @@ from fscil_jax.config.settings import Common
 from fscil_jax.options import Affects, Options, affects
 from fscil_jax.registry import REGISTRY
 
-_INTRODUCTION = """# Config fields
 
-Set a field with `--config.FIELD=VALUE`; `None` unsets one. These defaults are the library's, and
-[configs and recipe keys](config.md) change some. A run refuses a folder that was made with other
-values, except of the fields marked °. `python -m tools.fields` generates this page.
-"""
+def define_env(env: Any) -> None:
+    """Zensical calls this, to learn which functions a page may call."""
+    env.macro(field_tables)
 
 
-def page() -> str:
+def field_tables() -> str:
     common = dict(Common())
     sections = {name: type(part) for name, part in common.items() if isinstance(part, Options)}
     shown: dict[tuple[str, str, str], str] = {}
-    parts = [_INTRODUCTION, _table("", Common, [n for n in common if n not in sections], shown)]
+    parts = [_table("", Common, [n for n in common if n not in sections], shown)]
     for name, kind in (sections | REGISTRY.sections()).items():
         if fields := list(kind().model_dump()):
             parts.append(f"## `{name}`\n\n{_table(f'{name}.', kind, fields, shown)}")
@@ -42,7 +40,7 @@ def _table(prefix: str, kind: type[Options], fields: list[str], shown: dict[Any,
         if (first := shown.setdefault((owner, field, default), prefix)) != prefix:
             inherited.setdefault(first.rstrip("."), []).append(f"`{field}`")
         else:
-            mark = "°" * (affects(kind, field) is Affects.NOTHING)
+            mark = "°" if affects(kind, field) is Affects.NOTHING else ""
             rows.append(f"| `{prefix}{field}`{mark} | {default} | {_docstrings(owner)[field]} |\n")
     table = ["| Field | Default | Meaning |\n|---|---|---|\n" + "".join(rows)] if rows else []
     notes = (f"It has `{other}`'s {', '.join(names)}.\n" for other, names in inherited.items())
@@ -62,4 +60,4 @@ def _docstrings(kind: type) -> dict[str, str]:
 
 
 if __name__ == "__main__":
-    print(page(), end="")
+    print(field_tables(), end="")
