@@ -24,6 +24,7 @@ from fscil_jax.data.plan import make_plan
 from fscil_jax.data.protocol import Task
 from fscil_jax.experiment import origins
 from fscil_jax.experiment.evaluation import Evaluator
+from fscil_jax.experiment.resolving import resolve
 from fscil_jax.interface import FeatureStream, Session, Tree
 from fscil_jax.learner.model import Model
 from fscil_jax.storage.run_folder import RunFolder
@@ -117,7 +118,7 @@ class Bench:
 
     def _model_with(self, changed: Fields) -> Model:
         settings = grids.read_settings(self._config, self._fields | changed)
-        return self._model.with_settings(settings.following(self._origin.settings.to_json()))
+        return self._model.with_settings(settings.following(self._origin.settings))
 
     @cached_property
     def _evaluate(self) -> Evaluator:
@@ -146,9 +147,7 @@ class Bench:
         if settings.backbone.frozen and not settings.train.epochs:
             return origins.untrained(settings)
         fscil_jax.run(read_config(self._config, self._fields), self._folder)
-        folder = RunFolder(self._folder)
-        manifest = folder.read_manifest()
-        return origins.resumed(settings.resuming(manifest.config), manifest, folder.load_session(0))
+        return resolve(settings, RunFolder(self._folder), LastUsed()).origin
 
     @cached_property
     def _model(self) -> Model:

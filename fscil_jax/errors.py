@@ -1,10 +1,10 @@
 """The one exception that means "the input is wrong", as opposed to "the program is"."""
 
 import difflib
+import os
 import traceback
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from pathlib import Path
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -29,7 +29,7 @@ def look_up(kind: str, name: str, table: Mapping[str, T]) -> T:
 
 
 @contextmanager
-def users_code(file: Path) -> Iterator[None]:
+def users_code(file: os.PathLike[str]) -> Iterator[None]:
     """Turn what goes wrong in a config or a plug-in into a message that names its line."""
     try:
         yield
@@ -41,6 +41,5 @@ def users_code(file: Path) -> Iterator[None]:
         ]
         line = lines[-1] if lines else getattr(error, "lineno", None)
         cause = error.msg if isinstance(error, SyntaxError) else error
-        raise UserError(
-            f"{file}{f', line {line}' * bool(line)}: {type(error).__name__}: {cause}"
-        ) from error
+        place = f"{file}, line {line}" if line else file
+        raise UserError(f"{place}: {type(error).__name__}: {cause}") from error

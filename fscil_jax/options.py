@@ -35,16 +35,12 @@ class Options(BaseModel):
 
 
 def affects(kind: type[Options], field: str) -> Affects:
-    """As annotated. The rest keeps the conventions of plug-ins that predate the annotations."""
-    if marked := [mark for mark in marks(kind, field) if isinstance(mark, Affects)]:
-        return marked[0]
-    if field.startswith("session_"):
-        return Affects.SESSIONS
-    return Affects.HEAD if field in getattr(kind, "head_fields", ()) else Affects.BASE
+    """As the field is annotated. Without an annotation, everything is done again."""
+    return next((mark for mark in marks(kind, field) if isinstance(mark, Affects)), Affects.BASE)
 
 
 def is_batch_size(kind: type[Options], field: str) -> bool:
-    return _DIVIDED in marks(kind, field) or field.endswith("batch_size")
+    return _DIVIDED in marks(kind, field)
 
 
 def marks(kind: type[Options], field: str) -> list[Any]:

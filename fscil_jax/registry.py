@@ -4,7 +4,6 @@ A part is a class, and its base classes say which of those roles it has. If it h
 are the section of the config that bears its name.
 """
 
-import hashlib
 import inspect
 import re
 import runpy
@@ -12,9 +11,9 @@ import sys
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from importlib import metadata
-from pathlib import Path
 from typing import Any, Literal, TypeVar
 
+from fscil_jax.code_identity import code_hash
 from fscil_jax.console import warn
 from fscil_jax.errors import UserError, unknown, users_code
 from fscil_jax.options import Options
@@ -37,6 +36,9 @@ RESERVED = (
     "view",
     "backbone",
     "train",
+    "calibration",
+    "wandb",
+    "flags",
 )
 
 
@@ -72,7 +74,7 @@ class Registry:
         for role in self._roles(kind):
             self._parts[role][name] = kind
         self._registered += 1
-        if code := _hash_of_file(kind):
+        if code := code_hash(kind):
             self._code[kind] = code
 
     def load(self, file: str) -> None:
@@ -108,7 +110,7 @@ class Registry:
         }
 
     def code_hash(self, role: Role, name: str) -> str | None:
-        """Of the file that defined a user's part. None for a built-in one."""
+        """Of a user's part, as it was when it was registered. None for a built-in one."""
         return self._code.get(self.get(role, name))
 
     def _contracts_of(self, part: type) -> list[tuple[Role, Check]]:
@@ -166,13 +168,6 @@ def _has_section(part: Any, roles: list[Role]) -> bool:
     if part is None or not issubclass(part, Options):
         return False
     return bool(part.model_fields) or "method" in roles or "head" in roles
-
-
-def _hash_of_file(part: type) -> str | None:
-    try:
-        return hashlib.sha256(Path(inspect.getfile(part)).read_bytes()).hexdigest()[:16]
-    except (OSError, TypeError):  # It was typed into a notebook or a prompt.
-        return None
 
 
 REGISTRY = Registry()

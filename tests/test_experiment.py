@@ -18,7 +18,7 @@ def results_in(folder):
 
 def test_results(finished):
     results = results_in(finished)
-    assert results["format"] == 2
+    assert results["format"] == 3
     assert [(s["session"], s["classes"], s["test_images"]) for s in results["sessions"]] == [
         (0, 4, 12),
         (1, 6, 18),

@@ -28,9 +28,9 @@ def test_an_entry_is_small_listed_and_still_what_its_command_trains(name):
     config = command.removeprefix("fscil run --config=")
     assert f"| `zoo:{name}` | `--config={config}`" in (ROOT / "docs/run-folder.md").read_text()
     shipped = RunFolder(f"zoo:{name}").read_manifest().config
-    today = Settings.of(read_config(config)).following(shipped)
+    today = Settings.of(read_config(config)).following(Settings.of(shipped))
     shared = sharing.compare(today, Settings.of(shipped))
-    assert shared.whole and not shared.refusal and not shared.ignored
+    assert shared.whole and not shared.refusal and not shared.unlike
     assert shared.head or shipped["head"] == "prototype"
 
 

@@ -11,11 +11,12 @@ from jaxtyping import Float, Int, UInt8
 from fscil_jax import console
 from fscil_jax.backbones import Features
 from fscil_jax.data.dataset import Examples
-from fscil_jax.data.identity import fingerprint, pixel_fingerprint, same_pictures
+from fscil_jax.data.identity import pixel_fingerprint
+from fscil_jax.data.plan import make_plan
 from fscil_jax.data.protocol import Task
 from fscil_jax.data.sources.opening import Data
 from fscil_jax.errors import UserError
-from fscil_jax.experiment.identity import plan_of
+from fscil_jax.experiment.identity import has_images_of
 from fscil_jax.interface import Tree, tables
 from fscil_jax.learner.learner import Learner, restore
 from fscil_jax.learner.model import Model
@@ -90,11 +91,9 @@ class Run:
         if not (data.generated or data.location.exists()):  # Analysis downloads no data set.
             raise UserError(f"The data is not at {data.location}. Name its place with --data.")
         with console.muted():  # The run gave these warnings.
-            tasks = plan_of(settings.model_copy(update={"data": data}), self.manifest).tasks
+            tasks = make_plan(data, settings.protocol, settings.shot_seed).tasks
         manifest = self.manifest
-        same = fingerprint(tasks) == manifest.split_hash and same_pictures(
-            tasks[0].train, manifest.sample_colours
-        )
+        same = has_images_of(manifest, tasks)
         # A shipped base session must open with whichever copy of its data the user has.
         if not same and len(tasks) == 1 and manifest.base_pixel_hash:
             same = manifest.base_pixel_hash == pixel_fingerprint(tasks[0])

@@ -8,8 +8,9 @@ from fscil_jax import machine, paths
 from fscil_jax.cli import printing, survey
 from fscil_jax.cli.learners import check_new_file
 from fscil_jax.config import read_config
+from fscil_jax.config.idle import refuse_idle_flags
 from fscil_jax.config.settings import Settings
-from fscil_jax.console import say, warn
+from fscil_jax.console import say
 from fscil_jax.data.plan import make_plan
 from fscil_jax.data.sources import opening
 from fscil_jax.errors import UserError
@@ -39,8 +40,7 @@ def run(
 ) -> None:
     fields = read_config(config, overrides)
     settings = Settings.of(fields)
-    for caveat in settings.without_effect(overrides):
-        warn(caveat)
+    refuse_idle_flags(settings)
     batch_size = math.gcd(*settings.batch_sizes().values()) or 128
     named = (coordinator, hosts, host_id) != (None, None, None)
     if named and (coordinator is None or hosts is None or host_id not in range(hosts)):
@@ -58,7 +58,7 @@ def run(
 
 
 def check(config: str, overrides: dict[str, str], workdir: str | None) -> None:
-    settings = Settings.of(read_config(config, overrides))
+    refuse_idle_flags(settings := Settings.of(read_config(config, overrides)))
     devices.use_cpu_cores(math.gcd(*settings.batch_sizes().values()) or 128)
     for subject, found in preflight.findings(
         settings, RunFolder(workdir) if workdir else default_folder(settings)
@@ -110,17 +110,9 @@ def sweep(config: str, overrides: dict[str, str], **options: Any) -> None:
 
 
 def compare(folders: list[str]) -> None:
-    runs = {}
-    for name in folders:
-        manifest, results = RunFolder(name).read_manifest(), RunFolder(name).read_results()
-        if manifest.extended:
-            raise UserError(f"{name} is a saved learner, which has no test results to compare.")
-        if not results or len(results["sessions"]) < len(manifest.sessions):
-            raise UserError(
-                f"{name} has not been tested on every session, so it has nothing to compare."
-            )
-        runs[name] = results
-    print(printing.format_comparison(runs))
+    from fscil_jax.analysis.paper.comparing import comparison
+
+    print(comparison(folders))
 
 
 def table(

@@ -3,7 +3,7 @@
 import csv
 import io
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -39,26 +39,6 @@ def format_results(results: dict[str, Any]) -> str:
         f"drop {summary['performance_drop']:.2f}. "
         f"Shots: {summary['shots']}. Split: {summary['split_hash']}."
     )
-
-
-def format_comparison(runs: Mapping[str, dict[str, Any]]) -> str:
-    keys = (
-        "headline",
-        "first_accuracy",
-        "last_accuracy",
-        "average_accuracy",
-        "harmonic_mean",
-        "forgetting",
-        "shots",
-        "split_hash",
-    )
-    rows = [
-        ["run", "score", "first", "last", "average", "harmonic", "forgetting", "shots", "split"]
-    ]
-    rows += [[name, *(results["summary"][key] for key in keys)] for name, results in runs.items()]
-    unlike = len({results["summary"]["split_hash"] for results in runs.values()}) > 1
-    caveat = "\n\nThe splits differ: these runs did not learn from and test on the same images."
-    return aligned(rows) + caveat * unlike
 
 
 def rank(

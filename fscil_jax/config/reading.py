@@ -5,18 +5,19 @@ import os
 import re
 import runpy
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import yaml
+from etils import epath
 from flax.traverse_util import flatten_dict
 from ml_collections import ConfigDict
 
+from fscil_jax import paths
 from fscil_jax.config.recipes import defaults, ensure_training
 from fscil_jax.config.settings import default_fields, field_names
 from fscil_jax.errors import UserError, unknown, users_code
 from fscil_jax.resources import CONFIGS
-from fscil_jax.storage.run_folder import RunFolder
+from fscil_jax.storage.run_folder import parse_manifest
 
 _DATA_SUFFIXES = (".json", ".yaml", ".yml")
 
@@ -25,7 +26,7 @@ def read_config(
     spec: str | os.PathLike[str], overrides: Mapping[str, Any] | None = None
 ) -> ConfigDict:
     """Build the config `NAME_OR_PATH[:key=value,...]`, then set fields such as `"train.epochs"`."""
-    name, _, keys = os.fspath(spec).partition(":")
+    name, keys = split_spec(os.fspath(spec))
     file = _find(name)
     with users_code(file):
         config = (
@@ -48,11 +49,18 @@ def read_config(
         ensure_training(config, overrides["method"])
     for field, value in overrides.items():
         override(config, field, value)
-    config.revised = tuple(field for field in config.revised or () if field not in overrides)
+    config.flags = (*config.get("flags", ()), *overrides)
     return config
 
 
-def _from_code(file: Path, keys: str) -> ConfigDict:
+def split_spec(spec: str) -> tuple[str, str]:
+    """The config's name or path, which may have colons of its own, and its recipe keys."""
+    name, colon, keys = spec.rpartition(":")
+    is_file = spec.lower().endswith((".py", *_DATA_SUFFIXES))
+    return (name, keys) if colon and not is_file else (spec, "")
+
+
+def _from_code(file: epath.Path, keys: str) -> ConfigDict:
     namespace = runpy.run_path(str(file))
     if "get_config" not in namespace:
         raise UserError(f"{file} has no get_config function. configs/demo.py is a short example.")
@@ -62,25 +70,25 @@ def _from_code(file: Path, keys: str) -> ConfigDict:
     return config
 
 
-def _from_data(file: Path, keys: str) -> ConfigDict:
+def _from_data(file: epath.Path, keys: str) -> ConfigDict:
     """Fields over the defaults, or the config of a run.json."""
     if keys:
         raise UserError(f"{file} takes no recipe keys. Set fields with --config.FIELD=VALUE.")
     parse = json.loads if file.suffix.lower() == ".json" else yaml.safe_load
-    if not isinstance(fields := parse(file.read_text(encoding="utf-8-sig")), dict):
+    if not isinstance(fields := parse(file.read_bytes()), dict):
         raise UserError(f"{file} must hold sections of fields, as the config in a run.json does.")
-    if file.name == "run.json" and "format" in fields:
-        fields = RunFolder(file.parent).read_manifest().config
+    if "format" in fields:
+        fields = parse_manifest(fields, file).config
     config = defaults()
     for field, value in flatten_dict(fields.get("config", fields), sep=".").items():
         override(config, field, tuple(value) if isinstance(value, list) else value)
     return config
 
 
-def _find(name: str) -> Path:
-    if Path(name).is_file():
-        return Path(name)
-    shipped = {file.stem: file for file in CONFIGS.glob("*.py")}
+def _find(name: str) -> epath.Path:
+    if (file := paths.locate(name)).is_file():
+        return file
+    shipped = {file.stem: epath.Path(file) for file in CONFIGS.glob("*.py")}
     stem = name.removeprefix("configs/").removesuffix(".py")
     if stem not in shipped:
         raise UserError(f"There is no file {name}. {unknown('config', stem, shipped)}")
@@ -90,8 +98,10 @@ def _find(name: str) -> Path:
 def override(config: ConfigDict, field: str, value: Any) -> None:
     known = field_names()
     if inside := [name for name in known if name.startswith(f"{field}.")]:
-        preset = " For a preset, write --config=NAME:backbone=PRESET." * (field == "backbone")
-        raise UserError(f"{field!r} is a section. Set one of: {', '.join(inside)}.{preset}")
+        message = f"{field!r} is a section. Set one of: {', '.join(inside)}."
+        if field == "backbone":
+            message += " For a preset, write --config=NAME:backbone=PRESET."
+        raise UserError(message)
     if field not in known:
         raise unknown("config field", field, known)
     section, _, leaf = field.rpartition(".")
@@ -99,6 +109,17 @@ def override(config: ConfigDict, field: str, value: Any) -> None:
     if value == "None":
         value = None
     elif isinstance(value, str) and isinstance(holder.get(leaf), tuple):
-        value = tuple(re.findall(r"""[^\s,()\[\]'"]+""", value))
+        value = parse_list(value)
     with holder.ignore_type():  # Text becomes the field's type when the config is validated.
         holder[leaf] = value
+
+
+def parse_list(text: str) -> tuple[Any, ...]:
+    """Items between commas, as text. Brackets and quotes are optional."""
+    items = text.strip()
+    if items[:1] + items[-1:] in ("()", "[]"):
+        items = items[1:-1]
+    try:
+        return tuple(yaml.load(f"[{items}]", yaml.BaseLoader))
+    except yaml.YAMLError as error:
+        raise UserError(f"{text!r} is not a list, such as a,b or ['a, b', c].") from error

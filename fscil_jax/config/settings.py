@@ -1,14 +1,13 @@
 """A config, read and checked once, as frozen objects."""
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any, TypeVar
 
 import pydantic
 from flax.traverse_util import flatten_dict, unflatten_dict
 from ml_collections import ConfigDict
 
-from fscil_jax import paths
 from fscil_jax.data.augment import Augmentation
 from fscil_jax.data.held_out import HeldOut
 from fscil_jax.data.protocol import Protocol
@@ -19,9 +18,11 @@ from fscil_jax.interface.optimisers import Training
 from fscil_jax.methods import Head, Method
 from fscil_jax.options import Affects, Incidental, Options, Seed, affects, is_batch_size
 from fscil_jax.registry import REGISTRY, Role
-from fscil_jax.storage.migrations import FORMER_HEADS, former_defaults, former_recipe
 
 T = TypeVar("T", bound=Options)
+
+_SUITED_TO_DATA = "epochs", "batch_size", "warmup_steps", "learning_rate"  # They may be "auto".
+_SUITED_TO_WEIGHTS = "fit", "interpolation", "normalisation"
 
 
 class BackboneSettings(Options):
@@ -70,9 +71,7 @@ class Common(Options):
     init_from: str | None = None
     """A run or a `zoo:` name whose base session is used instead of training one. It must have the
     same method or a related one, and the same backbone, view, base classes and split."""
-    revised: Incidental[tuple[str, ...]] = ()
-    """Set by a config whose recipe has changed: the fields in which older runs keep their former
-    values. A flag takes its field off this list."""
+    flags: Incidental[tuple[str, ...]] = pydantic.Field((), exclude=True)  # Set by `read_config`.
     data: Data = Data()
     protocol: Protocol = Protocol()
     view: View = View()
@@ -83,6 +82,9 @@ class Common(Options):
 
 
 class Settings(Common):
+    """A config with its parts. `open_training` names the `train` fields that are "auto"."""
+
+    open_training: frozenset[str] = pydantic.Field(frozenset(), exclude=True)
     chosen_method: Method = pydantic.Field(exclude=True)
     chosen_head: Head = pydantic.Field(exclude=True)
     chosen_transforms: tuple[Augmentation, ...] = pydantic.Field((), exclude=True)
@@ -95,6 +97,10 @@ class Settings(Common):
                 f"A config is a ConfigDict, a dict or the name of one, not {type(config).__name__}."
             )
         given = {name: fields.pop(name) for name in list(fields) if name not in Common.model_fields}
+        training = fields["train"] if isinstance(fields.get("train"), dict) else {}
+        open_training = {name for name in _SUITED_TO_DATA if training.get(name) == "auto"}
+        for name in open_training:
+            del training[name]
         common = _validated(Common, fields)
 
         def part(role: Role, name: str) -> Any:
@@ -128,59 +134,41 @@ class Settings(Common):
                 f"The head {head!r} needs what method={head} trains. "
                 f"These heads go with any method: {free}."
             )
-        return cls.model_validate(dict(common) | {"head": head} | parts)
+        return cls.model_validate(
+            dict(common) | {"head": head, "open_training": open_training} | parts
+        )
 
-    def following(self, recorded: Mapping[str, Any]) -> "Settings":
-        """With whatever it leaves open filled in from a run's `recorded` config."""
-        view, data = (
-            _validated(View, recorded["view"], "view"),
-            _validated(Data, recorded["data"], "data"),
-        )
-        backbone = _validated(BackboneSettings, recorded["backbone"], "backbone")
-        filled: dict[str, Any] = {
-            "view": _as_formerly(self.view.following(dict(view)), "view", recorded)
-        }
-        open_fields = (
-            name for name in ("official_split", "class_depth") if getattr(self.data, name) == "auto"
-        )
-        filled["data"] = self.data.model_copy(
-            update={name: getattr(data, name) for name in open_fields}
-        )
-        if paths.same(self.init_from, recorded.get("init_from")):
-            filled["init_from"] = recorded["init_from"]
-        if self.backbone.revision is None and self.backbone.weights == backbone.weights:
-            filled["backbone"] = self.backbone.model_copy(update={"revision": backbone.revision})
-        return self.model_copy(update=filled)
-
-    def with_recipe_of(self, recorded: Mapping[str, Any], *, head: bool = True) -> "Settings":
-        """If its recipe has changed since that run, as the recipe was. Without `head`, only in
-        how the base session trains."""
-        if not self.revised:
+    def with_fields(self, fields: Mapping[str, Any]) -> "Settings":
+        """With these values, under names such as `train.epochs`."""
+        if not fields:
             return self
-        config = self.to_json()
-        former = {
-            name: value
-            for name, value in former_recipe(config, recorded).items()
-            if head or self.affects(name) is Affects.BASE
-        }
-        if not former:
-            return self
-        fields = flatten_dict(config, sep=".") | former | {"revised": ()}
-        return Settings.of(unflatten_dict(fields, sep="."))
+        config = unflatten_dict(self.fields | dict(fields), sep=".")
+        changed = Settings.of(config | {"flags": self.flags})
+        # Images that came from Python are in no field.
+        data = changed.data.model_copy(update={"configured": self.data.configured})
+        return changed.model_copy(update={"data": data})
 
-    def resuming(self, recorded: Mapping[str, Any]) -> "Settings":
-        """For the run's own folder: its method also keeps the defaults that it began with."""
-        begun = self.with_recipe_of(recorded)
-        parts = {"chosen_method": self.method, "chosen_head": str(self.head)}
-        kept: dict[str, Any] = {
-            field: _as_formerly(getattr(begun, field), name, recorded)
-            for field, name in parts.items()
-        }
-        former = FORMER_HEADS.get(self.method)
-        if former and recorded["head"] == former and self.head == self.chosen_method.default_head:
-            head = _validated(REGISTRY.get("head", former), recorded[former], former)
-            kept |= {"head": former, "chosen_head": head}
-        return begun.following(recorded).model_copy(update=kept)
+    @property
+    def open_fields(self) -> list[str]:
+        """Those that the data or the pretrained weights have yet to settle."""
+        view = [name for name in _SUITED_TO_WEIGHTS if getattr(self.view, name) == "auto"]
+        if "fit" in view and self.view.resize is None:
+            view.append("resize")
+        names = [f"view.{name}" for name in view] + [f"train.{name}" for name in self.open_training]
+        if self.backbone.weights and self.backbone.revision is None:
+            names.append("backbone.revision")
+        return sorted(names)
+
+    def following(self, other: "Settings") -> "Settings":
+        """With the other's values in those fields."""
+        return self.with_fields({name: other.fields[name] for name in self.open_fields})
+
+    def suited_to(self, images: int, devices: int) -> "Settings":
+        """With its schedule scaled to so many base images, wherever that is "auto"."""
+        if not self.open_training:
+            return self
+        train = self.train.suited_to(images=images, devices=devices, left_open=self.open_training)
+        return self.model_copy(update={"train": train, "open_training": frozenset()})
 
     def settled(
         self, view: Mapping[str, Any] | None = None, revision: str | None = None
@@ -218,11 +206,17 @@ class Settings(Common):
         return ({"train.batch_size": self.train.batch_size} if trains else {}) | own
 
     def to_json(self) -> dict[str, Any]:
-        sections = {name: part.model_dump(mode="json") for name, part in self._sections.items()}
-        return self.model_dump(mode="json") | sections
+        sections = {name: part.model_dump(mode="json") for name, part in self.sections.items()}
+        config = self.model_dump(mode="json") | sections
+        return config | {"train": config["train"] | dict.fromkeys(self.open_training, "auto")}
 
     @property
-    def _sections(self) -> dict[str, Options]:
+    def fields(self) -> dict[str, Any]:
+        """Every value, under a name such as `train.epochs`."""
+        return flatten_dict(self.to_json(), sep=".")
+
+    @property
+    def sections(self) -> dict[str, Options]:
         """Those of the parts in use."""
         others: dict[str, Any] = dict(
             zip(self.view.transforms, self.chosen_transforms, strict=True)
@@ -233,36 +227,9 @@ class Settings(Common):
             name: part for name, part in others.items() if part and type(part).model_fields
         } | own
 
-    def without_effect(self, fields: Iterable[str]) -> list[str]:
-        """A sentence for each of these fields that nothing in this run reads."""
-        caveats, idle = [], REGISTRY.sections().keys() - self._sections.keys()
-        for field in fields:
-            section = field.partition(".")[0]
-            if section in idle and section in REGISTRY.parts("augmentation"):
-                caveats.append(f"{field} has no effect unless view.transforms names {section}.")
-            elif section in idle and section in REGISTRY.parts("data source"):
-                caveats.append(f"{field} has no effect under data.name={self.data.name}.")
-            elif section in idle or self._is_for_training_by_the_head(field):
-                caveats.append(f"{field} has no effect under method={self.method}.")
-            elif field.startswith("train.milestone") and self.train.schedule == "cosine":
-                caveats.append(f"{field} has no effect under train.schedule=cosine.")
-            elif field == "view.transforms" and self.view.transforms and self.backbone.frozen:
-                caveats.append(
-                    f"{field} has no effect on the cached features of a frozen backbone."
-                )
-        return caveats
-
-    def _is_for_training_by_the_head(self, name: str) -> bool:
-        """A head that is also a method shares its section with a training that may not be used."""
-        (section, _, field), kind = name.partition("."), type(self.chosen_head)
-        if section != self.head or section == self.method or not issubclass(kind, Method):
-            return False
-        as_head: Any = next(each for each in kind.__mro__ if {"enrol", "scores"} & set(vars(each)))
-        return field not in as_head.model_fields and affects(kind, field) is Affects.BASE
-
     def differences(self, other: "Settings") -> dict[str, tuple[Any, Any]]:
         """The fields that would change a result, with this value and the other's."""
-        ours, theirs = (flatten_dict(s.to_json(), sep=".") for s in (self, other))
+        ours, theirs = self.fields, other.fields
         return {
             name: (ours[name], theirs[name])
             for name in sorted(ours.keys() & theirs.keys())
@@ -274,7 +241,7 @@ class Settings(Common):
         section, _, field = name.partition(".")
         if not field:
             return affects(Common, name)
-        kind = type(self._sections.get(section) or getattr(self, section))
+        kind = type(self.sections.get(section) or getattr(self, section))
         return affects(kind, field.partition(".")[0])
 
 
@@ -286,17 +253,6 @@ def default_fields() -> dict[str, Any]:
     return Common().model_dump() | {
         name: kind().model_dump() for name, kind in REGISTRY.sections().items()
     }
-
-
-def _as_formerly(part: T, section: str, recorded: Mapping[str, Any]) -> T:
-    """Where it has today's default and the run had the former one, with the run's."""
-    former = {
-        name: value
-        for name, value in former_defaults(section, recorded.get(section, {})).items()
-        if recorded.get(section, {}).get(name) == value
-        and getattr(part, name) == type(part).model_fields[name].default
-    }
-    return part.model_copy(update=former) if former else part
 
 
 def _plain(value: Any) -> Any:

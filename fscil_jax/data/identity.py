@@ -7,8 +7,20 @@ from collections.abc import Sequence
 import numpy as np
 from PIL import ImageStat
 
+from fscil_jax.data.contents import digests
 from fscil_jax.data.dataset import Examples
 from fscil_jax.data.protocol import Task
+
+
+def content_fingerprint(tasks: Sequence[Task]) -> str:
+    """A hash of which bytes have which label and role, whatever the images' names and order."""
+    total = hashlib.sha256()
+    for task in tasks:
+        total.update(json.dumps([task.class_names, len(task.train), len(task.test)]).encode())
+        for part in (task.train, task.test):
+            for label, digest in sorted(zip(part.labels.tolist(), digests(part), strict=True)):
+                total.update(label.to_bytes(4) + digest)
+    return total.hexdigest()[:16]
 
 
 def sample_colours(examples: Examples) -> tuple[float, ...]:
@@ -25,7 +37,7 @@ def same_pictures(examples: Examples, colours: Sequence[float]) -> bool:
 
 
 def fingerprint(tasks: Sequence[Task]) -> str:
-    """A hash of which image has which label and role."""
+    """The same of the images' names, by which formats 1 and 2 knew their data."""
     listing = [
         [
             task.class_names,

@@ -1,73 +1,123 @@
-"""Whether a folder holds this very run, and the choices that it binds a repeated command to."""
+"""Whether a folder holds this very run: the same config, the same code and the same images."""
 
+import shlex
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from fscil_jax import paths
 from fscil_jax.caching import LastUsed
 from fscil_jax.config.settings import Settings
-from fscil_jax.data.identity import fingerprint, same_pictures
+from fscil_jax.data.identity import content_fingerprint, fingerprint, same_pictures
 from fscil_jax.data.plan import Plan, make_plan
+from fscil_jax.data.protocol import Task
+from fscil_jax.data.sources.layout import Layout
 from fscil_jax.errors import UserError
+from fscil_jax.experiment import sharing
+from fscil_jax.learner import provenance
 from fscil_jax.storage.run_folder import Manifest, RunFolder
+
+IF_HARMLESS = "If the edit changes no result, remove that entry from plugins in its run.json."
+
+# These say how to read the data, so it is enough that they give the same images.
+_READING = {f"data.{name}" for name in (*Layout.model_fields, "official_split")}
+
+
+class EditedError(UserError):
+    """A run's plug-in is no longer the code that the run began with."""
+
+
+@dataclass(frozen=True)
+class Stored:
+    """A run that has saved some work, and that a command may continue."""
+
+    settings: Settings
+    plan: Plan
+    manifest: Manifest
 
 
 def default_folder(settings: Settings) -> RunFolder:
     """`head=comp_plus` and `method=comp_plus` give one name. The later run gets a longer one."""
     usual = RunFolder(f"runs/{settings.name or 'run'}")
     longer = RunFolder(f"{usual.path}-method-{settings.method}-head-{settings.head}")
-    if usual.holds_run and not longer.holds_run:
-        config = usual.read_manifest().config
-        return (
-            longer
-            if config["head"] == settings.head and config["method"] != settings.method
-            else usual
-        )
-    return longer if longer.holds_run else usual
+    if longer.holds_run:
+        return longer
+    config = usual.read_manifest().config if usual.holds_run else None
+    if config and config["head"] == settings.head and config["method"] != settings.method:
+        return longer
+    return usual
 
 
-def as_recorded(settings: Settings, folder: RunFolder) -> Settings:
-    """What the config leaves open follows the folder's run, or else that of `init_from`."""
-    if folder.holds_run:
-        return settings.resuming(folder.read_manifest().config)
-    if settings.init_from:
-        donor = RunFolder(settings.init_from).read_manifest().config
-        return settings.with_recipe_of(donor, head=False).following(donor)
-    return settings
-
-
-def kept_defaults(settings: Settings, folder: RunFolder) -> str:
-    """The fields in which the folder's run, or that of `init_from`, differs from a new one."""
-    source = folder if folder.holds_run or not settings.init_from else RunFolder(settings.init_from)
-    if not source.holds_run:
-        return ""
-    config = source.read_manifest().config
-    changed = settings.following(config).differences(as_recorded(settings, folder))
-    return ", ".join(f"{name} = {kept!r}" for name, (_, kept) in changed.items())
-
-
-def plan_of(settings: Settings, manifest: Manifest | None, reused: LastUsed | None = None) -> Plan:
-    """A run that drew its shots keeps them, even if the official ones could now be found."""
-    rules = settings.protocol
-    if manifest and manifest.format == 1 and (manifest.shots, rules.shots) == ("seeded", "auto"):
-        rules = rules.model_copy(update={"shots": "seeded"})
-    return make_plan(settings.data, rules, settings.shot_seed, reused)
-
-
-def check_folder(folder: RunFolder, settings: Settings, plan: Plan | None = None) -> None:
-    """Accept an empty folder, or this very run."""
-    if not folder.holds_run:
-        return folder.check_vacant()
-    manifest = folder.read_manifest()
-    changed = Settings.of(manifest.config).differences(settings.resuming(manifest.config))
-    if not folder.saved_sessions():  # It is the remedy for a step that did not fit.
-        changed.pop("train.accumulation", None)
-    if manifest.extended:
-        reason = "it holds a saved learner"
-    elif changed:
-        reason = "; ".join(
-            f"{name} was {old!r} and is now {new!r}" for name, (old, new) in changed.items()
-        )
-    elif plan and fingerprint(plan.tasks) != manifest.split_hash:
-        reason = "its classes, images or shots differ from those in the data now"
-    elif plan and not same_pictures(plan.tasks[0].train, manifest.sample_colours):
+def stored_run(request: Settings, folder: RunFolder, reused: LastUsed) -> Stored | None:
+    """The folder's run, if it is the one requested; None if it is free. Any other is refused."""
+    if not folder.holds_work:
+        if not folder.holds_run:
+            folder.check_vacant()
+        return None
+    settings, manifest = stored_settings(request, folder), folder.read_manifest()
+    plan = make_plan(settings.data, settings.protocol, settings.shot_seed, reused)
+    if has_images_of(manifest, plan.tasks):
+        return Stored(settings, plan, manifest)
+    if changed := Settings.of(manifest.config).differences(settings):
+        raise _another_run(folder, manifest, changed)
+    if fingerprint(plan.tasks) == manifest.names_hash:
         reason = "its images had the same names as those in the data now, but other contents"
     else:
-        return None
-    raise UserError(f"{folder} holds a different run: {reason}. Choose another --workdir.")
+        reason = "its classes, images or shots differ from those in the data now"
+    raise UserError(
+        f"{folder} holds a different run: {reason}. Restore the data, or choose another --workdir."
+    )
+
+
+def stored_settings(request: Settings, folder: RunFolder) -> Settings:
+    """The folder's config, with the request's paths and other fields that change no result."""
+    manifest = folder.read_manifest()
+    if manifest.extended:
+        raise UserError(f"{folder} holds a saved learner. Choose another --workdir.")
+    provenance.check(manifest, folder, needs_data=True)
+    stored = Settings.of(manifest.config)
+    asked = _completed(request, stored, manifest.left_open)
+    changed = stored.differences(asked)
+    if changed.keys() - (_READING - set(request.flags)):
+        raise _another_run(folder, manifest, changed)
+    if edited := provenance.edited_parts(manifest):
+        raise EditedError(
+            f"{provenance.describe_edits(edited, folder)} Restore it, or start again in another "
+            f"--workdir. {IF_HARMLESS}"
+        )
+    return asked
+
+
+def has_images_of(manifest: Manifest, tasks: list[Task], *, base_only: bool = False) -> bool:
+    """Whether these sessions have the run's images, in the same classes and roles."""
+    recorded = manifest.base_hash if base_only else manifest.split_hash
+    tasks = tasks[:1] if base_only else tasks
+    if manifest.by_content:
+        return content_fingerprint(tasks) == recorded
+    return fingerprint(tasks) == recorded and same_pictures(tasks[0].train, manifest.sample_colours)
+
+
+def _completed(request: Settings, stored: Settings, left_open: Iterable[str]) -> Settings:
+    """With the values that the run found for what both commands leave to be found."""
+    asked, found = request.fields, stored.fields
+    followed = [name for name in left_open if name in request.open_fields or asked[name] == "auto"]
+    if paths.same(request.init_from, stored.init_from):
+        taken = sharing.compare(request.following(stored), stored).taken
+        followed += ["init_from", *(name for name in taken if name not in request.flags)]
+        followed += request.open_fields
+    return request.with_fields({name: found[name] for name in followed})
+
+
+def _another_run(
+    folder: RunFolder, manifest: Manifest, changed: dict[str, tuple[Any, Any]]
+) -> UserError:
+    reason = "; ".join(
+        f"{name} was {old!r} and is now {new!r}" for name, (old, new) in changed.items()
+    )
+    command = shlex.join(["fscil", "run", f"--config={folder}/run.json", f"--workdir={folder}"])
+    if manifest.plugins:
+        command += " --plugin=FILE"
+    return UserError(
+        f"{folder} holds a different run: {reason}. Choose another --workdir, or continue that "
+        f"run with:\n{command}"
+    )

@@ -1,6 +1,6 @@
 """What a run starts from: nothing, pretrained weights, or another run's base session."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from enum import Enum, auto
 
 from fscil_jax import backbones
@@ -8,10 +8,11 @@ from fscil_jax.backbones import Architecture
 from fscil_jax.caching import LastUsed
 from fscil_jax.config.settings import Settings
 from fscil_jax.console import say, warn
-from fscil_jax.data.identity import fingerprint, pixel_fingerprint, same_pictures
+from fscil_jax.data.identity import fingerprint, pixel_fingerprint
 from fscil_jax.data.plan import Plan
 from fscil_jax.errors import UserError
 from fscil_jax.experiment import sharing
+from fscil_jax.experiment.identity import IF_HARMLESS, has_images_of
 from fscil_jax.learner import provenance
 from fscil_jax.storage.run_folder import Calibration, Manifest, RunFolder
 from fscil_jax.training.partition import complete
@@ -46,32 +47,6 @@ class Origin:
     base_config: Tree | None = None
     weights_commit: str | None = None
     calibration: Calibration | None = None
-
-
-def resumed(settings: Settings, manifest: Manifest, params: Tree) -> Origin:
-    return Origin(
-        settings, manifest.architecture, complete(params), Work.NOTHING, 0, manifest.base_config
-    )
-
-
-def begun(settings: Settings, manifest: Manifest, plan: Plan, reused: LastUsed) -> Origin:
-    """Stopped within its base session. It keeps what it recorded, whatever is the default now."""
-    pinned = settings.backbone.model_copy(
-        update={"revision": manifest.weights_commit or settings.backbone.revision}
-    )
-    origin = fresh(settings.model_copy(update={"backbone": pinned}), plan, reused)
-    return replace(origin, settings=settings, architecture=manifest.architecture)
-
-
-def fresh(settings: Settings, plan: Plan, reused: LastUsed) -> Origin:
-    if settings.init_from:
-        return _from_run(RunFolder(settings.init_from), settings, plan, reused)
-    if settings.chosen_method.needs_training and not settings.train.epochs:
-        warn(
-            f"The method {settings.method} has layers of its own, which train.epochs=0 leaves "
-            "random unless a later stage has epochs of its own."
-        )
-    return untrained(settings, len(plan.tasks[0].class_names))
 
 
 def untrained(settings: Settings, base_classes: int | None = None) -> Origin:
@@ -125,10 +100,11 @@ def _class_tables(weights: loading.Weights, settings: Settings, base_classes: in
     return {table: rows[:base_classes] if rows.ndim else rows for table, rows in tables.items()}
 
 
-def _from_run(donor: RunFolder, settings: Settings, plan: Plan, reused: LastUsed) -> Origin:
-    manifest = donor.read_manifest()
-    provenance.check(manifest, donor, needs_data=False)
-    shared = sharing.compare(settings, Settings.of(manifest.config, needs_data=False))
+def from_donor(settings: Settings, plan: Plan, reused: LastUsed) -> Origin:
+    """The base session of `init_from`, whose training fields become this run's."""
+    donor = RunFolder(str(settings.init_from))
+    manifest, trained = donor.read_manifest(), donor_settings(donor)
+    shared = sharing.compare(settings.following(trained), trained)
     refusal = shared.refusal or _other_images(manifest, settings, plan, reused)
     if not refusal and 0 not in donor.saved_sessions():
         refusal = "it has no checkpoint of the base session."
@@ -136,23 +112,48 @@ def _from_run(donor: RunFolder, settings: Settings, plan: Plan, reused: LastUsed
         if shared.refusal and donor.shipped:
             refusal += f" Its own command is: {donor.shipped_command()}"
         raise UserError(f"init_from cannot use {donor}: {refusal}")
-    say(f"Taking the base session from {donor}.")
-    if shared.ignored:
-        warn(
-            f"The base session was trained with other values of {', '.join(shared.ignored)}, and "
-            "is not retrained."
-        )
-    params = complete(donor.load_session(0))
+    settings = with_training_of(donor, trained, settings)
+    if taken := ", ".join(f"{name} = {trained.fields[name]!r}" for name in shared.taken):
+        say(f"Taking the base session from {donor}, which was trained with {taken}.")
+    else:
+        say(f"Taking the base session from {donor}.")
+    shared, params = sharing.compare(settings, trained), complete(donor.load_session(0))
+    has_head = shared.head and not provenance.edited_parts(manifest)
     return Origin(
         settings,
         manifest.architecture,
-        params if shared.head else params | {"head": {}},
-        Work.NOTHING if shared.head else Work.ENROL if shared.whole else Work.TRAIN,
+        params if has_head else params | {"head": {}},
+        Work.NOTHING if has_head else Work.ENROL if shared.whole else Work.TRAIN,
         shared.stages,
         manifest.base_config or manifest.config,
         manifest.weights_commit,
-        donor.read_calibration() if shared.head else None,
+        donor.read_calibration() if has_head else None,
     )
+
+
+def donor_settings(donor: RunFolder) -> Settings:
+    """Refused if the code that trained it has changed. A head can be enrolled again."""
+    provenance.check(manifest := donor.read_manifest(), donor)
+    edited = provenance.edited_parts(manifest)
+    if edited := [part for part in edited if not part.startswith(("head ", "data source "))]:
+        raise UserError(
+            f"{provenance.describe_edits(edited, donor)} To train with the new code, leave out "
+            f"init_from. {IF_HARMLESS}"
+        )
+    return Settings.of(manifest.config, needs_data=False)
+
+
+def with_training_of(donor: RunFolder, trained: Settings, settings: Settings) -> Settings:
+    """A flag that asks for another training is refused, since none takes place."""
+    settings = settings.following(trained)
+    theirs, ours, taken = trained.fields, settings.fields, sharing.compare(settings, trained).taken
+    for name in taken:
+        if name in settings.flags:
+            raise UserError(
+                f"{name} = {ours[name]!r} cannot act: the base session of {donor} was trained with "
+                f"{theirs[name]!r}. Leave out that flag, or init_from."
+            )
+    return settings.with_fields({name: theirs[name] for name in taken})
 
 
 def _other_images(donor: Manifest, settings: Settings, plan: Plan, reused: LastUsed) -> str | None:
@@ -160,19 +161,24 @@ def _other_images(donor: Manifest, settings: Settings, plan: Plan, reused: LastU
     base, pixels = plan.tasks[0], donor.base_pixel_hash
     if pixels and pixels == base_pixel_hash(settings, plan, reused):
         return None
+    if has_images_of(donor, plan.tasks, base_only=True):
+        return None
     if donor.sessions[0].class_names != base.class_names:
-        return "it has other base classes. Check protocol.base_classes and data.path."
-    if donor.base_hash != fingerprint([base]):
-        changed = Settings.of(donor.config, needs_data=False).differences(settings)
-        causes = [
-            f"{name} was {old!r}" for name, (old, _) in changed.items() if name.startswith("data.")
-        ]
-        return (
-            "its base classes have another train/test split, so its training images could be test "
-            f"images here. Check the data.* fields{': its ' * bool(causes)}{', '.join(causes)}."
-            + " A copy of CIFAR-100 under other names must be whole and lossless."
-            * bool(pixels)
-        )
-    if not same_pictures(base.train, donor.sample_colours):
+        reason = "it has other base classes."
+    elif donor.base_names_hash == fingerprint([base]):
         return "its images had the same names, but other contents."
-    return None
+    else:
+        reason = (
+            "its base classes have another train/test split, so its training images could be test "
+            "images here."
+        )
+    changed = Settings.of(donor.config, needs_data=False).differences(settings)
+    causes = [
+        f"{name} was {old!r}"
+        for name, (old, _) in changed.items()
+        if name.startswith(("data.", "protocol.base", "protocol.class", "protocol.validation"))
+    ]
+    reason += f" Its {', '.join(causes)}." if causes else " Check data.path."
+    if pixels:
+        reason += " A copy of CIFAR-100 under other names must be whole and lossless."
+    return reason

@@ -12,12 +12,12 @@ import jax
 import numpy as np
 import optax
 
-from fscil_jax import machine, paths
+from fscil_jax import machine
 from fscil_jax.caching import LastUsed
 from fscil_jax.config.settings import Settings
 from fscil_jax.errors import UserError
-from fscil_jax.experiment import origins
-from fscil_jax.experiment.identity import as_recorded, check_folder, plan_of
+from fscil_jax.experiment import loop, origins
+from fscil_jax.experiment.resolving import resolve
 from fscil_jax.learner.model import Model
 from fscil_jax.storage.run_folder import RunFolder
 from fscil_jax.training import devices
@@ -39,24 +39,19 @@ class Line(NamedTuple):
     found: str
 
 
-def findings(settings: Settings, folder: RunFolder) -> Iterator[Line]:
+def findings(request: Settings, folder: RunFolder) -> Iterator[Line]:
     """Each as soon as it is known. A fault raises the `UserError` that the run would."""
-    precision, free = devices.precision(settings.train.precision), machine.shared_memory()
+    precision, free = devices.precision(request.train.precision), machine.shared_memory()
     yield Line("Devices", f"{devices.describe()}, training in {precision}")
-    settings = as_recorded(settings, folder)
-    check_folder(folder, settings)
-    paths.check_writable(folder.path)
+    loop.check(resolved := resolve(request, folder, LastUsed()), folder)
     yield Line("Run folder", f"{folder} can be written")
-    plan = plan_of(settings, folder.read_manifest() if folder.holds_run else None)
-    settings.chosen_head.check_room(plan.classes)
+    settings, plan, origin = resolved.settings, resolved.plan, resolved.origin
     yield from (Line(*line.split(": ", 1)) for line in plan.describe().splitlines())
     room = machine.most_workers(3 * settings.view.size**2 * settings.train.batch_size)
     size = "not limited" if free is None else f"{free / 2**20:,.0f} MB free"
     yield Line("Shared memory", f"{size}; room for {min(room, machine.cores())} input workers")
 
-    origin, base = origins.fresh(settings, plan, LastUsed()), plan.tasks[0]
-    devices.check_batch_sizes(settings.batch_sizes())
-    model = Model(origin.settings, origin.architecture)
+    model, base = Model(settings, origin.architecture), plan.tasks[0]
     size_of_sample = settings.train.batch_size * (
         1 if settings.backbone.frozen else _SAMPLED_BATCHES
     )

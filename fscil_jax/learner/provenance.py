@@ -3,12 +3,11 @@
 import hashlib
 import shutil
 import subprocess
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import cache
 from pathlib import Path
 
 from fscil_jax.backbones import Architecture
-from fscil_jax.console import warn
 from fscil_jax.errors import UserError
 from fscil_jax.registry import ADVICE, REGISTRY, Role
 from fscil_jax.storage.run_folder import Manifest, RunFolder
@@ -23,27 +22,36 @@ def code_hashes(config: Tree, architecture: Architecture) -> dict[str, str]:
     return {part: code for part, code in hashes.items() if code}
 
 
-def check(manifest: Manifest, folder: RunFolder, *, needs_data: bool = True) -> None:
-    """Refuse a run whose parts are not all registered, and warn of those that have been edited."""
-    used = [
-        part
-        for part in _parts(manifest.config, manifest.architecture)
-        if needs_data or part[0] != "data source"
+def check(manifest: Manifest, folder: RunFolder, *, needs_data: bool = False) -> None:
+    """Refuse a run whose parts are not all registered."""
+    missing = [
+        f"the {role} {name!r}"
+        for role, name in _parts(manifest.config, manifest.architecture)
+        if name not in REGISTRY.parts(role) and (needs_data or role != "data source")
     ]
-    if missing := [
-        f"the {role} {name!r}" for role, name in used if name not in REGISTRY.parts(role)
-    ]:
+    if missing:
         verb = "is" if len(missing) == 1 else "are"
         raise UserError(
             f"{folder} uses {' and '.join(missing)}, which {verb} not built in. {ADVICE}"
         )
-    for role, name in used:
-        recorded, now = manifest.plugins.get(f"{role} {name}"), REGISTRY.code_hash(role, name)
-        if recorded and recorded != now:
-            warn(
-                f"The file that defines the {role} {name!r} has changed since {folder} began. "
-                "Its results came from the earlier code. To start again, use another --workdir."
-            )
+
+
+def edited_parts(manifest: Manifest) -> list[str]:
+    """Such as "method mine", for each of its plug-ins whose code is now another."""
+    edited = []
+    for role, name in _parts(manifest.config, manifest.architecture):
+        recorded = manifest.plugins.get(f"{role} {name}")
+        if recorded and name in REGISTRY.parts(role):
+            now = REGISTRY.code_hash(role, name) or ""
+            if not manifest.by_content:  # It has no hash of the files that a plug-in imports.
+                now = now.partition("+")[0]
+            if recorded != now:
+                edited.append(f"{role} {name}")
+    return edited
+
+
+def describe_edits(parts: Sequence[str], folder: RunFolder) -> str:
+    return f"The code of the {' and the '.join(parts)} has changed since {folder} began."
 
 
 def _parts(config: Tree, architecture: Architecture) -> Iterator[tuple[Role, str]]:

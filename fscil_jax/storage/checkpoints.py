@@ -1,12 +1,15 @@
 """Orbax checkpoints of NumPy arrays, which load on any devices.
 
-A list of checksums is written last. Without it a checkpoint is unfinished; if it does not match,
-the checkpoint is damaged. Buckets are reached by copying a local checkpoint, so one host can save
-by itself.
+A list of checksums is written last, once the checkpoint has been read back. Without it a checkpoint
+is unfinished; if it does not match, the checkpoint is damaged. Buckets are reached by copying a
+local checkpoint, so one host can save by itself.
 """
 
 import hashlib
+import re
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +23,7 @@ from fscil_jax.errors import UserError
 from fscil_jax.storage import files
 
 _CHECKSUMS = "checksums.json"
+_PLAIN_PATH = re.compile(r"(/[A-Za-z0-9_][A-Za-z0-9_.,=+-]*)+")
 
 
 class DamagedError(UserError):
@@ -33,11 +37,13 @@ def is_finished(folder: epath.Path) -> bool:
 def save(folder: epath.Path, tree: dict[str, Any]) -> None:
     tree = unflatten_dict({path: np.asarray(leaf) for path, leaf in flatten_dict(tree).items()})
     with files.writing(folder), files.local_stand_in(folder) as local:
-        for leftover in (folder, *local.parent.glob(f"{local.name}.*")):
-            files.remove(leftover)
+        for leftover in (folder, *Path(local).parent.glob(f"{local.name}.*")):
+            files.remove(epath.Path(leftover))
         _check_room(local.parent, sum(leaf.nbytes for leaf in jax.tree.leaves(tree)))
-        with _checkpointer() as orbax:
-            orbax.save(local, tree)
+        with _checkpointer() as orbax, _plainly_named(local) as plain:
+            orbax.save(plain, tree)
+            if not _identical(tree, orbax.restore(plain)):
+                raise OSError("it reads back differently")
         checksums = {}
         for file in sorted(filter(Path.is_file, Path(local).rglob("*"))):
             name = file.relative_to(local).as_posix()
@@ -50,6 +56,18 @@ def save(folder: epath.Path, tree: dict[str, Any]) -> None:
 
 
 def load(folder: epath.Path) -> dict[str, Any]:
+    with _verified(folder) as local, _checkpointer() as orbax, _plainly_named(local) as plain:
+        return jax.tree.map(np.asarray, orbax.restore(plain))
+
+
+def verify(folder: epath.Path) -> None:
+    with _verified(folder):
+        pass
+
+
+@contextmanager
+def _verified(folder: epath.Path) -> Iterator[epath.Path]:
+    """A local folder with the checkpoint, whose checksums match."""
     with files.local_stand_in(folder) as local:
         try:
             for name, checksum in _checksums(folder).items():
@@ -63,8 +81,26 @@ def load(folder: epath.Path) -> dict[str, Any]:
             raise DamagedError(
                 f"The checkpoint {folder} is damaged: {str(error).rstrip('.')}."
             ) from error
-        with _checkpointer() as orbax:
-            return jax.tree.map(np.asarray, orbax.restore(local))
+        yield local
+
+
+@contextmanager
+def _plainly_named(folder: epath.Path) -> Iterator[Path]:
+    """Orbax reads its own path as a pattern and as a URL, so an odd one is reached by a link."""
+    if _PLAIN_PATH.fullmatch(str(folder)):
+        yield Path(folder)
+        return
+    scratch = None if _PLAIN_PATH.fullmatch(tempfile.gettempdir()) else "/tmp"
+    with tempfile.TemporaryDirectory(dir=scratch) as place:
+        (link := Path(place, "checkpoints")).symlink_to(folder.parent)
+        yield link / folder.name
+
+
+def _identical(saved: dict[str, Any], restored: dict[str, Any]) -> bool:
+    ours, theirs = flatten_dict(saved), flatten_dict(restored)
+    return ours.keys() == theirs.keys() and all(
+        leaf.tobytes() == np.asarray(theirs[path]).tobytes() for path, leaf in ours.items()
+    )
 
 
 def _checksums(folder: epath.Path) -> dict[str, str]:

@@ -21,7 +21,7 @@ from fscil_jax.resources import ZOO
 from fscil_jax.storage import checkpoints, files, migrations
 from fscil_jax.trees import Tree
 
-FORMAT = 2
+FORMAT = 3
 ZOO_PREFIX = "zoo:"
 _SAVING = ".saving"  # While it is there, the checkpoints are those of a save that did not finish.
 _SAVED_FIRST = (
@@ -66,23 +66,44 @@ def _versions() -> dict[str, str]:
 
 
 class Manifest(Options):
-    """`run.json`: all that is needed, beside a checkpoint, to rebuild a model."""
+    """`run.json`: all that is needed, beside a checkpoint, to rebuild a model.
+
+    Attributes:
+        code: which source of this library made the run.
+        devices: those on which it began.
+        left_open: the fields that its command left at "auto". `config` has their values.
+        weights_commit: on the hub.
+        plugins: a hash of each one's code.
+        split_hash: of which image has which label and role. `base_hash` is the base session's.
+        by_content: whether those follow the images' bytes. In formats 1 and 2 they follow the
+            names, and `sample_colours` has the mean colours of a dozen images.
+        names_hash: that of the names, for comparing with a run of those formats.
+        base_pixel_hash: of CIFAR-100, whose copies encode their images differently.
+        image_copy: how the data differs from that of published figures, such as "84 px".
+        base_config: of the run that trained the base session, if another did.
+        extended: whether it was saved from a `Learner`, and so has one checkpoint only.
+    """
 
     format: int = FORMAT
     versions: dict[str, str] = pydantic.Field(default_factory=_versions)
-    code: dict[str, str] = pydantic.Field(default_factory=dict)  # Which source made the run.
-    devices: str | None = None  # Those on which it began.
+    code: dict[str, str] = pydantic.Field(default_factory=dict)
+    devices: str | None = None
     config: Tree
+    left_open: tuple[str, ...] = ()
     architecture: Tree
-    weights_commit: str | None = None  # On the hub.
-    plugins: dict[str, str] = pydantic.Field(default_factory=dict)  # Their files' hashes.
+    weights_commit: str | None = None
+    plugins: dict[str, str] = pydantic.Field(default_factory=dict)
     shots: str
     split_hash: str
     base_hash: str
-    base_pixel_hash: str | None = None  # Of CIFAR-100, whose copies name their images differently.
-    sample_colours: tuple[float, ...]
-    base_config: Tree | None = None  # Of the run that trained the base session, if another did.
-    extended: bool = False  # Saved from a `Learner`, so it has that learner's checkpoint only.
+    by_content: bool = True
+    sample_colours: tuple[float, ...] = ()
+    names_hash: str
+    base_names_hash: str
+    base_pixel_hash: str | None = None
+    image_copy: str | None = None
+    base_config: Tree | None = None
+    extended: bool = False
     sessions: tuple[SessionRecord, ...] = pydantic.Field(min_length=1)
 
 
@@ -141,11 +162,36 @@ class RunFolder:
     def holds_run(self) -> bool:
         return (self.path / "run.json").exists()
 
+    @property
+    def holds_work(self) -> bool:
+        """Whether its run has saved anything. Until then, another may take its place."""
+        return self.holds_run and bool(
+            _names(self.path / "checkpoints")
+            or self._snapshots()
+            or (self.path / "results.json").exists()
+        )
+
+    def runs_within(self, depth: int) -> list["RunFolder"]:
+        """Down to so many levels, by name. Not a glob, which reads brackets in the path too."""
+        if not (depth and self.path.is_dir()) or self.holds_run:
+            return []
+        children = (RunFolder(self.path / name) for name in sorted(_names(self.path)))
+        return [
+            run
+            for child in children
+            if child.path.is_dir()
+            for run in ([child] if child.holds_run else child.runs_within(depth - 1))
+        ]
+
     def check_vacant(self) -> None:
         if self.path.exists() and not self.path.is_dir():
             raise UserError(f"{self} is a file. Choose a new folder.")
         # What a command killed before its first write leaves, and what file managers do.
-        ours = {f"run.json{files.PARTIAL}", *_SAVED_FIRST * (self.path / _SAVING).exists()}
+        ours = {
+            f"run.json{files.PARTIAL}",
+        }
+        if (self.path / _SAVING).exists():
+            ours |= set(_SAVED_FIRST)
         if any(name not in ours and not name.startswith(".") for name in _names(self.path)):
             raise UserError(
                 f"{self} is not empty, and nothing in it will be overwritten. Choose a new folder."
@@ -156,23 +202,17 @@ class RunFolder:
             raise UserError(f"{self} is part of the package. Name it with --config.init_from.")
         files.make_folder(self.path)
 
+    def begin(self, manifest: Manifest) -> None:
+        """Start a run, without what a killed save or a run that saved nothing has left."""
+        for name in (*_SAVED_FIRST, "snapshots", "tensorboard", _SAVING):
+            files.remove(self.path / name)
+        self.write_manifest(manifest)
+
     def read_manifest(self) -> Manifest:
         if not self.holds_run:
             raise UserError(f"{self} is not a run folder: it has no run.json.")
-        fields = files.read_json(self.path / "run.json")
-        try:
-            if fields["format"] > FORMAT:
-                raise UserError(
-                    f"{self} has format {fields['format']}; this fscil-jax reads up to {FORMAT}. "
-                    "Upgrade it."
-                )
-            manifest = Manifest.model_validate(migrations.migrated(fields))
-            _Config.model_validate(manifest.config)
-            return manifest
-        except (pydantic.ValidationError, KeyError, TypeError) as error:
-            raise UserError(
-                f"{self.path / 'run.json'} is damaged, or is not from fscil-jax."
-            ) from error
+        file = self.path / "run.json"
+        return parse_manifest(files.read_json(file), file)
 
     def write_manifest(self, manifest: Manifest) -> None:
         files.write_json(self.path / "run.json", manifest.model_dump(mode="json"))
@@ -188,6 +228,12 @@ class RunFolder:
                 f"{file} is damaged. Remove it, and repeat the run's command to test again."
             ) from error
         return results
+
+    def finished_results(self) -> Tree | None:
+        """Its results, if every session has been tested."""
+        results = self.read_results() if self.holds_run else None
+        finished = results and len(results["sessions"]) == len(self.read_manifest().sessions)
+        return results if finished else None
 
     def write_results(self, results: Tree) -> None:
         files.write_json(self.path / "results.json", results)
@@ -256,6 +302,18 @@ class RunFolder:
             (session, self._session(session)) for session in self.saved_sessions()[::-1]
         )
 
+    def check_sessions_before(self, session: int) -> None:
+        """Refuse a damaged one. To make it again would be to replace all that follow."""
+        for folder in map(self._session, range(session)):
+            try:
+                if folder.exists():
+                    checkpoints.verify(folder)
+            except checkpoints.DamagedError as error:
+                raise UserError(
+                    f"{error} The later sessions still load. Restore it from a copy, remove it to "
+                    "do without it, or start again in another --workdir."
+                ) from error
+
     def _session(self, session: int) -> epath.Path:
         return self.path / "checkpoints" / f"session_{session:02d}"
 
@@ -282,6 +340,21 @@ class RunFolder:
 
     def _snapshot(self, position: tuple[int, ...]) -> epath.Path:
         return self.path / "snapshots" / "session_{:02d}_stage_{}_step_{:07d}".format(*position)
+
+
+def parse_manifest(fields: Any, file: epath.Path) -> Manifest:
+    """From the contents of a run.json of any format."""
+    try:
+        if fields["format"] > FORMAT:
+            raise UserError(
+                f"{file} has format {fields['format']}; this fscil-jax reads up to {FORMAT}. "
+                "Upgrade it."
+            )
+        manifest = Manifest.model_validate(migrations.migrated(fields))
+        _Config.model_validate(manifest.config)
+        return manifest
+    except (pydantic.ValidationError, AttributeError, KeyError, TypeError) as error:
+        raise UserError(f"{file} is damaged, or is not from fscil-jax.") from error
 
 
 def assemble_results(manifest: Manifest, headline: str, sessions: list[metrics.Figures]) -> Tree:

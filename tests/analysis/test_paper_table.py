@@ -24,7 +24,7 @@ def write_run(source, folder, method, seed, draw, last, **fields):
         manifest["config"][section] |= values
     results["sessions"][-1]["accuracy"] = last
     results["summary"] |= {"last_accuracy": last, "performance_drop": 90 - last}
-    results["summary"]["split_hash"] = f"{seed}-{draw}"
+    results["summary"]["split_hash"] = manifest["split_hash"] = f"{seed}-{draw}"
     folder.mkdir(parents=True)
     for name, contents in (("run", manifest), ("results", results)):
         (folder / f"{name}.json").write_text(json.dumps(contents))
@@ -76,6 +76,47 @@ def test_unlike_rows_are_named_apart_and_warned_of(finished, sweep, tmp_path, ca
         analysis.table(tmp_path / "nothing")
 
 
+def test_a_difference_in_training_between_methods_is_in_every_layout(fscil, finished, tmp_path):
+    for method, epochs in {"clom": 1, "comp": 6, "closer": 6}.items():
+        write_run(finished, tmp_path / method, method, 0, 0, 50.0, train={"epochs": epochs})
+    said = "train.epochs is 1 for clom and 6 for closer, comp."
+    for layout in ([], ["--latex"], ["--markdown"]):
+        assert said in fscil("table", tmp_path, *layout).out
+    rows = csv.DictReader(io.StringIO(fscil("table", tmp_path, "--csv").out))
+    assert [row["Training"] for row in rows] == [f"train.epochs={n}" for n in (1, 6, 6)]
+    assert "train.epochs is 1" in fscil("compare", tmp_path / "clom", tmp_path / "comp").out
+
+
+def restamped(folder, **fields):
+    manifest = json.loads((folder / "run.json").read_text())
+    (folder / "run.json").write_text(json.dumps(manifest | fields))
+
+
+def test_seeds_of_a_plug_in_before_and_after_an_edit_are_never_pooled(finished, tmp_path):
+    for seed, code in enumerate(("old", "new", "new")):
+        folder = write_run(finished, tmp_path / str(seed), "mine", seed, 0, 50.0)
+        restamped(folder, plugins={"method mine": code})
+    assert [row[:2] for row in analysis.table(tmp_path).rows] == [
+        ("mine (code of the method mine=old)", 1),
+        ("mine (code of the method mine=new)", 2),
+    ]
+
+
+def test_runs_are_compared_by_their_images_bytes_or_else_by_names(fscil, finished, tmp_path):
+    other, old = (shutil.copytree(finished, tmp_path / name) for name in ("other", "old"))
+    restamped(other, split_hash="other bytes")
+    manifest = json.loads((old / "run.json").read_text())
+    by_names = {"split_hash": manifest["names_hash"], "base_hash": manifest["base_names_hash"]}
+    restamped(old, format=2, **by_names)
+    assert "The splits differ" in fscil("compare", finished, other).out
+    assert "The splits differ" not in fscil("compare", finished, old).out
+
+
+def test_a_table_names_the_small_copy_of_mini_imagenet(finished, tmp_path):
+    restamped(shutil.copytree(finished, tmp_path / "run"), image_copy="84 px")
+    assert "used the 84 px copy" in analysis.table(tmp_path).note
+
+
 def test_published_rows_are_marked_and_never_bold(finished, tmp_path):
     folder = write_run(
         finished,
@@ -123,6 +164,8 @@ def test_the_latex_compiles(fscil, sweep, tmp_path):
     ],
 )
 def test_an_axis_takes_tuples(axis, expected):
-    cells = grids.make_cells(TINY, grids.parse_axes([axis]), {"protocol.way": None}, 1, 1)
+    cells = grids.make_cells(
+        TINY, grids.parse_axes([axis]), {"protocol.way": None, "train.schedule": "milestones"}, 1, 1
+    )
     section, field = axis.partition("=")[0].split(".")
     assert [getattr(getattr(cell.settings, section), field) for cell in cells] == expected

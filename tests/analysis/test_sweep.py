@@ -100,23 +100,7 @@ def test_each_head_enrols_the_base_classes_once(finished, photos, tmp_path):
     jobs = plan_jobs(cells, grids.read_settings(TINY, common), RunFolder(tmp_path), LastUsed())
     sources = [finished, jobs[0].folder, finished, finished]
     assert [job.settings.init_from for job in jobs] == list(map(str, sources))
-    assert not sweeping._caveats(jobs)
-
-
-def test_runs_that_keep_a_former_default_are_named(finished, photos, tmp_path):
-    config, common = f"{TINY}:method=warp", {"data.path": photos, "prototype.scale": 4}
-    cells = grids.make_cells(config, {}, common, 2, 1)
-    jobs = plan_jobs(cells, grids.read_settings(config, common), RunFolder(tmp_path), LastUsed())
-    former = grids.read_settings(f"{config},head=prototype", common).settled().to_json()
-    older = jobs[0].folder
-    older.path.mkdir()
-    (older.path / "run.json").write_text(
-        json.dumps(read(finished, "run.json") | {"config": former})
-    )
-    assert jobs[0].settings.resuming(former).chosen_head.scale == 4
-    assert sweeping._caveats(jobs)[-1] == (
-        "1 of these runs kept the defaults that they began with: head = 'prototype'."
-    )
+    assert all(job.from_given for job in jobs)
 
 
 def test_a_run_of_another_method_lends_its_first_stage(finished, photos, tmp_path):
@@ -129,10 +113,8 @@ def test_a_run_of_another_method_lends_its_first_stage(finished, photos, tmp_pat
     jobs = plan_jobs(cells, grids.read_settings(TINY, common), root, LastUsed())
     sources = [tmp_path] * 3 + [jobs[2].folder, None, jobs[4].folder]
     assert [str(job.settings.init_from) for job in jobs] == list(map(str, sources))
-    assert sweeping._caveats(jobs)[1:] == [
-        "fsc.margin has no effect under method=comp.",
-        f"2 of these runs could not take the base session of {tmp_path}.",
-    ]
+    assert jobs[4].cell.caveats == ["fsc.margin has no effect under method=comp."]
+    assert [job.from_given for job in jobs] == [True] * 4 + [False] * 2
     with pytest.raises(UserError, match="typo"):
         analysis.sweep(TINY, ["power"], root.path, fields=common | {"init_from": "typo"})
 

@@ -9,6 +9,7 @@ import pytest
 import fscil_jax
 from fscil_jax.backbones import Features
 from fscil_jax.config import read_config
+from fscil_jax.config.idle import without_effect
 from fscil_jax.config.settings import Settings
 from fscil_jax.methods import Batch
 from fscil_jax.methods.comp.plus import CompPlus
@@ -67,7 +68,7 @@ def test_a_run_that_sees_one_way_up_cannot_take_its_base_session(photos, folder,
 def test_the_head_alone_says_that_it_does_not_turn():
     def caveats(keys):
         fields = {"comp_plus.half_turn": True, "comp_plus.power": 0.5, "comp_plus.axes": 8}
-        return Settings.of(read_config(f"demo:{keys}", fields)).without_effect(fields)
+        return without_effect(Settings.of(read_config(f"demo:{keys}", fields)), fields)
 
     assert caveats("head=comp_plus") == ["comp_plus.half_turn has no effect under method=comp."]
     assert caveats("method=comp_plus") == []

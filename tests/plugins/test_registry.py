@@ -3,7 +3,6 @@ import sys
 import numpy as np
 import pytest
 
-import fscil_jax
 from fscil_jax import UserError
 from fscil_jax.cli import main
 from fscil_jax.config import read_config
@@ -22,11 +21,8 @@ from fscil_jax.plugins import (
     Method,
     Sample,
     SessionField,
-    Stage,
-    cross_entropy,
     register,
 )
-from tests.support import run
 
 
 class NoScores(Head):
@@ -124,7 +120,7 @@ def test_annotations_and_not_names_decide_what_runs_share(registry):
         session_like: BaseField[int] = 0
         later: SessionField[int] = 0
         enrolling: HeadField[int] = 0
-        session_older: int = 0
+        session_unmarked: int = 0
 
     register("mine", Annotated)
 
@@ -133,10 +129,11 @@ def test_annotations_and_not_names_decide_what_runs_share(registry):
             Settings.of(read_config("demo:method=mine", common | more))
             for more in ({}, {changed: 1})
         )
-        return sharing.compare(other, donor).ignored
+        return sharing.compare(other, donor).unlike
 
     assert ignored("mine.session_like") == ("mine.session_like",)
-    assert ignored("mine.later") == ignored("mine.enrolling") == ignored("mine.session_older") == ()
+    assert ignored("mine.session_unmarked") == ("mine.session_unmarked",)
+    assert ignored("mine.later") == ignored("mine.enrolling") == ()
     assert ignored("cutout.side", **{"view.transforms": "cutout"}) == ("cutout.side",)
     assert ignored("cutout.side") == ()
 
@@ -151,37 +148,6 @@ def test_annotations_and_not_names_decide_what_runs_share(registry):
         Settings.of(read_config("demo:method=mine", {"mine.enrolling": n})) for n in (0, 1)
     )
     assert sharing.compare(donor, donor).head and not sharing.compare(other, donor).head
-
-
-def test_a_method_in_the_style_of_the_first_release_still_trains(registry, photos, tmp_path):
-    class Older(Method):
-        default_head: str = "prototype"
-
-        def embed(self, branch, pooled):
-            return pooled @ branch["w"].T
-
-        @staticmethod
-        def begin(params, session):
-            return params["method"] or {"w": np.zeros((4, 32), np.float32)}
-
-        def stages(self, params, session):
-            def loss(params, batch):
-                return cross_entropy(
-                    self.embed(params["method"], batch.features.pooled), batch.labels
-                ), {}
-
-            if not session.index:
-                yield Stage(
-                    loss=loss,
-                    trainable=("method",),
-                    examples=session.examples,
-                    training=session.training,
-                    images_per_class=3,
-                )
-
-    register("older", Older)
-    run(photos, tmp_path, "method=older", train__epochs=1, protocol__sessions=0)
-    assert fscil_jax.load(tmp_path).params["method"]["w"].any()
 
 
 def test_no_built_in_field_leans_on_its_name(registry):

@@ -5,6 +5,12 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from statistics import fmean
 
+from fscil_jax.analysis.paper.comparing import (
+    data_notes,
+    split_keys,
+    training_differences,
+    training_notes,
+)
 from fscil_jax.analysis.paper.grouping import Estimate, Group, estimate, finished_runs, grouped
 from fscil_jax.analysis.paper.layouts import PaperTable, Row
 from fscil_jax.analysis.run import Run
@@ -33,7 +39,8 @@ def table(
     measures += [partial(_summary, key) for key in _SUMMARY.values()]
     columns, notes = [*map(str, range(sessions)), *_SUMMARY], [_meaning(groups)]
     cells = [[estimate(group.values(measure)) for measure in measures] for group in groups]
-    warnings = _unlike(groups)
+    trained = {group.name: group.manifest for group in groups}
+    warnings = _unlike(groups) + training_notes(trained) + data_notes([r.manifest for r in found])
     if baseline is not None:
         other = look_up("row", baseline, {group.name: group for group in groups})
         columns.append("Gain")
@@ -57,7 +64,15 @@ def table(
         notes.append(curves.note)
     for warning in warnings:
         warn(warning)
-    return PaperTable(columns=columns, rows=rows, note=" ".join(notes + warnings))
+    unlike = training_differences(trained)
+    training = {
+        row: ", ".join(f"{name}={by_row[row]}" for name, by_row in unlike.items() if row in by_row)
+        for row in trained
+        if unlike
+    }
+    return PaperTable(
+        columns=columns, rows=rows, note=" ".join(notes + warnings), training=training
+    )
 
 
 def _accuracy(session: int, run: Run) -> float | None:
@@ -81,13 +96,15 @@ def _published_row(name: str, curve: list[float], sessions: int, columns: int) -
 
 def _meaning(groups: Sequence[Group]) -> str:
     tested_on = {run.summary["tested_on"] for group in groups for run in group.runs.values()}
-    repeated = any(len(group.runs) > 1 for group in groups)
-    return (
+    note = (
         f"Accuracy (%) on {' or '.join(sorted(tested_on))} images, by session. Drop is the first "
         "less the last, and Harmonic the last session's harmonic mean of base and novel accuracy."
-        + " Intervals are Student's at 95 %, over seeds, or over draws where a row has one seed."
-        * repeated
     )
+    if any(len(group.runs) > 1 for group in groups):
+        note += (
+            " Intervals are Student's at 95 %, over seeds, or over draws where a row has one seed."
+        )
+    return note
 
 
 def _unlike(groups: Sequence[Group]) -> list[str]:
@@ -102,14 +119,13 @@ def _unlike(groups: Sequence[Group]) -> list[str]:
         return run.summary["shots"], [session.shots for session in run.manifest.sessions]
 
     def split(run: Run) -> object:
-        manifest, classes = run.manifest, [s.class_names for s in run.manifest.sessions]
-        return (
-            manifest.base_pixel_hash or manifest.base_hash,
-            classes,
-            run.sessions[-1]["test_images"],
-        )
+        classes = [session.class_names for session in run.manifest.sessions]
+        return base_images[run], classes, run.sessions[-1]["test_images"]
 
+    runs = [run for group in groups for run in group.runs.values()]
+    base_images = dict(zip(runs, split_keys([r.manifest for r in runs], base=True), strict=True))
     found = {"splits of the data": split, "shots": shots, "backbones": backbone}
-    return [
-        f"The rows have different {what}." for what, describe in found.items() if differ(describe)
-    ]
+    notes = [f"The rows have different {what}." for what, ask in found.items() if differ(ask)]
+    if not notes and len({frozenset(split for _, split in g.runs) for g in groups}) > 1:
+        notes.append("The rows' images have the same names, but other contents.")
+    return notes

@@ -2,32 +2,33 @@
 
 import os
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 from typing import Any
 
-from flax.traverse_util import flatten_dict
-
+from fscil_jax.analysis.paper.comparing import deciding_fields, split_keys
 from fscil_jax.analysis.run import Run
 from fscil_jax.analysis.sweeps.sweeping import mean_and_interval
-from fscil_jax.config.settings import Common
 from fscil_jax.console import warn
 from fscil_jax.errors import UserError
-from fscil_jax.options import Affects, Options, affects
-from fscil_jax.storage.run_folder import RunFolder
+from fscil_jax.storage.run_folder import Manifest, RunFolder
 
 Repeat = tuple[int, str]  # The base session's seed, and the split's hash.
 Estimate = tuple[float, float | None]
 
 _OF_A_REPEAT = {"seed", "init_from", "name", "protocol.seed", "protocol.shots"}
-_TRAINED = ("train", "backbone", "view")
 
 
 @dataclass(frozen=True)
 class Group:
     name: str
     runs: dict[Repeat, Run]
+
+    @property
+    def manifest(self) -> Manifest:
+        """Of one of its runs, which were all trained alike."""
+        return next(iter(self.runs.values())).manifest
 
     def values(self, measure: Callable[[Run], float | None]) -> dict[Repeat, float]:
         found = ((repeat, measure(run)) for repeat, run in self.runs.items())
@@ -48,14 +49,11 @@ def finished_runs(paths: Iterable[str | os.PathLike[str]]) -> list[Run]:
     for path in paths:
         folder = RunFolder(path)
         # The second level holds the cells of any sweeps among the runs.
-        cells = sorted(
-            file.parent for depth in (1, 2) for file in folder.path.glob("*/" * depth + "run.json")
-        )
+        cells = folder.runs_within(depth=2)
         if not (folder.holds_run or cells):
             raise UserError(f"{folder} is neither a run folder nor a sweep's.")
-        for cell in [folder] if folder.holds_run else map(RunFolder, cells):
-            results = cell.read_results()
-            if results and len(results["sessions"]) == len(cell.read_manifest().sessions):
+        for cell in [folder] if folder.holds_run else cells:
+            if cell.finished_results():
                 runs.append(Run(str(cell)))
             elif folder.holds_run:
                 raise UserError(f"{cell} has not been tested on every session, so it has no row.")
@@ -66,44 +64,25 @@ def finished_runs(paths: Iterable[str | os.PathLike[str]]) -> list[Run]:
     return runs
 
 
-def grouped(runs: Iterable[Run]) -> list[Group]:
+def grouped(runs: Sequence[Run]) -> list[Group]:
     """Runs that differ only in their seeds. A group is named by what sets it apart."""
     experiments: list[tuple[dict[str, Any], dict[Repeat, Run]]] = []
-    for run in runs:
-        fields = _fields(run)
+    manifests = [run.manifest for run in runs]
+    keys = zip(runs, split_keys(manifests, base=True), split_keys(manifests), strict=True)
+    for run, base_images, split in keys:
+        fields = deciding_fields(run.manifest)
+        fields = {name: fields[name] for name in sorted(fields.keys() - _OF_A_REPEAT)}
+        fields |= {"shots": run.summary["shots"], "base images": base_images}
         repeats = next((found for other, found in experiments if other == fields), None)
         if repeats is None:
             experiments.append((fields, repeats := {}))
-        repeat = (
-            (run.manifest.base_config or run.manifest.config)["seed"],
-            run.summary["split_hash"],
-        )
+        repeat = (run.manifest.base_config or run.manifest.config)["seed"], split
         if repeats.setdefault(repeat, run).folder.path != run.folder.path:
             warn(
                 f"{run.folder} has the seed and shots of {repeats[repeat].folder}, and is left out."
             )
     every = [fields for fields, _ in experiments]
     return [Group(_name(fields, every), repeats) for fields, repeats in experiments]
-
-
-def _fields(run: Run) -> dict[str, Any]:
-    """Those that decide a result. No part's code is needed, so a plug-in's runs have rows too."""
-    config, trained = run.manifest.config, run.manifest.base_config or run.manifest.config
-    config = config | {section: trained[section] for section in _TRAINED}
-    common = Common.model_validate({k: v for k, v in config.items() if k in Common.model_fields})
-    incidental = {
-        f"{name}.{field}"
-        for name, section in common
-        if isinstance(section, Options)
-        for field, _ in section
-        if affects(type(section), field) is Affects.NOTHING
-    }
-    fields = flatten_dict(config | common.model_dump(mode="json"), sep=".")
-    kept = {name: fields[name] for name in sorted(fields.keys() - incidental - _OF_A_REPEAT)}
-    return kept | {
-        "shots": run.summary["shots"],
-        "base images": run.manifest.base_pixel_hash or run.manifest.base_hash,
-    }
 
 
 def _name(fields: dict[str, Any], every: list[dict[str, Any]]) -> str:
@@ -113,4 +92,5 @@ def _name(fields: dict[str, Any], every: list[dict[str, Any]]) -> str:
     if len(differing) > 1:  # Other fields account for a hash.
         differing = [name for name in differing if name != "base images"]
     apart = ", ".join(f"{name}={fields[name]}" for name in differing)
-    return "+".join(dict.fromkeys(parts)) + f" ({apart})" * bool(apart)
+    name = "+".join(dict.fromkeys(parts))
+    return f"{name} ({apart})" if apart else name

@@ -1,7 +1,7 @@
 """A paper's table as text, Markdown, LaTeX and CSV."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from fscil_jax import text
@@ -26,11 +26,16 @@ class _Style(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class PaperTable:
-    """The best measured figure of each column is bold. Published ones take no part in that."""
+    """The best measured figure of each column is bold. Published ones take no part in that.
+
+    Attributes:
+        training: by row, the fields in which the rows were not trained alike.
+    """
 
     columns: Sequence[str]
     rows: Sequence[Row]
     note: str
+    training: Mapping[str, str] = field(default_factory=dict)
 
     def __str__(self) -> str:
         cells = self._cells(_Style(text.printable, "{}", "*{}", " ± {}"))
@@ -73,9 +78,11 @@ class PaperTable:
             ]
             for name, runs, cells in self.rows
         ]
-        return Table(
-            title="", note="", columns=["Method", "Source", "Runs", *columns], rows=rows
-        ).to_csv()
+        if self.training:
+            columns.append("Training")
+            rows = [[*cells, self.training.get(str(cells[0]))] for cells in rows]
+        columns = ["Method", "Source", "Runs", *columns]
+        return Table(title="", note="", columns=columns, rows=rows).to_csv()
 
     @property
     def _contested(self) -> bool:

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from fscil_jax import metrics
+from fscil_jax.analysis.paper.comparing import data_notes, split_keys, training_notes
 from fscil_jax.analysis.run import Run
 from fscil_jax.analysis.tables import Style, Table
 from fscil_jax.data.sources.benchmarks import BENCHMARKS
@@ -31,7 +32,7 @@ def overview(*runs: Run) -> Table:
     columns = ["run", "method", "head", "backbone", "session", "first", "last", "harmonic mean"]
     return Table(
         title="Runs",
-        note=f"Accuracies are in percent.{_unlike_splits(runs)}",
+        note=f"Accuracies are in percent.{_caveats(runs)}",
         columns=[*columns, "tested on", "shots", "split"],
         rows=rows,
     )
@@ -40,7 +41,7 @@ def overview(*runs: Run) -> Table:
 def accuracy_by_session(*runs: Run, with_published: bool = True) -> Table:
     """A column a run, and the published curves if all of the runs can be set beside them."""
     curves = [(run.name, [s["accuracy"] for s in run.sessions]) for run in runs]
-    note = f"On the images of every class so far.{_unlike_splits(runs)}"
+    note = f"On the images of every class so far.{_caveats(runs)}"
     try:
         papers = [published(run) for run in runs * with_published]
     except UserError as reason:
@@ -71,6 +72,7 @@ def published(run: Run) -> Table:
     elif (
         tuple(len(session.class_names) for session in sessions) != benchmark.class_counts
         or any(len(s.shots) != benchmark.shot * len(s.class_names) for s in sessions[1:])
+        or config["protocol"]["validation"]
         or any(config["protocol"].get(name) is not None for name in ("class_seed", "class_order"))
     ):
         unlike = "protocol is not the benchmark's"
@@ -131,8 +133,9 @@ def confusion(run: Run) -> Table:
         np.add.at(counts, (labels, scores[run.model.head.headline].argmax(axis=1)), 1)
     return Table(
         title=f"Confusion in {run.name}",
-        note=f"A row is a true class. The first {run.base_classes} are the base classes.",
-        columns=["predicted class", *names],
+        note="A row is a true class, and a column a predicted one. "
+        f"The first {run.base_classes} are the base classes.",
+        columns=["true class", *names],
         rows=[[name, *row] for name, row in zip(names, counts.tolist(), strict=True)],
         chart="matrix",
         unit="images",
@@ -178,6 +181,8 @@ def _budget(run: Run) -> str:
     return f" {run.name} trained for {epochs} epochs, and its shots are {run.summary['shots']}."
 
 
-def _unlike_splits(runs: Sequence[Run]) -> str:
-    unlike = len({run.summary["split_hash"] for run in runs}) > 1
-    return " These runs did not learn from and test on the same images." * unlike
+def _caveats(runs: Sequence[Run]) -> str:
+    notes = training_notes({run.name: run.manifest for run in runs})
+    if len(set(split_keys([run.manifest for run in runs]))) > 1:
+        notes.insert(0, "These runs did not learn from and test on the same images.")
+    return "".join(f" {note}" for note in notes + data_notes([run.manifest for run in runs]))

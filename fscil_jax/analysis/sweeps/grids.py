@@ -9,6 +9,8 @@ from itertools import product
 from typing import Any
 
 from fscil_jax.config import Recipe, read_config
+from fscil_jax.config.idle import refuse_idle_flags, without_effect
+from fscil_jax.config.reading import split_spec
 from fscil_jax.config.settings import Settings
 from fscil_jax.errors import UserError, unknown
 
@@ -17,7 +19,6 @@ Axis = dict[str, Fields]  # A label for each step, and the fields or recipe keys
 
 MAX_RUNS = 10_000
 _RECIPE_KEYS = {field.name for field in fields(Recipe)}
-_CHOOSE_PARTS = {*_RECIPE_KEYS, "view.transforms", "data.name"}
 _VALUE = re.compile(r"(?:[(\[][^)\]]*[)\]]|[^,])+")  # Commas inside brackets belong to a tuple.
 _SEEDS = {"seed": "--seeds", "protocol.seed": "--draws"}
 
@@ -46,6 +47,7 @@ class Cell:
     """One run. `steps` are its label on each axis, and `name` its folder's."""
 
     steps: tuple[str, ...]
+    swept: tuple[str, ...]
     seed: int
     name: str
     settings: Settings
@@ -88,10 +90,7 @@ def make_cells(
             k: v for axis, at in zip(axes.values(), steps, strict=True) for k, v in axis[at].items()
         }
         settings = read_settings(config, common | chosen)
-        caveats = settings.without_effect(chosen)
-        of_parts = settings.without_effect(name for name in chosen if not name.startswith("train."))
-        if of_parts and not chosen.keys() & _CHOOSE_PARTS:  # Other cells may use the field.
-            raise UserError(of_parts[0])
+        caveats = without_effect(settings, [name for name in settings.flags if name in chosen])
         for seed, draw in product(range(settings.seed, settings.seed + seeds), range(draws)):
             # A seed's first draw is the one that `fscil run` makes, and no two seeds share one.
             first = seed if settings.protocol.seed is None else settings.protocol.seed
@@ -99,13 +98,15 @@ def make_cells(
             protocol = settings.protocol.model_copy(update=shots if draws > 1 else {})
             repeat = settings.model_copy(update={"seed": seed, "protocol": protocol})
             labels = [*zip(axes, steps, strict=True), ("seed", seed)]
-            name = _folder_name(labels + [("draw", draw)] * (draws > 1))
-            cells.append(Cell(steps, seed, name, repeat, caveats))
+            if draws > 1:
+                labels.append(("draw", draw))
+            cells.append(Cell(steps, tuple(chosen), seed, _folder_name(labels), repeat, caveats))
+    refuse_idle_flags(*(cell.settings for cell in cells[:: seeds * draws]))
     return cells
 
 
 def read_settings(config: str, chosen: Fields) -> Settings:
-    name, _, given = config.partition(":")
+    name, given = split_spec(config)
     keys = [given, *(f"{key}={value}" for key, value in chosen.items() if key in _RECIPE_KEYS)]
     overrides = {field: value for field, value in chosen.items() if field not in _RECIPE_KEYS}
     return Settings.of(read_config(f"{name}:{','.join(filter(None, keys))}", overrides))

@@ -1,5 +1,6 @@
 """Which of a sweep's runs take their base session from which."""
 
+import shlex
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,11 +10,12 @@ from fscil_jax.analysis.sweeps.grids import Cell
 from fscil_jax.caching import LastUsed
 from fscil_jax.config.settings import Settings
 from fscil_jax.data.identity import fingerprint
-from fscil_jax.data.plan import Plan
-from fscil_jax.experiment import sharing
-from fscil_jax.experiment.identity import as_recorded, check_folder, plan_of
+from fscil_jax.data.plan import make_plan
+from fscil_jax.errors import UserError
+from fscil_jax.experiment import origins, sharing
+from fscil_jax.experiment.identity import EditedError, stored_run
+from fscil_jax.learner import provenance
 from fscil_jax.storage.run_folder import RunFolder
-from fscil_jax.trees import Tree
 
 
 @dataclass(frozen=True)
@@ -32,66 +34,65 @@ def plan_jobs(
 ) -> list[Job]:
     """Also meets every cell's mistakes before any training."""
 
-    def planned(settings: Settings, folder: RunFolder) -> Plan:
-        recorded = folder.read_manifest() if folder.holds_run else None
+    def base_images(settings: Settings) -> str:
         with console.muted():  # Each run will give its own warnings.
-            return plan_of(as_recorded(settings, folder), recorded, reused)
+            plan = make_plan(settings.data, settings.protocol, settings.shot_seed, reused)
+        settings.chosen_head.check_room(plan.classes)
+        return fingerprint(plan.tasks[:1])
 
-    given, former = _given(unswept), _former_run(cells, root)
-    given_base = given and fingerprint(planned(unswept, root).tasks[:1])
+    given = RunFolder(unswept.init_from) if unswept.init_from else None
+    trained, given_base = (
+        (origins.donor_settings(given), base_images(unswept)) if given else (None, None)
+    )
     jobs, donors = [], defaultdict[str, list[Job]](list)
     for cell in cells:
         folder, settings = RunFolder(root.path / cell.name), cell.settings
-        if former:  # A sweep's repeats are pooled, so all its runs have one recipe.
-            settings = settings.with_recipe_of(former)
-        if given:
-            settings = settings.with_recipe_of(given[1].to_json(), head=False)
-        plan = planned(settings, folder)
-        settings.chosen_head.check_room(plan.classes)
-        candidates = donors[base := fingerprint(plan.tasks[:1])]
+        candidates = donors[base := base_images(settings)]
+        source, family, offered = None, cell.name, None
+        if given and trained and base == given_base and _can_take(cell, trained):
+            if cell.seed == unswept.seed:
+                settings = origins.with_training_of(given, trained, settings)
+                offered = sharing.compare(settings, trained).saving
+            elif not folder.holds_work:
+                raise UserError(
+                    f"{given} is one base session, and each further seed would train another. For "
+                    "more draws of the shots on it, use --draws. To train, leave out init_from."
+                )
         savings = [sharing.compare(settings, job.settings).exact_saving or () for job in candidates]
         best = max(savings, default=())
-        offered = given and base == given_base and sharing.compare(settings, given[0]).exact_saving
-        source, family = None, cell.name
-        if given and offered and _with_its_head(offered, settings, given[1]) >= best:
+        if offered and offered >= best:
             source = unswept.init_from
         elif best:
             donor = candidates[savings.index(best)]
             source, family = str(donor.folder), donor.family
-        if folder.holds_run:  # The sweep may have been moved or widened since.
-            before = folder.read_manifest().config["init_from"]
-            source = before if not before or 0 in folder.saved_sessions() else source
+        if folder.holds_work:  # The sweep may have been moved or widened since.
+            source = folder.read_manifest().config["init_from"]
         settings = settings.model_copy(update={"init_from": source})
-        check_folder(folder, settings, plan)
         jobs.append(Job(cell, folder, settings, family, bool(offered)))
         if best[:2] != (True, True):  # Otherwise it has nothing to give that its donor has not.
             candidates.append(jobs[-1])
+    _check_stored(jobs, reused)
     return jobs
 
 
-def _former_run(cells: Sequence[Cell], root: RunFolder) -> Tree | None:
-    """The config of one of the sweep's runs that began before its recipe changed."""
-    folders = (RunFolder(root.path / cell.name) for cell in cells if cell.settings.revised)
-    configs = (folder.read_manifest().config for folder in folders if folder.holds_run)
-    return next((config for config in configs if not config.get("revised")), None)
+def _can_take(cell: Cell, trained: Settings) -> bool:
+    """Not if one of its axes asks for another training."""
+    shared = sharing.compare(cell.settings.following(trained), trained)
+    return not shared.refusal and not set(shared.unlike) & set(cell.swept)
 
 
-def _given(unswept: Settings) -> tuple[Settings, Settings] | None:
-    """The run of `init_from`: as if trained as the config says but for its method, and as it is."""
-    if not unswept.init_from:
-        return None
-    actual = Settings.of(RunFolder(unswept.init_from).read_manifest().config)
-    method = {"method": actual.method, "chosen_method": actual.chosen_method}
-    unswept = unswept.with_recipe_of(actual.to_json(), head=False)
-    return unswept.model_copy(update={} if actual.method == unswept.method else method), actual
-
-
-def _with_its_head(
-    saving: tuple[bool, bool, int], settings: Settings, actual: Settings
-) -> tuple[bool, bool, int]:
-    whole, _, stages = saving
-    return (
-        whole,
-        whole and sharing.compare(settings.following(actual.to_json()), actual).head,
-        stages,
-    )
+def _check_stored(jobs: Sequence[Job], reused: LastUsed) -> None:
+    edited = []
+    for job in jobs:
+        try:
+            with console.muted():
+                stored_run(job.settings, job.folder, reused)
+        except EditedError:
+            edited.append(job.folder)
+    if edited:
+        parts = provenance.edited_parts(edited[0].read_manifest())
+        raise UserError(
+            f"{provenance.describe_edits(parts, edited[0])} Choose another --workdir, or remove "
+            "the runs of the earlier code and repeat the sweep:\n"
+            + shlex.join(["rm", "-r", *map(str, edited)])
+        )

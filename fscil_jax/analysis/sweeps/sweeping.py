@@ -1,7 +1,7 @@
 """Running a grid so that no base session is trained twice, and summing it up."""
 
 import os
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from statistics import fmean
 from typing import Any
@@ -11,12 +11,12 @@ from scipy import stats
 from fscil_jax import console
 from fscil_jax.analysis.exporting import export
 from fscil_jax.analysis.figures import plot
+from fscil_jax.analysis.paper.comparing import data_notes, training_notes
 from fscil_jax.analysis.sweeps import grids
 from fscil_jax.analysis.sweeps.jobs import Job, plan_jobs
 from fscil_jax.analysis.tables import Table
 from fscil_jax.caching import LastUsed
 from fscil_jax.errors import UserError
-from fscil_jax.experiment.identity import kept_defaults
 from fscil_jax.experiment.loop import run_in
 from fscil_jax.storage.run_folder import RunFolder
 
@@ -63,7 +63,7 @@ def sweep(
     jobs = plan_jobs(cells, unswept, root, reused)
     families = list(dict.fromkeys(job.family for job in jobs))
     mine = set(families[shard[0] :: shard[1]])
-    waiting = [job for job in jobs if job.family in mine and not _results(job)]
+    waiting = [job for job in jobs if job.family in mine and not job.folder.finished_results()]
     trained = sum(not job.settings.init_from for job in waiting)
     console.say(
         f"{len(jobs)} runs in {root}, which divide among at most {len(families)} shards. "
@@ -72,7 +72,7 @@ def sweep(
     for number, job in enumerate(waiting, start=1):
         console.say(f"\nRun {number} of {len(waiting)}: {job.cell.name}")
         run_in(job.folder, job.settings, reused)
-    if left := sum(not _results(job) for job in jobs):
+    if left := sum(not job.folder.finished_results() for job in jobs):
         console.say(f"Other shards have {left} runs left. Afterwards, repeat this without --shard.")
         return None
     table = _summary(jobs, list(grid), seeds, draws)
@@ -94,19 +94,11 @@ def _caveats(jobs: Sequence[Job]) -> list[str]:
     given = jobs[0].cell.settings.init_from
     if given and (others := sum(not job.from_given for job in jobs)):
         caveats.append(f"{others} of these runs could not take the base session of {given}.")
-    if {"official", "seeded"} <= {r["summary"]["shots"] for job in jobs if (r := _results(job))}:
+    rows = {" ".join(job.cell.steps): job.folder.read_manifest() for job in jobs}
+    if {"official", "seeded"} <= {manifest.shots for manifest in rows.values()}:
         caveats.append("Some have the official shots, and the others seeded ones.")
-    kept = Counter(filter(None, (kept_defaults(job.cell.settings, job.folder) for job in jobs)))
-    for defaults, runs in kept.items():
-        caveats.append(f"{runs} of these runs kept the defaults that they began with: {defaults}.")
-    return caveats
-
-
-def _results(job: Job) -> dict[str, Any] | None:
-    """Those of a finished run."""
-    results = job.folder.read_results()
-    finished = results and len(results["sessions"]) == len(job.folder.read_manifest().sessions)
-    return results if finished else None
+    swept = [name for job in jobs for name in job.cell.swept]
+    return caveats + training_notes(rows, known=swept) + data_notes(list(rows.values()))
 
 
 def _summary(jobs: Sequence[Job], axes: list[str], seeds: int, draws: int) -> Table:

@@ -1,0 +1,94 @@
+"""From what a command asks for to a config that is final."""
+
+from dataclasses import dataclass, replace
+
+import jax
+
+from fscil_jax.caching import LastUsed
+from fscil_jax.config.settings import Settings
+from fscil_jax.data.identity import content_fingerprint, fingerprint
+from fscil_jax.data.plan import Plan, make_plan
+from fscil_jax.experiment import origins
+from fscil_jax.experiment.identity import Stored, stored_run
+from fscil_jax.experiment.origins import Origin, Work
+from fscil_jax.learner import provenance
+from fscil_jax.storage.run_folder import Manifest, RunFolder, SessionRecord
+from fscil_jax.training import devices
+from fscil_jax.training.partition import complete
+
+
+@dataclass(frozen=True)
+class Resolved:
+    """A run with nothing left at "auto".
+
+    Attributes:
+        stored: its run.json, if it has begun.
+        saved: the newest session whose checkpoint is intact, or -1.
+        left_open: the fields that the request left to be found.
+    """
+
+    plan: Plan
+    origin: Origin
+    stored: Manifest | None = None
+    saved: int = -1
+    left_open: tuple[str, ...] = ()
+
+    @property
+    def settings(self) -> Settings:
+        return self.origin.settings
+
+    def new_manifest(self, reused: LastUsed) -> Manifest:
+        config, tasks = self.settings.to_json(), self.plan.tasks
+        return Manifest(
+            config=config,
+            left_open=self.left_open,
+            code=provenance.library_code(),
+            devices=devices.describe(),
+            architecture=self.origin.architecture,
+            weights_commit=self.origin.weights_commit,
+            plugins=provenance.code_hashes(config, self.origin.architecture),
+            shots=self.plan.shots,
+            split_hash=content_fingerprint(tasks),
+            base_hash=content_fingerprint(tasks[:1]),
+            names_hash=fingerprint(tasks),
+            base_names_hash=fingerprint(tasks[:1]),
+            base_pixel_hash=origins.base_pixel_hash(self.settings, self.plan, reused),
+            base_config=self.origin.base_config,
+            sessions=tuple(
+                SessionRecord(
+                    class_names=task.class_names,
+                    shots=tuple(task.train.ids) if index else (),
+                    counts=tuple(map(len, task.train.positions_by_class().values())),
+                )
+                for index, task in enumerate(tasks)
+            ),
+        )
+
+
+def resolve(request: Settings, folder: RunFolder, reused: LastUsed) -> Resolved:
+    """The folder's run if it has one, and otherwise a new one. Nothing is written."""
+    if stored := stored_run(request, folder, reused):
+        return _continued(stored, folder, reused)
+    plan = make_plan(request.data, request.protocol, request.shot_seed, reused)
+    return Resolved(plan, _origin(request, plan, reused), left_open=tuple(request.open_fields))
+
+
+def _origin(request: Settings, plan: Plan, reused: LastUsed) -> Origin:
+    if request.init_from:
+        return origins.from_donor(request, plan, reused)
+    base = plan.tasks[0]
+    settings = request.suited_to(len(base.train), jax.device_count())
+    return origins.untrained(settings, len(base.class_names))
+
+
+def _continued(stored: Stored, folder: RunFolder, reused: LastUsed) -> Resolved:
+    settings, plan, manifest = stored.settings, stored.plan, stored.manifest
+    if newest := folder.newest_session():
+        folder.check_sessions_before(newest[0])
+        origin = Origin(settings, manifest.architecture, complete(newest[1]), Work.NOTHING)
+        return Resolved(plan, origin, manifest, saved=newest[0])
+    revision = manifest.weights_commit or settings.backbone.revision
+    pinned = settings.with_fields({"backbone.revision": revision}).model_copy(update={"flags": ()})
+    origin = _origin(pinned, plan, reused)
+    origin = replace(origin, settings=settings, architecture=manifest.architecture)
+    return Resolved(plan, origin, manifest)
