@@ -66,7 +66,7 @@ def _from_repository(repository: Repository, image_size: int, needs_view: bool) 
     source = repository.source
     if not (config := repository.json("config.json")):
         raise UserError(f"{source} has no config.json. For a state dict alone, name its file.")
-    tensors = {}
+    tensors: files.Tensors = {}
     for file in repository.weights():
         tensors |= files.read(file).tensors
     if "pretrained_cfg" in config:
