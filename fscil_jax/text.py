@@ -1,8 +1,12 @@
-"""Keeping users' names as plain text, wherever they are written."""
+"""Text and tables, in which users' names stay plain text wherever they are written."""
 
+import csv
+import io
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
+
+from tabulate import tabulate
 
 # Control codes, line separators, marks that reorder text, and bytes that are not UTF-8.
 _CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -31,7 +35,8 @@ def printable_lines(message: str) -> str:
 
 def for_spreadsheet(cell: str) -> str:
     """Keep a spreadsheet from running a name as a formula."""
-    return "'" * cell.lstrip().startswith(("=", "+", "-", "@")) + printable(cell)
+    is_formula = cell.lstrip().startswith(("=", "+", "-", "@"))
+    return printable(f"'{cell}" if is_formula else cell)
 
 
 def for_latex(text: str) -> str:
@@ -40,11 +45,6 @@ def for_latex(text: str) -> str:
 
 def for_markdown(text: str) -> str:
     return re.sub(r"[\\`*\[\]<>|&~$]|(?<!\w)_|_(?!\w)", r"\\\g<0>", printable(text))
-
-
-def latex_engine(source: str) -> str:
-    note = "% These names need XeLaTeX or LuaLaTeX, and a font that has their letters.\n"
-    return "" if source.isascii() else note
 
 
 def for_matplotlib(text: str) -> str:
@@ -59,5 +59,30 @@ def shown(cell: Any) -> str:
 
 def aligned(rows: Sequence[Sequence[Any]]) -> str:
     cells = [list(map(shown, row)) for row in rows]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    return "\n".join("  ".join(map(str.rjust, row, widths)) for row in cells)
+    return tabulate(cells, tablefmt="plain", stralign="right", disable_numparse=True)
+
+
+def as_csv(rows: Iterable[Sequence[Any]]) -> str:
+    """Numbers in full."""
+    csv.writer(out := io.StringIO(), lineterminator="\n").writerows(
+        [for_spreadsheet(cell) if isinstance(cell, str) else cell for cell in row] for row in rows
+    )
+    return out.getvalue()
+
+
+def as_markdown(head: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+    """Of cells that are already Markdown. All columns but the first are set to the right."""
+    sides = "left", *["right"] * (len(head) - 1)
+    return tabulate(rows, head, "pipe", colalign=sides, disable_numparse=True) + "\n"
+
+
+def as_latex(groups: Sequence[Sequence[Sequence[str]]], sides: str, *, booktabs: bool) -> str:
+    """A `tabular` of cells that are already LaTeX, with a rule between the groups of rows."""
+    top, middle, bottom = (
+        (r"\toprule", r"\midrule", r"\bottomrule") if booktabs else [r"\hline"] * 3
+    )
+    blocks = ("".join(" & ".join(row) + " \\\\\n" for row in rows) for rows in groups if rows)
+    body = f"{middle}\n".join(blocks)
+    table = f"\\begin{{tabular}}{{{sides}}}\n{top}\n{body}{bottom}\n\\end{{tabular}}\n"
+    note = "% These names need XeLaTeX or LuaLaTeX, and a font that has their letters.\n"
+    return table if table.isascii() else note + table

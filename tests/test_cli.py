@@ -1,8 +1,6 @@
 import csv
 import io
 import json
-import runpy
-import shlex
 import subprocess
 import sys
 
@@ -11,7 +9,7 @@ import pytest
 import fscil_jax
 from fscil_jax.config import read_config
 from fscil_jax.config.settings import Settings
-from tests.support import ROOT, TINY, contents, picture, run, save
+from tests.support import TINY, contents, picture, run, save
 
 
 def test_help_imports_nothing_heavy():
@@ -105,31 +103,3 @@ def test_the_configs_are_the_release_s_recipes(spec, size, drops, comp):
     assert tuple(round(share * train.epochs) for share in (*train.milestones, 1)) == drops
     assert tuple(getattr(settings.chosen_method, name) for name in fields) == comp
     assert settings.chosen_method.session_reuse_weight == (16 if spec == "cifar" else 0)
-
-
-def test_the_tpu_launcher_keeps_arguments_as_text(capsys):
-    launch = runpy.run_path(str(ROOT / "launch/tpu.py"))["main"]
-    arguments = ["--config=configs/mini.py", "--workdir=gs://b/my run; $(x)"]
-    assert (
-        launch(
-            [
-                "tpu",
-                "--zone=z",
-                "--create=v6e-8",
-                "--version=v",
-                "--spot",
-                "--dry-run",
-                "--",
-                *arguments,
-            ]
-        )
-        == 0
-    )
-    agent, *commands = [shlex.split(line) for line in capsys.readouterr().out.splitlines()]
-    assert agent[0] == "ssh-add"
-    assert [command[4] for command in commands] == ["create", "scp", "ssh", "ssh", "ssh"]
-    assert all("--worker=all" in command for command in commands[1:]) and "--spot" in commands[0]
-    remote = shlex.split(commands[3][7].removeprefix("--command="))
-    assert remote[remote.index("--multihost") + 1 :][:2] == arguments
-    with pytest.raises(SystemExit):
-        launch(["tpu", "--zone=z", "--dry-run", "--", "--config=mini", "--workdir=local"])

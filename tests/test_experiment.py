@@ -7,7 +7,6 @@ import pytest
 from tensorboardX.proto.event_pb2 import Event
 
 import fscil_jax
-from benchmarks import best_epoch
 from fscil_jax import UserError
 from tests.support import assert_identical, assert_same_checkpoints, contents, picture, run, save
 
@@ -175,11 +174,3 @@ def test_a_run_that_gives_every_image_one_class_says_why(photos, tmp_path, capsy
     fields = {"train__epochs": 1, "train__batch_size": 32, "train__learning_rate": 5.0}
     run(photos, tmp_path, protocol__sessions=0, **fields)
     assert re.search(r"get one class.*After 1 steps, batch norm", capsys.readouterr().err)
-
-
-def test_the_best_epoch_diagnostic_keeps_a_row_an_epoch(finished, tmp_path):
-    folder = shutil.copytree(finished, tmp_path / "run")
-    (row,) = best_epoch.follow(folder, {}, first_epoch=0)
-    assert row.keys() == {"epoch", "pooled", "composition", "combined"} and row["epoch"] == 12
-    assert row["composition"] > 25  # Chance is 12.5.
-    assert best_epoch.follow(folder, {}, first_epoch=0) == [row]

@@ -74,12 +74,6 @@ def test_a_stopped_run_resumes_to_the_same_end(unpacked, monkeypatch, capsys, ar
     assert archive.startswith(f"format_{format_of(f'stopped/{name}/results.json')}")
 
 
-def test_a_command_whose_defaults_are_the_same_still_names_its_run(unpacked, monkeypatch, capsys):
-    monkeypatch.chdir(unpacked / "format_2/runs")
-    record("comp", "runs/comp")
-    assert "This run is finished" in capsys.readouterr().err
-
-
 def test_a_command_whose_defaults_have_changed_is_given_one_that_works(
     fscil, unpacked, monkeypatch
 ):

@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 
 import fscil_jax
-from benchmarks.zoo import MOST_BYTES, ship, size_of
 from fscil_jax.config import read_config
 from fscil_jax.config.settings import Settings
 from fscil_jax.experiment import sharing
@@ -15,6 +14,7 @@ from fscil_jax.resources import ZOO
 from fscil_jax.storage.run_folder import RunFolder
 from tests.data.trees import small_cifar
 from tests.support import ROOT, assert_same_checkpoints
+from tools.zoo import MOST_BYTES, ship, size_of
 
 RECIPE = "cifar:backbone=resnet20,method=comp_plus"
 TAKING = f"fscil run --config={RECIPE} --config.init_from=zoo:cifar-resnet20-comp_plus"

@@ -86,7 +86,7 @@ def _matrix(table: Table) -> Figure:
     columns = _labels([table.columns[i + 1] for i in ticks])
     axes.set_xticks(ticks, columns, rotation=90 * (max(map(len, columns)) > 2), fontsize=8)
     axes.set_yticks(ticks, _labels([table.rows[i][0] for i in ticks]), fontsize=8)
-    axes.set_xlabel(table.columns[0])
+    axes.set(xlabel=table.across, ylabel=table.columns[0])
     if len(values) <= 12:
         for y, x in np.argwhere(~np.isnan(values)):
             colour = "white" if values[y, x] > 0.6 * np.nanmax(values) else "black"

@@ -1,7 +1,5 @@
 """What a study returns: numbers or pictures, with the words needed to read them."""
 
-import csv
-import io
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -21,6 +19,7 @@ class Table:
 
     Attributes:
         unit: of the columns after the first.
+        across: what those columns stand for, in a matrix.
         styles: by column, for lines: one that is `published`, or a `companion` of the one before.
     """
 
@@ -30,6 +29,7 @@ class Table:
     rows: Sequence[Sequence[Any]]
     chart: Literal["lines", "bars", "matrix", "points", "intervals"] | None = None
     unit: str = "accuracy (%)"
+    across: str = ""
     styles: Mapping[str, Style] = field(default_factory=dict)
 
     def __getitem__(self, column: str) -> list[Any]:
@@ -41,22 +41,15 @@ class Table:
 
     def to_csv(self) -> str:
         """Numbers in full."""
-        csv.writer(out := io.StringIO(), lineterminator="\n").writerows(
-            [text.for_spreadsheet(x) if isinstance(x, str) else x for x in row]
-            for row in (self.columns, *self.rows)
-        )
-        return out.getvalue()
+        return text.as_csv([self.columns, *self.rows])
 
     def to_latex(self) -> str:
         """A `tabular` that needs no package. Beyond ASCII, a comment says which engine it needs."""
-
-        def line(row: Iterable[Any]) -> str:
-            return " & ".join(text.for_latex(text.shown(x)) for x in row) + r" \\"
-
+        head, *rows = (
+            [text.for_latex(text.shown(cell)) for cell in row] for row in (self.columns, *self.rows)
+        )
         sides = "".join("l" if self.is_text(i) else "r" for i in range(len(self.columns)))
-        head = [rf"\begin{{tabular}}{{{sides}}}", r"\hline", line(self.columns), r"\hline"]
-        table = "\n".join([*head, *map(line, self.rows), r"\hline", r"\end{tabular}", ""])
-        return text.latex_engine(table) + table
+        return text.as_latex([[head], rows], sides, booktabs=False)
 
     def is_text(self, column: int) -> bool:
         return any(isinstance(row[column], str) for row in self.rows)

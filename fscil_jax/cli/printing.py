@@ -1,7 +1,5 @@
 """Results and predictions as text."""
 
-import csv
-import io
 import json
 from collections.abc import Sequence
 from typing import Any
@@ -10,7 +8,7 @@ import numpy as np
 from jaxtyping import Float
 
 from fscil_jax.learner.explanation import Explanation
-from fscil_jax.text import aligned, for_spreadsheet, printable
+from fscil_jax.text import aligned, as_csv, printable
 
 _COLUMNS = {
     "accuracy": "accuracy*",
@@ -31,10 +29,11 @@ def format_results(results: dict[str, Any]) -> str:
             [session[key] for key in ("session", "classes", *_COLUMNS)]
             + [session["scores"][name]["accuracy"] for name in others]
         )
+    brackets = " Other scores are in brackets." if others else ""
     return (
         f"{aligned(rows)}\n\n"
         f"* The headline: percent of {summary['tested_on']} images that the {summary['headline']} "
-        f"score gets right.{' Other scores are in brackets.' * bool(others)}\n"
+        f"score gets right.{brackets}\n"
         f"Last {summary['last_accuracy']:.2f}, average {summary['average_accuracy']:.2f}, "
         f"drop {summary['performance_drop']:.2f}. "
         f"Shots: {summary['shots']}. Split: {summary['split_hash']}."
@@ -65,44 +64,34 @@ def format_predictions(ranked: list[dict[str, Any]], layout: str, measure: str =
     """An image without predictions fits none of the classes."""
     if layout == "json":
         return json.dumps(ranked, indent=1) + "\n"
-    text = io.StringIO()
-    if layout == "csv":
-        (rows := csv.writer(text, lineterminator="\n")).writerow(
-            ["image", "rank", "class", measure]
-        )
+    rows: list[list[Any]] = [["image", "rank", "class", measure]]
+    lines = []
     for entry in ranked:
-        guesses = [(guess["class"], guess[measure]) for guess in entry["predictions"]]
-        if layout == "csv":
-            cells = [
-                [i, for_spreadsheet(name), f"{x:.6f}"] for i, (name, x) in enumerate(guesses, 1)
-            ]
-            rows.writerows(
-                [for_spreadsheet(entry["image"]), *row] for row in cells or [[1, "", ""]]
-            )
-        else:
-            lines = [f"{value:7.4f}  {printable(name)}" for name, value in guesses]
-            print(printable(entry["image"]), *lines or ["none of these"], sep="\n  ", file=text)
-    return text.getvalue()
+        image, guesses = entry["image"], [(g["class"], g[measure]) for g in entry["predictions"]]
+        cells = [[number, name, round(x, 6)] for number, (name, x) in enumerate(guesses, 1)]
+        rows += ([image, *row] for row in cells or [[1, "", ""]])
+        shown = [f"  {value:7.4f}  {printable(name)}" for name, value in guesses]
+        lines += [printable(image), *(shown or ["  none of these"])]
+    return as_csv(rows) if layout == "csv" else "\n".join([*lines, ""])
 
 
 def format_explanation(why: Explanation, top: int) -> str:
     """Contributions are in the score's own units."""
     carriers = np.argsort(-why.primitives, kind="stable")[:top].tolist()
     rows: list[list[Any]] = [["primitive", "contributes"]]
-    rows[0] += ["most like", "likeness"] * bool(why.sources)
+    if why.sources:
+        rows[0] += ["most like", "likeness"]
     for number in carriers:
         marked = f"{number} (linear)" if number == why.linear_primitive else number
         rows.append([marked, f"{why.primitives[number]:.4f}"])
         if why.sources:
             source = why.sources[number]
-            rows[-1] += [
-                f"{source.class_name} #{source.primitive}" + " (weak)" * source.weak,
-                source.likeness,
-            ]
+            like = f"{source.class_name} #{source.primitive}"
+            rows[-1] += [f"{like} (weak)" if source.weak else like, source.likeness]
     shares = 100 * why.heat_map / (np.abs(why.heat_map).sum() or 1)
     firm = {source.class_name for source in why.sources if not source.weak}
     reused = [
-        [name + " (weak)" * (name not in firm), f"{carried:.4f}"]
+        [name if name in firm else f"{name} (weak)", f"{carried:.4f}"]
         for name, carried in why.reused.items()
     ]
     parts = [

@@ -54,7 +54,11 @@ def untrained(settings: Settings, base_classes: int | None = None) -> Origin:
     if not source:
         return Origin(settings.settled(), backbones.from_scratch(settings.backbone.name, size))
     weights = loading.load(
-        source, size, settings.backbone.revision, needs_view=settings.view.is_open
+        source,
+        size,
+        settings.backbone.revision,
+        needs_view=settings.view.is_open,
+        needs_normalisation=settings.view.normalisation == "auto",
     )
     if settings.data.name == "mini_imagenet" and not weights.from_fscil:
         warn(

@@ -5,16 +5,22 @@ import pytest
 from PIL import Image
 
 import fscil_jax
-from benchmarks.demo_parts import mass_on_digits
 from fscil_jax import UserError
 from fscil_jax.cli import main
+from fscil_jax.data.sources import digits
 from tests.support import picture, run, save
 
 
 def test_cf_cam_favours_the_digits(demo):
-    mass, area = mass_on_digits(fscil_jax.load(demo), per_class=1)
-    assert area == pytest.approx(3 * 8**2 / 32**2)
-    assert mass > 1.5 * area
+    learner, shares = fscil_jax.load(demo), []
+    numbers = np.array([list(map(int, name)) for name in learner.class_names])
+    for name, image, corners in zip(
+        learner.class_names, *digits.draw(numbers, "test", 1), strict=True
+    ):
+        heat = learner.explain(image, name).heat_map.clip(0)
+        heat = np.kron(heat, np.ones((32 // len(heat),) * 2))
+        shares.append(sum(heat[y : y + 8, x : x + 8].sum() for y, x in corners) / heat.sum())
+    assert np.mean(shares) > 1.5 * 3 * 8**2 / 32**2  # The three digits' share of the area.
 
 
 @pytest.mark.parametrize("label", [1, 6])

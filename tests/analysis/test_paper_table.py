@@ -17,6 +17,10 @@ from tests.support import TINY
 LASTS = {"comp": [[60, 62], [65, 65], [70, 66]], "my_own & 100%": [[59, 59], [61, 63], [66, 64]]}
 
 
+def markdown_rows(table):
+    return [" ".join(line.split()) for line in table.to_markdown().splitlines()]
+
+
 def write_run(source, folder, method, seed, draw, last, **fields):
     manifest, results = (json.loads((source / f"{n}.json").read_text()) for n in ("run", "results"))
     manifest["config"] |= {"method": method, "head": method, "seed": seed}
@@ -61,7 +65,7 @@ def test_intervals_are_over_seeds_and_gains_are_paired(fscil, sweep):
 
 
 def test_the_best_is_bold_and_the_least_drop_is_best(sweep):
-    comp, own = analysis.table(sweep).to_markdown().splitlines()[2:4]
+    comp, own = markdown_rows(analysis.table(sweep))[2:4]
     assert "**64.67**" in comp and "**25.33**" in comp and "| 62.00 ±" in own and "| 28.00 ±" in own
 
 
@@ -135,7 +139,7 @@ def test_published_rows_are_marked_and_never_bold(finished, tmp_path):
     results["sessions"] *= 3
     for name, contents in (("run", manifest), ("results", results)):
         (folder / f"{name}.json").write_text(json.dumps(contents))
-    row = analysis.table(folder, published=["comp-fscil"]).to_markdown().splitlines()[3]
+    row = markdown_rows(analysis.table(folder, published=["comp-fscil"]))[3]
     assert (
         row.startswith("| Comp-FSCIL (published) | - | 76.00 |")
         and "| 51.61 | 62.20 | 24.39 |" in row

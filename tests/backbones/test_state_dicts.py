@@ -194,6 +194,16 @@ def test_a_vit_file_that_states_no_statistics_asks_for_them(save, prefix):
         loading.load(file, 64, needs_normalisation=True)
 
 
+def test_a_run_on_such_a_file_is_refused_until_it_gives_them(save, photos, tmp_path):
+    keys = "backbone=vit_base,method=prototype"
+    fields = {"backbone__weights": save(timm_vit()), "view__size": 32, "protocol__sessions": 0}
+    with pytest.raises(UserError, match=r"Set view\.normalisation"):
+        run(photos, tmp_path / "run", keys, **fields)
+    run(photos, tmp_path / "run", keys, **fields, view__normalisation="imagenet")
+    view = json.loads((tmp_path / "run/run.json").read_text())["config"]["view"]
+    assert (view["normalisation"], view["interpolation"]) == ("imagenet", "bicubic")
+
+
 def test_without_epochs_a_run_enrols_and_tests(save, photos, tmp_path, capsys):
     _, tensors = release()
     rng = np.random.default_rng(0)

@@ -13,7 +13,6 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from benchmarks import zoo
 from fscil_jax import UserError, analysis
 from fscil_jax.config import read_config
 from fscil_jax.data import shot_lists
@@ -38,6 +37,7 @@ from tests.data.trees import (
     write_mini_lists,
 )
 from tests.support import assert_same_checkpoints, contents, run, save, write_classes
+from tools import zoo
 
 CIFAR = Protocol(base_classes=60, sessions=8, way=5, shot=5)
 LABELS = np.arange(700) % 100

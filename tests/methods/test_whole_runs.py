@@ -6,10 +6,9 @@ import numpy as np
 import pytest
 
 import fscil_jax
-from benchmarks.bench import Bench
 from fscil_jax import analysis
 from fscil_jax.cli import main
-from tests.support import FIXTURES, TINY, assert_identical, picture, run, save
+from tests.support import FIXTURES, assert_identical, picture, run, save
 
 
 def assert_it_reloads_and_adds_classes(photos, folder, results):
@@ -73,13 +72,3 @@ def test_comp_plus_explains_itself(photos, finished, tmp_path, capsys):
     assert analysis.top_patches(opened)["most important"][-1] == pytest.approx(
         opened.summary["last_accuracy"]
     )
-
-
-@pytest.mark.parametrize("head", ["comp", "comp_plus"])
-def test_the_leaderboards_figures_are_those_of_runs(photos, finished, tmp_path, head):
-    outcome = Bench(TINY, {"data.path": photos}, finished, draws=2).test(head)
-    second_draw = run(
-        photos, tmp_path, f"head={head}", init_from=finished, protocol__seed=1_000_003
-    )
-    assert outcome.last[1] == second_draw["sessions"][-1]
-    assert outcome.first == second_draw["summary"]["first_accuracy"]

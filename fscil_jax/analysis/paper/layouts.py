@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 from fscil_jax import text
 from fscil_jax.analysis.paper.grouping import Estimate
-from fscil_jax.analysis.tables import Table
 
 
 class Row(NamedTuple):
@@ -39,32 +38,22 @@ class PaperTable:
 
     def __str__(self) -> str:
         cells = self._cells(_Style(text.printable, "{}", "*{}", " ± {}"))
-        return (
-            f"{text.aligned(cells)}\n\n{text.printable(self.note)}"
-            + " * marks the best." * self._contested
-        )
+        contested = sum(row.runs is not None for row in self.rows) > 1
+        note = f"{self.note} * marks the best." if contested else self.note
+        return f"{text.aligned(cells)}\n\n{text.printable(note)}"
 
     def to_markdown(self) -> str:
+        """A table with the note below it."""
         head, *rows = self._cells(_Style(text.for_markdown, "{}", "**{}**", " ± {}"))
-        lines = (head, ["---", *["---:"] * (len(head) - 1)], *rows)
-        return (
-            "".join(f"| {' | '.join(line)} |\n" for line in lines)
-            + f"\n{text.for_markdown(self.note)}\n"
-        )
+        return f"{text.as_markdown(head, rows)}\n{text.for_markdown(self.note)}\n"
 
     def to_latex(self) -> str:
         """A `tabular` that needs the package booktabs, with the note above it as a comment."""
         style = _Style(text.for_latex, "${}$", r"\mathbf{{{}}}", r"{{\scriptsize$\,\pm\,{}$}}")
-        head, *rows = (" & ".join(cells) + r" \\" for cells in self._cells(style))
+        head, *rows = self._cells(style)
         measured = sum(row.runs is not None for row in self.rows)
-        published = [r"\midrule", *rows[measured:]] if rows[measured:] else []
-        lines = [
-            f"% {text.printable(self.note)}",
-            rf"\begin{{tabular}}{{l{'r' * (len(self.columns) + 1)}}}",
-            *(r"\toprule", head, r"\midrule", *rows[:measured], *published, r"\bottomrule"),
-            "\\end{tabular}\n",
-        ]
-        return text.latex_engine("".join(rows)) + "\n".join(lines)
+        groups, sides = [[head], rows[:measured], rows[measured:]], "l" + "r" * (len(head) - 1)
+        return f"% {text.printable(self.note)}\n{text.as_latex(groups, sides, booktabs=True)}"
 
     def to_csv(self) -> str:
         """Numbers in full, with each interval in a column of its own."""
@@ -81,12 +70,7 @@ class PaperTable:
         if self.training:
             columns.append("Training")
             rows = [[*cells, self.training.get(str(cells[0]))] for cells in rows]
-        columns = ["Method", "Source", "Runs", *columns]
-        return Table(title="", note="", columns=columns, rows=rows).to_csv()
-
-    @property
-    def _contested(self) -> bool:
-        return sum(row.runs is not None for row in self.rows) > 1
+        return text.as_csv([["Method", "Source", "Runs", *columns], *rows])
 
     def _cells(self, style: _Style) -> list[list[str]]:
         lines, best = (
@@ -94,7 +78,8 @@ class PaperTable:
             list(map(self._best, range(len(self.columns)))),
         )
         for name, runs, cells in self.rows:
-            lines.append([style.escape(name) + " (published)" * (runs is None), str(runs or "-")])
+            label = name if runs else f"{name} (published)"
+            lines.append([style.escape(label), str(runs or "-")])
             for cell, winning in zip(cells, best, strict=True):
                 lines[-1].append(_shown(cell, style, winning if runs else None))
         return lines

@@ -119,9 +119,10 @@ def forgetting(run: Run) -> Table:
     return Table(
         title=f"Forgetting in {run.name}",
         note=note,
-        columns=["classes of session", *map(str, range(len(matrix)))],
+        columns=["tested", *map(str, range(len(matrix)))],
         rows=rows,
         chart="matrix",
+        across="classes of session",
     )
 
 
@@ -139,6 +140,7 @@ def confusion(run: Run) -> Table:
         rows=[[name, *row] for name, row in zip(names, counts.tolist(), strict=True)],
         chart="matrix",
         unit="images",
+        across="predicted class",
     )
 
 

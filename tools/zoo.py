@@ -1,6 +1,6 @@
 """Adds a run's base session to those that ship with the package.
 
-python -m benchmarks.zoo RUN NAME --command=TEXT --hardware=TEXT [--data=PATH] [--head=NAME]
+python -m tools.zoo RUN NAME --command=TEXT --hardware=TEXT [--data=PATH] [--head=NAME]
 
 Where the run's own head is too large, name a small one. `init_from` fits any other again.
 """
