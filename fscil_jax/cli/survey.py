@@ -12,7 +12,6 @@ from fscil_jax.data.plan import Plan, used_images
 from fscil_jax.errors import UserError
 from fscil_jax.text import aligned, printable
 
-_COMPARED_UNASKED = 5000  # Images.
 _LISTED = 20
 _SIDE, _CAPTION, _MOST_ROWS = 80, 14, 24
 _SHOWN = {"train": 6, "test": 3}
@@ -35,12 +34,7 @@ def survey(plan: Plan, *, opening: bool) -> Survey:
     rows = [[*both, train, test] for both, train, test in zip(classes, *counts, strict=True)]
     sections = [aligned([["session", "class", "train", "test"], *rows]), plan.describe()]
 
-    sizes = [inspection.sizes(part) for part in parts]
-    doubtful = (
-        parts
-        if opening
-        else [p[np.flatnonzero([s == 0 for s in own])] for p, own in zip(parts, sizes, strict=True)]
-    )
+    doubtful = parts if opening else [part[inspection.empty(part)] for part in parts]
     faults = [why for part in doubtful for why in inspection.unreadable(part).values()]
     if faults:
         sections.append(
@@ -52,14 +46,6 @@ def survey(plan: Plan, *, opening: bool) -> Survey:
             if opening
             else "No file is missing or empty. --open decodes each."
         )
-
-    suspects = inspection.suspects(*parts, sizes)
-    if not opening and sum(map(len, suspects)) > _COMPARED_UNASKED:
-        sections.append("Test images were not compared with training images. --open does that.")
-    elif found := inspection.copies(*suspects):
-        sections.append(printable(inspection.describe_copies(found)))
-    else:
-        sections.append("No test image is among the training images.")
     return Survey("\n\n".join(sections), faults)
 
 

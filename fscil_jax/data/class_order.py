@@ -1,4 +1,4 @@
-"""The order in which classes arrive."""
+"""Which classes there are, and the order in which they arrive."""
 
 import re
 from collections.abc import Sequence
@@ -7,6 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from fscil_jax.data.dataset import Dataset, Examples
+from fscil_jax.data.sources.entries import canonical
 from fscil_jax.errors import UserError, unknown
 from fscil_jax.seeds import generator
 
@@ -25,6 +26,29 @@ def arrange(dataset: Dataset, order: ClassOrder) -> Dataset:
         return permuted(dataset, np.random.RandomState(int(seed[1])).permutation(len(names)))
     first = _labels(_split(order) if isinstance(order, str) else list(map(str, order)), names)
     return permuted(dataset, list(dict.fromkeys([*first, *range(len(names))])))
+
+
+def edit(dataset: Dataset, leave_out: Sequence[str], rename: Sequence[str]) -> Dataset:
+    """Both go by the names in the data. `rename` has entries such as `old=new`."""
+    new_name: dict[str, str | None] = {}
+    for entry in rename:
+        old, _, new = (canonical(part.strip()) for part in entry.partition("="))
+        if not (old and new) or new_name.setdefault(old, new) != new:
+            raise UserError(f"data.rename cannot have {entry!r}. Write old=new, once a class.")
+    new_name |= dict.fromkeys(map(canonical, leave_out))
+    for name in new_name:
+        if name not in dataset.class_names:
+            reason = unknown("class", name, dataset.class_names)
+            raise UserError(f"In data.leave_out or data.rename: {reason}")
+    names = [new_name.get(name, name) for name in dataset.class_names]
+    label_of = {name: label for label, name in enumerate(dict.fromkeys(filter(None, names)))}
+    labels = np.array([label_of.get(name or "", -1) for name in names], np.int32)
+
+    def edited(examples: Examples) -> Examples:
+        return replace(examples, labels=labels[examples.labels])[labels[examples.labels] >= 0]
+
+    test = None if dataset.test is None else edited(dataset.test)
+    return Dataset(tuple(label_of), edited(dataset.train), test)
 
 
 def shuffle(dataset: Dataset, seed: int) -> Dataset:

@@ -13,13 +13,13 @@ from fscil_jax.data.dataset import Decoded, Examples, ImageStore, Joined, Listed
 from fscil_jax.data.pipeline import for_each_row
 from fscil_jax.errors import UserError
 
-_Known = dict[int, bytes]  # By row.
-_CACHE: dict[int, tuple[_Known, _Known]] = {}  # By source: of what is stored, and of the pixels.
+# By a source's identity, by what was hashed, and by row.
+_CACHE: dict[int, dict[object, dict[int, bytes]]] = {}
 
 
 def digests(examples: Examples) -> list[bytes]:
     """Of each image as it is stored: a file's bytes, or an array's shape and values."""
-    source, (known, _) = examples.source, _known(examples.source)
+    source, known = examples.source, _known(examples.source, "stored")
     rows = examples.rows.tolist()
     # On one thread: with small files, several would only contend for the interpreter.
     with progress("Identifying images", len(rows), unit="image") as bar:
@@ -30,9 +30,10 @@ def digests(examples: Examples) -> list[bytes]:
     return [known[row] for row in rows]
 
 
-def pixel_digests(examples: Examples) -> list[bytes]:
+def pixel_digests(examples: Examples, *, least_side: int | None = None) -> list[bytes]:
     """Equal for images with the same pixels, in whatever format. They are never stored."""
-    source, (of_stored, known) = examples.source, _known(examples.source)
+    source = examples.source
+    of_stored, known = _known(source, "stored"), _known(source, ("pixels", least_side))
     if isinstance(source, Decoded):
         return digests(examples)
 
@@ -41,7 +42,7 @@ def pixel_digests(examples: Examples) -> list[bytes]:
             stored = _stored(source, row)
             of_stored[row] = _digest(stored)
             if isinstance(stored, bytes):
-                stored = np.asarray(images.decode(io.BytesIO(stored), ""))
+                stored = np.asarray(images.decode(io.BytesIO(stored), "", least_side=least_side))
             elif stored.shape[2:] != (3,):
                 stored = np.asarray(images.load(stored))
             known[row] = _digest(stored)
@@ -53,11 +54,11 @@ def pixel_digests(examples: Examples) -> list[bytes]:
     return [known[row] for row in rows]
 
 
-def _known(source: ImageStore) -> tuple[_Known, _Known]:
+def _known(source: ImageStore, kind: object) -> dict[int, bytes]:
     if id(source) not in _CACHE:  # Sources hold lists and arrays, so they cannot be keys.
-        _CACHE[id(source)] = {}, {}
+        _CACHE[id(source)] = {}
         weakref.finalize(source, _CACHE.pop, id(source), None)
-    return _CACHE[id(source)]
+    return _CACHE[id(source)].setdefault(kind, {})
 
 
 def _stored(source: ImageStore, row: int) -> bytes | np.ndarray:

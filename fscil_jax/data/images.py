@@ -4,13 +4,13 @@ import io
 import os
 import warnings
 from contextlib import suppress
-from pathlib import Path
 from typing import IO
 
 import numpy as np
 from etils import epath
 from PIL import ExifTags, Image, PngImagePlugin
 
+from fscil_jax import paths
 from fscil_jax.errors import UserError
 
 ImageLike = str | os.PathLike[str] | Image.Image | np.ndarray
@@ -58,9 +58,11 @@ def read(path: str | os.PathLike[str], *, least_side: int | None = None) -> Imag
 
 
 def read_bytes(path: str | os.PathLike[str]) -> bytes:
-    opener = epath.Path if "://" in os.fspath(path) else Path  # The former is much slower.
     try:
-        return opener(path).read_bytes()
+        if paths.is_remote(path):
+            return epath.Path(path).read_bytes()
+        with open(path, "rb", buffering=0) as file:  # noqa: PTH123  Making a Path takes as long.
+            return file.readall()
     except OSError as error:
         raise UserError(f"Cannot open the image {path}: {error.strerror or error}.") from error
 

@@ -1,45 +1,54 @@
 """Giving a copy of a benchmark the classes and the train/test split that papers use."""
 
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
-from fscil_jax.console import warn
 from fscil_jax.data import class_order
 from fscil_jax.data.dataset import Dataset, Examples
 from fscil_jax.data.shot_lists import MismatchError, file_key
 from fscil_jax.data.sources import downloads, spreadsheets
+from fscil_jax.data.sources.benchmarks import BENCHMARKS
 from fscil_jax.data.sources.opening import Data
 from fscil_jax.errors import UserError
 
+_OR_RANDOM = "or split this one at random with data.official_split=False and protocol.shots=seeded."
 
-def arrange(dataset: Dataset, data: Data, *, insist: bool, need_lists: bool) -> Dataset:
-    """Unless told to `insist`, a copy that cannot be arranged is left as it is, with a warning.
 
-    Without `need_lists`, the same goes for lists that cannot be had.
-    """
-    if data.official_split is False:
+def arrange(dataset: Dataset, data: Data) -> Dataset:
+    """A benchmark's copy that cannot be given its official split is refused."""
+    if data.official_split is False or data.name not in (*BENCHMARKS, "imagenet_subset"):
         return dataset
     if data.name == "cifar100":
-        return _cifar_order(dataset)
-    if data.name != "mini_imagenet" or dataset.test is not None:
+        dataset = _cifar_order(dataset)
+    if dataset.test is not None:
         return dataset
     try:
+        if data.name != "mini_imagenet":
+            raise MismatchError(f"This copy of {data.name} has no test images.")
         files = [_split_file(split, data) for split in ("train", "test")]
         train, test = (_listed(dataset.train, file) for file in files)
         return replace(dataset, train=train, test=test)
     except UserError as reason:
-        other_copy = isinstance(reason, MismatchError)
-        if other_copy and insist:
-            raise UserError(
-                f"{reason} Get a copy with the official names, or split this one at random with "
-                "data.official_split=False and protocol.shots=seeded."
-            ) from None
-        if not other_copy and (need_lists or data.official_split is True):
-            raise
-        warn(f"THE TRAIN/TEST SPLIT IS SEEDED, NOT THE OFFICIAL ONE. {reason}")
-        return dataset
+        if data.as_released:  # Such a run may have drawn its own split. Its hash will tell.
+            return dataset
+        raise UserError(f"{reason} Get the official files, {_OR_RANDOM}") from None
+
+
+def copy_of(dataset: Dataset, data: Data) -> str | None:
+    """Which copy of miniImageNet this is. Published runs crop from the full-size files."""
+    if data.name != "mini_imagenet":
+        return None
+    some = dataset.train.in_order()[:: -(-len(dataset.train) // 16)]
+    sides = []
+    for row in some.rows:
+        with suppress(UserError):  # Whoever trains on it names it.
+            sides.append(min(some.source.open(row).size))
+    if not sides:
+        return None
+    return f"{sides[0]} px" if len(set(sides)) == 1 else "full size"
 
 
 def _cifar_order(dataset: Dataset) -> Dataset:
@@ -60,7 +69,7 @@ def _split_file(split: str, data: Data) -> Path:
 def _listed(pool: Examples, file: Path) -> Examples:
     """The images that `file` names, under those names."""
     position = {file_key(image): at for at, image in enumerate(pool.ids)}
-    entries = list(spreadsheets.entries(file, Path()))
+    entries = spreadsheets.listed(file, Path())
     if absent := [entry.id for entry in entries if file_key(entry.id) not in position]:
         cause = "has other file names" if len(absent) == len(entries) else "is incomplete"
         raise MismatchError(

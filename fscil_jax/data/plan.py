@@ -7,10 +7,11 @@ import numpy as np
 
 from fscil_jax.caching import LastUsed
 from fscil_jax.console import warn
-from fscil_jax.data import class_order, official, protocol, shot_lists
+from fscil_jax.data import class_order, copies, official, own_shots, protocol, shot_lists
 from fscil_jax.data.dataset import Dataset, Examples
 from fscil_jax.data.protocol import Protocol, Task
 from fscil_jax.data.sources.benchmarks import BENCHMARKS
+from fscil_jax.data.sources.layout import names_in
 from fscil_jax.data.sources.opening import Data, open_dataset
 from fscil_jax.errors import UserError
 
@@ -22,6 +23,7 @@ class Plan:
     tasks: list[Task]
     shots: Literal["official", "listed", "seeded", "all"]
     summary: str = ""  # Of the data, as it was read.
+    copy: str | None = None  # Of miniImageNet, such as "84 px" or "full size".
 
     @property
     def classes(self) -> int:
@@ -36,19 +38,33 @@ class Plan:
             text += f", then sessions of {ways} classes with all their {images:,} images"
         elif later:
             way = len(later[0].class_names)
-            shot = len(later[0].train) / way
-            text += f", then {len(later)} x {way}-way {shot:g}-shot with {self.shots} shots"
+            sizes = {len(own) for task in later for own in task.train.positions_by_class().values()}
+            shot = str(max(sizes)) if len(sizes) == 1 else f"{min(sizes)} to {max(sizes)}"
+            text += f", then {len(later)} x {way}-way {shot}-shot with {self.shots} shots"
         tests = sum(len(task.test) for task in self.tasks)
         return f"{self.summary}\nProtocol: {text}; {tests:,} images to test on."
 
 
 def make_plan(data: Data, rules: Protocol, shot_seed: int, reused: LastUsed | None = None) -> Plan:
-    wishes = {"insist": _insists(data, rules), "need_lists": rules.shots != "seeded"}
     dataset = (reused or LastUsed()).get("data set", data, lambda: open_dataset(data))
-    layout, dataset = dataset.layout, official.arrange(dataset, data, **wishes)
-    summary = _summary(dataset, layout, data)
-    usual_order, dataset = dataset.class_names, _ordered(dataset, rules)
-    names, seed = dataset.class_names, data.split_seed
+    layout, dataset = dataset.layout, official.arrange(dataset, data)
+    copy, usual_order = official.copy_of(dataset, data), dataset.class_names
+    if data.leave_out or data.rename:
+        kept = class_order.edit(dataset, names_in(data.leave_out), names_in(data.rename))
+        # Names alone do not change a benchmark's order.
+        usual_order = kept.class_names if len(kept.class_names) == len(usual_order) else ()
+        dataset = kept
+    summary = _summary(dataset, f"{layout}, the {copy} copy" if copy else layout, data)
+    dataset = _ordered(dataset, rules)
+    names = dataset.class_names
+    own = None
+    if (
+        data.shot_lists
+        and data.name not in BENCHMARKS
+        and rules.shots == "auto"
+        and not data.as_released
+    ):
+        own = own_shots.read(data.shot_lists, dataset)
     counts = protocol.class_counts(rules, len(names))
     if sum(counts) < len(names) and rules.sessions is None:
         warn(
@@ -56,24 +72,44 @@ def make_plan(data: Data, rules: Protocol, shot_seed: int, reused: LastUsed | No
         )
     if dataset.test is None:
         used = dataset.train[dataset.train.labels < sum(counts)]
-        dataset = Dataset(names, *protocol.hold_out(used, names, data.test_fraction, seed))
+        dataset = Dataset(names, *protocol.hold_out(used, names, data, own or ()))
     if rules.validation:
-        dataset, counts = protocol.for_validation(dataset, counts, data.test_fraction, seed)
-    tasks = protocol.divide(dataset, counts)
-    plan = _choose_shots(tasks, data, rules, shot_seed, reordered=names != usual_order)
+        dataset, counts = protocol.for_validation(dataset, counts, data)
 
-    def limited(index: int, task: Task) -> Task:
-        most = data.train_per_class if index == 0 or plan.shots == "all" else None
-        return replace(
-            task,
-            train=protocol.at_most(task.train, most, names, seed, "train"),
-            pool=tasks[index].train,
-            test=protocol.at_most(task.test, data.test_per_class, names, seed, "test"),
-        )
+    def planned(dataset: Dataset) -> Plan:
+        tasks = protocol.divide(dataset, counts)
+        plan = _choose_shots(tasks, data, rules, shot_seed, own, reordered=names != usual_order)
+        return _limited(plan, data)
 
-    return replace(
-        plan, summary=summary, tasks=[limited(*numbered) for numbered in enumerate(plan.tasks)]
-    )
+    plan = planned(dataset)
+    # A benchmark keeps its few duplicates, or its figures could not be compared with others'.
+    if not (data.as_released or data.name in (*BENCHMARKS, "imagenet_subset", "digits")):
+        train, test = used_images(plan)
+        # Only the images in use are opened, unless some turn out to be copies.
+        if copies.across(train, test):
+            found = copies.across(dataset.train, test)
+            at = min(found)
+            summary += (
+                f"\nCopies of test images, left out of training: {len(found):,}. "
+                f"For example, {found[at]} is {dataset.train.ids[at]}."
+            )
+            others = np.delete(np.arange(len(dataset.train)), list(found))
+            plan = planned(replace(dataset, train=dataset.train[others]))
+    tested = {label for task in plan.tasks for label in task.test.labels.tolist()}
+    if untested := [names[label] for label in range(plan.classes) if label not in tested]:
+        some = ", ".join(untested[:10])
+        warn(f"Classes that are learnt but have no test image: {len(untested)} ({some}).")
+    return replace(plan, summary=summary, copy=copy)
+
+
+def _limited(plan: Plan, data: Data) -> Plan:
+    names, tasks = [name for task in plan.tasks for name in task.class_names], []
+    for session, task in enumerate(plan.tasks):
+        most = data.train_per_class if session == 0 or plan.shots == "all" else None
+        train = protocol.at_most(task.train, most, names, data.split_seed, "train")
+        test = protocol.at_most(task.test, data.test_per_class, names, data.split_seed, "test")
+        tasks.append(replace(task, train=train, test=test))
+    return replace(plan, tasks=tasks)
 
 
 def _summary(dataset: Dataset, layout: str, data: Data) -> str:
@@ -100,28 +136,34 @@ def _ordered(dataset: Dataset, rules: Protocol) -> Dataset:
     return dataset
 
 
-def _insists(data: Data, rules: Protocol) -> bool:
-    return rules.shots == "official" or (rules.shots == "auto" and data.shot_lists is not None)
-
-
 def _choose_shots(
-    tasks: list[Task], data: Data, rules: Protocol, seed: int, *, reordered: bool
+    tasks: list[Task],
+    data: Data,
+    rules: Protocol,
+    seed: int,
+    own: set[str] | None,
+    *,
+    reordered: bool,
 ) -> Plan:
     if rules.shot == "all":
-        if rules.shots == "official":
+        if rules.shots == "official" or own:
             raise UserError(
-                "protocol.shot=all takes every image, so protocol.shots cannot be official."
+                "protocol.shot=all takes every image, so the shots cannot be official or listed."
             )
         return Plan(tasks, "all")
-    insisted = _insists(data, rules)
+    if own and rules.seed is None and not rules.validation:
+        return Plan(own_shots.select(tasks, own, rules.shot), "listed")
+    insisted = rules.shots == "official" or (rules.shots == "auto" and data.shot_lists is not None)
     expected = rules.shots == "auto" and data.name in BENCHMARKS and len(tasks) > 1
     if not rules.validation and (insisted or expected):
+        departure = _departure(tasks, data, rules, reordered=reordered)
         try:
-            if reordered:
-                raise shot_lists.MismatchError("the classes are not in the benchmark's order")
+            if departure:
+                raise shot_lists.MismatchError(departure)
             return _from_lists(tasks, data, rules)
         except shot_lists.MismatchError as mismatch:
-            if insisted:
+            # Shots are drawn only where the config itself has left the benchmark.
+            if insisted or not (departure or data.as_released or data.official_split is False):
                 raise UserError(
                     f"The session lists do not apply: {mismatch}. "
                     "Fix that, or set protocol.shots=seeded."
@@ -130,20 +172,23 @@ def _choose_shots(
                 f"THE SHOTS ARE SEEDED, NOT THE OFFICIAL ONES: {mismatch}. "
                 "Published figures use other shots."
             )
-    return Plan(protocol.draw_shots(tasks, rules.shot, seed), "seeded")
+    return Plan(protocol.draw_shots(tasks, rules.shot, seed, equal=data.as_released), "seeded")
+
+
+def _departure(tasks: list[Task], data: Data, rules: Protocol, *, reordered: bool) -> str | None:
+    """How the config rules out a benchmark's lists."""
+    if rules.seed is not None:
+        return "protocol.seed asks for a draw"
+    if (benchmark := BENCHMARKS.get(data.name)) is None:
+        return f"there are none for data.name = {data.name!r}"
+    if reordered:
+        return "the classes are not in the benchmark's order"
+    counts = tuple(len(task.class_names) for task in tasks)
+    usual = counts == benchmark.class_counts[: len(counts)] and rules.shot in (None, benchmark.shot)
+    return None if usual or data.shot_lists else "the protocol is not the benchmark's"
 
 
 def _from_lists(tasks: list[Task], data: Data, rules: Protocol) -> Plan:
-    benchmark = BENCHMARKS.get(data.name)
-    counts = tuple(len(task.class_names) for task in tasks)
-    if benchmark is None:
-        raise shot_lists.MismatchError(f"there are none for data.name = {data.name!r}")
-    if rules.seed is not None:
-        raise shot_lists.MismatchError("protocol.seed asks for a draw")
-    if data.shot_lists is None and (
-        counts != benchmark.class_counts[: len(counts)] or rules.shot not in (None, benchmark.shot)
-    ):
-        raise shot_lists.MismatchError("the protocol is not the benchmark's")
     lists = shot_lists.read(data.name, len(tasks), data.shot_lists)
     tasks = shot_lists.select(tasks, lists)
     for task, shots in zip(tasks[1:], lists[1:], strict=True):

@@ -1,15 +1,16 @@
 """Who is in which session."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Hashable, Sequence
 from dataclasses import dataclass, replace
 from typing import Annotated, Literal
 
 import numpy as np
 from pydantic import Field, NonNegativeInt, PositiveInt
 
-from fscil_jax.console import warn
+from fscil_jax.data import copies
 from fscil_jax.data.class_order import ClassOrder
 from fscil_jax.data.dataset import Dataset, Examples
+from fscil_jax.data.sources.opening import Data
 from fscil_jax.errors import UserError
 from fscil_jax.options import Options, Seed
 from fscil_jax.seeds import generator
@@ -23,7 +24,8 @@ class Protocol(Options):
     way: PositiveInt | None = None
     """Classes per incremental session."""
     shot: PositiveInt | Literal["all"] | None = None
-    """Training images per novel class. `all` takes every image."""
+    """Training images per novel class. By default five, or all of a class that has fewer. `all`
+    takes every image."""
     sessions: NonNegativeInt | None = None
     """Incremental sessions. 0 is allowed."""
     ways: tuple[PositiveInt, ...] = ()
@@ -60,9 +62,7 @@ def class_counts(protocol: Protocol, available: int) -> list[int]:
         return _unequal_counts(protocol, available)
     novel = available - base if base else available * 2 // 5 if available >= 5 else 0
     if way is None:
-        way = max(
-            1, novel // sessions if sessions else min(5, novel // 2), novel // 10 * (not sessions)
-        )
+        way = max(1, novel // sessions) if sessions else max(1, min(5, novel // 2), novel // 10)
     if sessions is None:
         sessions = max(0, novel // way)
     base = base or max(2, available - way * sessions)
@@ -95,15 +95,29 @@ def _unequal_counts(protocol: Protocol, available: int) -> list[int]:
 
 
 def hold_out(
-    examples: Examples, names: Sequence[str], fraction: float, seed: int
+    examples: Examples,
+    names: Sequence[str],
+    data: Data,
+    kept: Collection[str] = (),
 ) -> tuple[Examples, Examples]:
-    """Split each class of two images or more into a part to train on and a `fraction` to test."""
+    """Split each class of two images or more into a part to train on and a part to test on.
+
+    An image's copies follow it, even into another class. The ids in `kept` are for training.
+    """
     examples = examples.in_order()
-    held = np.zeros(len(examples), bool)
+    keys: Sequence[Hashable] = (
+        range(len(examples)) if data.as_released else copies.keys(examples)[0]
+    )
+    held = {key: False for key, name in zip(keys, examples.ids, strict=True) if name in kept}
     for label, positions in examples.positions_by_class().items():
-        count = min(max(1, round(fraction * len(positions))), len(positions) - 1)
-        held[generator(seed, "hold out", names[label]).permutation(positions)[:count]] = True
-    return examples[~held], examples[held]
+        shuffled = generator(data.split_seed, "hold out", names[label]).permutation(positions)
+        distinct = list(dict.fromkeys(keys[at] for at in shuffled))
+        count = min(max(1, round(data.test_fraction * len(distinct))), len(distinct) - 1)
+        count -= sum(held.get(key, False) for key in distinct)
+        free = [key for key in distinct if key not in held]
+        held |= {key: place < count for place, key in enumerate(free)}
+    tested = np.array([held[key] for key in keys], bool)
+    return examples[~tested], examples[tested]
 
 
 def at_most(
@@ -119,9 +133,7 @@ def at_most(
     return examples[keep]
 
 
-def for_validation(
-    dataset: Dataset, counts: list[int], fraction: float, seed: int
-) -> tuple[Dataset, list[int]]:
+def for_validation(dataset: Dataset, counts: list[int], data: Data) -> tuple[Dataset, list[int]]:
     """A smaller protocol cut from the base session's training images. Some classes play novel."""
     base = counts[0]
     if base < 3:
@@ -129,7 +141,7 @@ def for_validation(
     way = min(counts[-1], base * 2 // 5)
     sessions = round(0.4 * base / way) if len(counts) > 1 else 0
     names = dataset.class_names[:base]
-    train, held_out = hold_out(dataset.train[dataset.train.labels < base], names, fraction, seed)
+    train, held_out = hold_out(dataset.train[dataset.train.labels < base], names, data)
     return Dataset(names, train, held_out), [base - way * sessions] + [way] * sessions
 
 
@@ -145,34 +157,36 @@ def divide(dataset: Dataset, counts: Sequence[int]) -> list[Task]:
         if missing := set(range(first, first + count)) - set(train.labels.tolist()):
             name = dataset.class_names[min(missing)]
             raise UserError(
-                f"The class {name!r} has no training images. Add some, or remove the class."
+                f"The class {name!r} has no training images, or only copies of test images. "
+                "Add some, or set data.leave_out to it."
             )
         if not (first or len(test)):
             raise UserError("No base class has a test image. Add images, or check the split.")
         tasks.append(Task(dataset.class_names[first : first + count], train, test))
         first += count
-    if untested := sorted(set(range(first)) - set(dataset.test.labels.tolist())):
-        names = ", ".join(dataset.class_names[label] for label in untested[:10])
-        warn(f"Classes that are learnt but have no test image: {len(untested)} ({names}).")
     return tasks
 
 
-def draw_shots(tasks: list[Task], shot: int | None, seed: int) -> list[Task]:
-    """Keep `shot` images of each novel class: by default five, or as many as every class has."""
+def draw_shots(
+    tasks: list[Task], shot: int | None, seed: int, *, equal: bool = False
+) -> list[Task]:
+    """Keep `shot` images of each novel class, or by default up to five.
+
+    If they must be `equal`, the default is what the smallest class has.
+    """
     names = [name for task in tasks for name in task.class_names]
     sizes = {
         names[label]: len(positions)
         for task in tasks[1:]
         for label, positions in task.train.positions_by_class().items()
     }
-    shot = shot or min([5, *sizes.values()])
     for name, size in sizes.items():
-        if size < shot:
+        if shot and size < shot:
             raise UserError(
                 f"The class {name!r} has {size} training images, fewer than protocol.shot = "
-                f"{shot}. "
-                "Add images or lower protocol.shot."
+                f"{shot}. Add images or lower protocol.shot."
             )
+    shot = shot or (min([5, *sizes.values()]) if equal else 5)
     drawn = (
         replace(task, train=at_most(task.train, shot, names, seed, "shots")) for task in tasks[1:]
     )

@@ -36,7 +36,7 @@ from tests.data.trees import (
     write_mini,
     write_mini_lists,
 )
-from tests.support import assert_same_checkpoints, contents, run, save, write_classes
+from tests.support import assert_same_checkpoints, contents, picture, run, save, write_classes
 from tools import zoo
 
 CIFAR = Protocol(base_classes=60, sessions=8, way=5, shot=5)
@@ -254,20 +254,31 @@ def test_mini_imagenet_is_split_by_file_name_in_every_layout(server, tmp_path):
     assert fingerprint(seeded.tasks[:1]) == fingerprint(expected.tasks[:1])
 
 
-def test_a_mini_imagenet_with_other_names_says_so(server, tmp_path, capsys):
+def test_a_mini_imagenet_with_other_names_is_refused(server, tmp_path):
     copy = write_episodic(tmp_path / "mini", "folders")
     for file in list(copy.rglob("*.jpg")):
         file.rename(file.with_name(f"{file.parent.name}_{file.stem[-2:]}.JPEG"))
     with pytest.raises(UserError, match=r"has other file names.*named like n0000000\d_00\.JPEG"):
-        mini_plan(copy, shot_lists=str(tmp_path / "site"))
-    assert mini_plan(copy).shots == "seeded"
-    assert "SPLIT IS SEEDED" in capsys.readouterr().err
+        mini_plan(copy)
+    assert mini_plan(copy, official_split=False).shots == "seeded"
+    assert mini_plan(copy, as_released=True).shots == "seeded"
 
 
-def test_a_copy_under_other_names_cannot_be_matched_to_cifar_s_lists(tmp_path, capsys):
+@pytest.mark.parametrize(("sides", "copy"), [((84,), "84 px"), ((90, 120, 100), "full size")])
+def test_the_plan_says_which_copy_of_mini_imagenet_it_has(tmp_path, sides, copy):
+    root = write_mini(tmp_path, MINI_TRAIN, MINI_TEST, images=False)
+    for at, name in enumerate(MINI_TRAIN):
+        save(picture(0, at, sides[at % len(sides)]), root / "images" / name)
+    assert mini_plan(root, MINI.model_copy(update={"shots": "seeded"})).copy == copy
+
+
+def test_a_copy_of_cifar_under_other_names_or_without_a_split_is_refused(tmp_path):
     data = write_classes(tmp_path, 100, [("train", 5), ("test", 1)])
-    assert cifar_plan(path=data).shots == "seeded"
-    assert "are named like train/class" in capsys.readouterr().err
+    with pytest.raises(UserError, match=r"named like train/class.*protocol\.shots=seeded"):
+        cifar_plan(path=data)
+    assert cifar_plan(path=data, as_released=True).shots == "seeded"
+    with pytest.raises(UserError, match=r"no test images.*data\.official_split=False"):
+        cifar_plan(path=data / "train")
 
 
 @pytest.mark.parametrize(("protocol", "key"), [(2, str.encode), (4, str), (5, str)])

@@ -57,8 +57,8 @@ def test_splits_under_other_names(tmp_path, train, test, ignored):
 
 
 def test_a_class_filed_at_two_depths_and_lists_without_a_header(tmp_path):
-    train = {"train/Veg/Brown-Cap/1.jpg": "Veg/Brown-Cap", "train/Veg/Leek/1.jpg": "Veg/Leek"}
-    test = {"test/Veg/Mushroom/Brown-Cap/1.jpg": "Veg/Brown-Cap", "test/Veg/Leek/1.jpg": "Veg/Leek"}
+    train = {"train/Veg/Brown-Cap/1.jpg": "Veg/Brown-Cap", "train/Leek/1.jpg": "Leek"}
+    test = {"test/Veg/Mushroom/Brown-Cap/1.jpg": "Veg/Brown-Cap", "test/Leek/1.jpg": "Leek"}
     lists = ("".join(f"{path}, {n}, 7\n" for n, path in enumerate(part)) for part in (train, test))
     write(tmp_path, *train, *test, train_txt=next(lists), test_txt=next(lists))
     assert read(tmp_path) == [train, test]
@@ -154,14 +154,15 @@ def test_lists_give_the_split_of_class_folders(tmp_path):
 
 def test_a_lists_paths_give_its_split(tmp_path):
     train, test = birds("train/{}.jpg"), birds("val/{}.jpg")
-    write(tmp_path, all_csv="\n".join(f"{path},{bird}" for path, bird in (train | test).items()))
+    rows = "\n".join(f"{path},{bird}" for path, bird in (train | test).items())
+    write(tmp_path, *train, *test, all_csv=rows)
     assert read(tmp_path, "all.csv") == [train, test]
 
 
 @pytest.mark.parametrize(
     ("names", "tables", "message"),
     [
-        ([*birds("entrenamiento/{}/1.jpg"), *birds("prueba/{}/1.jpg")], {}, "may be splits"),
+        ([*birds("entrenamiento/{}/1.jpg"), *birds("examen/{}/1.jpg")], {}, "may be splits"),
         ([*birds("images/{}/1.jpg"), *birds("test/{}/1.jpg")], {}, "looks like test images"),
         ([*birds("{}/1.jpg"), "test/1.jpg"], {}, "looks like test images"),
         ([*birds("train/{}/1.jpg"), "train/val/wren/1.jpg"], {}, "looks like test images"),
@@ -203,7 +204,7 @@ def test_an_ambiguous_layout_is_refused_with_the_fix(tmp_path, names, tables, me
             {},
             "lies beside a class's",
         ),
-        (birds("{}/1.jpg"), {"test_csv": "unreadable"}, "may list test images"),
+        (birds("{}/1.jpg"), {"test_csv": "unreadable"}, "test.csv was not read"),
         (
             birds("{}/1.jpg"),
             {"train1_txt": "finch/1.jpg", "train2_txt": "wren/1.jpg"},
@@ -304,8 +305,9 @@ def test_classes_that_only_sound_like_splits(tmp_path, classes):
     assert read(write(tmp_path, *expected)) == [expected]
 
 
-def test_a_class_folder_with_a_folder_inside_gets_a_warning(tmp_path, capsys):
+def test_a_class_folder_with_a_folder_inside_is_refused(tmp_path):
     write(tmp_path, *birds("{}/1.jpg"), "finch/more/2.jpg")
-    assert read(tmp_path)[0]["finch/more/2.jpg"] == "finch/more"
-    assert "data.class_depth=1" in capsys.readouterr().err
+    with pytest.raises(UserError, match="class_depth=1"):
+        read(tmp_path)
+    assert read(tmp_path, class_depth="any")[0]["finch/more/2.jpg"] == "finch/more"
     assert read(tmp_path, class_depth=1)[0]["finch/more/2.jpg"] == "finch"

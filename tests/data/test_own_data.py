@@ -56,11 +56,8 @@ def test_a_test_class_in_another_letter_case_is_the_same_class(tmp_path):
     ]
 
 
-def test_a_nested_class_has_one_name_whatever_lies_beside_it(tmp_path):
-    assert listing(touch(tmp_path, "birds/owl/1.jpg")) == [[("birds/owl", "birds/owl/1.jpg")]]
-
-
 def test_a_split_column_is_known_by_its_values(tmp_path):
+    touch(tmp_path, "1.jpg", "2.jpg")
     (tmp_path / "list.csv").write_text("file;class;partition\n1.jpg;a;Train\n2.jpg;a;test")
     assert listing(tmp_path / "list.csv") == [[("a", "1.jpg")], [("a", "2.jpg")]]
 
@@ -95,7 +92,7 @@ def test_unusable_folders(tmp_path, names, message):
     ],
 )
 def test_a_csv_reads_the_same_however_it_was_saved(tmp_path, text):
-    (tmp_path / "list.CSV").write_bytes(text.encode())
+    (touch(tmp_path, "x/1.jpg", "x/2.jpg") / "list.CSV").write_bytes(text.encode())
     assert listing(tmp_path / "list.CSV") == [[("grey heron", "x/1.jpg"), ("owl", "x/2.jpg")]]
     assert open_dataset(Data(path=str(tmp_path / "list.CSV"))).train.source.items[0] == str(
         tmp_path / "x/1.jpg"
@@ -111,11 +108,11 @@ def test_a_csv_reads_the_same_however_it_was_saved(tmp_path, text):
         (b"path,label\n1.jpg,owl\n2.jpg,Owl", "Line 3 .* Spell them alike"),
         (b"path,label,split\n1.jpg,owl,train\n1.jpg,owl,test", "Line 3 .* than line 2"),
         (b"path,label,split\n1.jpg,owl,dev", "Write train or test"),
-        ("path,label\n1.jpg,café".encode("cp1252"), "CSV UTF-8"),
+        (b"path,label\n1.jpg,\x81\x00", "CSV UTF-8"),
     ],
 )
 def test_an_ambiguous_csv_is_refused(tmp_path, text, message):
-    (tmp_path / "list.csv").write_bytes(text)
+    (touch(tmp_path, "1.jpg") / "list.csv").write_bytes(text)
     with pytest.raises(UserError, match=message):
         listing(tmp_path / "list.csv")
 

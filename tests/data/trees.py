@@ -122,7 +122,7 @@ def write_episodic(root, layout):
         names = [name for name in mini_names(range(6)) if name[8] in classes]
         for name in names:
             folder = f"{split}/{name[:9]}" if layout == "folders" else "images"
-            save(picture(0, 0), root / folder / name)
+            save(picture(int(name[8]), int(name[-5])), root / folder / name)
         tables = root / "split" if layout == "split" else root
         tables.mkdir(exist_ok=True)
         rows = "".join(f"{name},{name[:9]}\n" for name in names)

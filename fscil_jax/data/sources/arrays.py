@@ -15,6 +15,7 @@ from fscil_jax.data import images
 from fscil_jax.data.dataset import Dataset
 from fscil_jax.data.sources import base, roles
 from fscil_jax.data.sources.base import Sample
+from fscil_jax.data.sources.layout import Layout
 from fscil_jax.errors import UserError
 
 _KINDS = {
@@ -25,7 +26,7 @@ _IDX = re.compile(r"(.*)[-_](images|labels)[-._]idx[13][-.]ubyte(\.gz)?", re.IGN
 _DAMAGED = (OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error)
 
 
-def read_npz(file: Path) -> Dataset:
+def read_npz(file: Path, layout: Layout) -> Dataset:
     try:
         with np.load(file, allow_pickle=False) as stored:
             arrays = {name: np.atleast_1d(stored[name]) for name in stored}
@@ -34,17 +35,16 @@ def read_npz(file: Path) -> Dataset:
             f"{file} is damaged, or holds Python objects besides arrays: {error}"
         ) from error
     named = [arrays.pop(key) for key in ("class_names", "label_names") if key in arrays]
-    if splitting := [
-        key for key in arrays if not _kind(key) and (roles.read(key).role or "split" in key.lower())
-    ]:
-        raise UserError(
-            f"{file} has the array {splitting[0]}, which may be its split. "
-            "Save x_train, y_train, x_test and y_test instead."
-        )
     names = named[0].ravel().astype(str).tolist() if named else None
-    return _from_named(
-        {k: v for k, v in arrays.items() if _kind(k)}, file, "arrays in an .npz file", names
-    )
+    known = {key: array for key, array in arrays.items() if _kind(key)}
+    dataset = _from_named(known, file, "arrays in an .npz file", names)
+    for key in arrays if layout.doubts_split else ():
+        if not _kind(key) and (dataset.test is None or roles.may_hold_out(key)):
+            raise UserError(
+                f"{file} has the array {key}, which may be its split. Save x_train, y_train, "
+                "x_test and y_test instead, or set data.split_column=none if it states no split."
+            )
+    return dataset
 
 
 def read_idx(folder: Path) -> Dataset | None:

@@ -72,7 +72,8 @@ def assemble(
             )
         counts = Counter(names)  # ImageNet has two classes named crane.
         classes = [
-            canonical(str(names[int(c)])) + f" ({c})" * (counts[names[int(c)]] > 1) for c in classes
+            canonical(f"{name} ({c})" if counts[name := names[int(c)]] > 1 else str(name))
+            for c in classes
         ]
     images = [os.fspath(s.image) if isinstance(s.image, os.PathLike) else s.image for s in samples]
     examples = Examples.of(Listed(images), [number[label] for label in labels], _ids(samples))

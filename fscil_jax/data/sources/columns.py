@@ -15,6 +15,9 @@ _HEADINGS = {  # Without case, spaces or punctuation, and by preference.
     "label": "label labels class classname category target classid",
     "split": "split set subset partition",
 }
+_ALSO_LABELS = re.compile(  # For a list's only other column.
+    r"(.*(label|class|category|species|breed).*|kind|type|name|diagnosis|dx|y|wnid|synset|genus)"
+)
 _YES, _NO = ("true", "1", "yes", "1.0"), ("false", "0", "no", "0.0")
 _NO_SPLIT = "none"
 
@@ -34,7 +37,7 @@ def by_heading(cells: list[str], layout: Layout) -> Columns:
     plain = list(map(plain_heading, cells))
     stated = {
         "path": layout.path_column,
-        "label": layout.label_column,
+        "label": layout.stated_label,
         "split": layout.split_column,
     }
     return {
@@ -45,6 +48,10 @@ def by_heading(cells: list[str], layout: Layout) -> Columns:
         )
         if name in plain
     }
+
+
+def could_head_labels(heading: str) -> bool:
+    return bool(_ALSO_LABELS.fullmatch(plain_heading(heading)))
 
 
 def by_next_row(rows: Rows, index: int, layout: Layout) -> Columns:
@@ -65,8 +72,9 @@ def by_next_row(rows: Rows, index: int, layout: Layout) -> Columns:
 def completed(
     columns: Columns, header: list[str], body: Rows, layout: Layout, file: Path
 ) -> Columns:
-    for column, stated in (("label", layout.label_column), ("split", layout.split_column)):
-        if stated and stated != _NO_SPLIT and column not in columns:
+    for column, stated in (("label", layout.stated_label), ("split", layout.split_column)):
+        # A list of names alone, as of unlabelled test images, has no column to mistake.
+        if stated and stated != _NO_SPLIT and column not in columns and header[1:]:
             raise UserError(f"In {file}: {unknown('column', stated, filter(None, header))}")
     if not layout.split_column:
         flags = [

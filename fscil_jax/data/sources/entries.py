@@ -3,6 +3,7 @@
 import unicodedata
 from collections import Counter
 from collections.abc import Collection, Iterable
+from dataclasses import replace
 from typing import NamedTuple
 
 from fscil_jax.console import warn
@@ -65,6 +66,19 @@ def assemble(train: list[Entry], test: list[Entry] | None, layout: str = "") -> 
     return Dataset(tuple(names), examples(train), None if test is None else examples(test), layout)
 
 
+def unwrapped(dataset: Dataset) -> Dataset:
+    """Without the folders that are in every class's name: `Objects/owl/images` is an `owl`."""
+    names = [name.split("/") for name in dataset.class_names]
+    while all(
+        len(parts) > 1 and roles.is_filler(parts[-1]) and parts[-1] == names[0][-1]
+        for parts in names
+    ):
+        names = [parts[:-1] for parts in names]
+    while all(len(parts) > 1 and parts[0] == names[0][0] for parts in names):
+        names = [parts[1:] for parts in names]
+    return replace(dataset, class_names=tuple(map("/".join, names)))
+
+
 def canonical(name: str) -> str:
     """macOS spells accents in file names with other code points than everyone else."""
     return unicodedata.normalize("NFC", name)
@@ -100,4 +114,5 @@ def _telling_parts(name: str) -> list[str]:
 
 
 def _last_name(name: str) -> str:
-    return canonical(_telling_parts(name)[-1]).casefold()
+    last = canonical(_telling_parts(name)[-1]).casefold()
+    return str(int(last)) if last.isdecimal() else last  # A list says 7 for the folder 00007.

@@ -6,10 +6,12 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+from fscil_jax import paths
 from fscil_jax.data.sources import roles, spreadsheets, tree
 from fscil_jax.data.sources.columns import is_image_name
 from fscil_jax.data.sources.entries import Entry
-from fscil_jax.data.sources.layout import Layout
+from fscil_jax.data.sources.layout import Layout, names_in
+from fscil_jax.data.sources.spreadsheets import Table
 from fscil_jax.data.sources.tree import Folder
 from fscil_jax.errors import UserError
 
@@ -47,52 +49,90 @@ class Index:
         return next((files[key] for files in known for key in keys if key in files), None) or None
 
 
-def read(file: Path, layout: Layout) -> list[Entry]:
+class Description(NamedTuple):
+    """What one list says of each image, by path. `unmatched` rows name no one file."""
+
+    table: Table
+    rows: dict[str, Entry]
+    unmatched: list[Entry]
+
+
+def read(file: Path, layout: Layout, within: Path | None = None) -> tuple[Table, list[Entry]]:
     """A list that the user named. An image without a label has its folder's name."""
-    listed = list(spreadsheets.entries(file, file.parent, layout))
-    if listed and not Path(listed[0].path).is_file():
-        index = Index(tree.scan(file.parent))
-        found = (index.find(entry._replace(split=entry.split or _role(file))) for entry in listed)
-        listed = [e._replace(path=path or e.path) for e, path in zip(listed, found, strict=True)]
+    table, ignore = spreadsheets.read(file, layout), names_in(layout.ignore)
+    roots = [file.parent, *([within] if within and not layout.as_released else [])]
+    if layout.image_root:
+        roots = [_image_root(layout.image_root, file, within)]
+    listed = _located(table, roots, layout)
+    listed = [e for e in listed if not any(tree.matches(p, ignore) for p in _ways(e, ignore))]
     labelled = [e._replace(class_name=e.class_name or Path(e.path).parent.name) for e in listed]
     if not any(e.class_name for e in listed) and len({e.class_name for e in labelled}) == 1:
         raise UserError(
             f"{file} needs a header row with the columns path and label: it has no labels."
         )
-    return labelled
+    return table, labelled
 
 
-class Description(NamedTuple):
-    """What one list says of each image, by path. `headed`: whether its label column is named so."""
-
-    file: Path
-    rows: dict[str, Entry]
-    headed: bool
+def _ways(entry: Entry, ignore: tuple[str, ...]) -> list[Path]:
+    return [Path(entry.path), *Path(entry.id).parents] if ignore else []
 
 
-def describing(root: Folder, layout: Layout, *, needed: bool) -> list[Description]:
-    """The lists near `root` that are about its images.
+def _image_root(given: str, file: Path, within: Path | None) -> Path:
+    places = [(within or file.parent) / given, paths.expanded(given)]
+    if (root := next(filter(Path.is_dir, places), None)) is None:
+        raise UserError(
+            f"data.image_root is no folder: there is no {places[0]} and no {places[1]}."
+        )
+    return root
 
-    Unless they are `needed`, one that cannot be read is passed over, if it has no split.
-    """
-    found, faults, index = [], [], None
+
+def _located(table: Table, roots: list[Path], layout: Layout) -> list[Entry]:
+    """The rows with their files, in the first of `roots` that has any of them."""
+    for root in roots:
+        listed = list(spreadsheets.entries(table, root, layout))
+        if not listed or Path(listed[0].path).is_file():
+            return listed
+        top, role = tree.scan(root, names_in(layout.ignore)), _role(table.file)
+        for _, folder in () if layout.as_released else top.walk():
+            # A mask has its photo's name.
+            folder.children = [c for c in folder.children if not _only_masks(c.name)]
+        index = Index(top)
+        found = [index.find(entry._replace(split=entry.split or role)) for entry in listed]
+        if any(found) or layout.as_released:
+            return [e._replace(path=path or e.path) for e, path in zip(listed, found, strict=True)]
+    raise UserError(
+        f"{table.file} names images such as {listed[0].id}, and none is in {roots[-1]}. "
+        "Set data.image_root to the folder in which its paths start."
+    )
+
+
+def _only_masks(name: str) -> bool:
+    return roles.says_mask(name) and roles.MASKS.issuperset(roles.read(name).rest)
+
+
+def describing(
+    root: Folder, layout: Layout, *, needed: bool
+) -> tuple[list[Description], dict[Path, str]]:
+    """The lists near `root` that are about its images, and why others could not be read."""
+    found, faults, index = [], {}, None
     for file in (file for files in near(root) if len(files) <= _MOST_LISTS for file in files):
-        sure = spreadsheets.headed_columns(file, layout)
+        start = file.parent
+        if layout.image_root:
+            start = _image_root(layout.image_root, file, Path(root.path))
         try:
-            listed = list(spreadsheets.entries(file, file.parent, layout, needs_labels=needed))
+            table = spreadsheets.read(file, layout, needs_labels=needed)
+            listed = list(spreadsheets.entries(table, start, layout))
         except UserError as fault:
-            if "split" in sure:
-                raise
-            faults += [fault] * (file.suffix.lower() != ".txt")  # That may be any text.
+            faults[file] = str(fault)
             continue
         index, role = index or Index(root), _role(file)
         rows = [entry._replace(split=entry.split or role) for entry in listed]
-        matched = {path: entry for entry in rows if (path := index.find(entry))}
+        files = [index.find(entry) for entry in rows]
+        matched = {path: entry for entry, path in zip(rows, files, strict=True) if path}
         if 2 * len(matched) > len(rows):
-            found.append(Description(file, matched, "label" in sure))
-    if needed and faults and not any(e.class_name for each in found for e in each.rows.values()):
-        raise faults[0]
-    return found
+            unmatched = [entry for entry, path in zip(rows, files, strict=True) if not path]
+            found.append(Description(table, matched, unmatched))
+    return found, faults
 
 
 def near(folder: Folder, depth: int = 2) -> Iterator[list[Path]]:

@@ -36,7 +36,7 @@ def _from_csvs(root: Path) -> dict[str, list[Entry]]:
     if tables == root and not (root / "images").is_dir():
         return {}
     return {
-        name: list(spreadsheets.entries(file, root / "images"))
+        name: spreadsheets.listed(file, root / "images")
         for name, file in _splits(
             file for file in tables.iterdir() if file.suffix.lower() == ".csv"
         )

@@ -1,5 +1,6 @@
 """Finding a data set, and telling from its files which kind it is."""
 
+import glob
 import os
 from dataclasses import replace
 from pathlib import Path
@@ -10,10 +11,10 @@ from pydantic import Field, NonNegativeInt, PositiveInt
 
 from fscil_jax import paths
 from fscil_jax.data.dataset import Dataset
-from fscil_jax.data.sources import arrays, digits, downloads, folders, parquet, tree
+from fscil_jax.data.sources import accounting, arrays, digits, downloads, folders, parquet, tree
 from fscil_jax.data.sources.base import DataSource
 from fscil_jax.data.sources.benchmarks import BENCHMARKS
-from fscil_jax.data.sources.layout import Layout
+from fscil_jax.data.sources.layout import Layout, Names, names_in
 from fscil_jax.errors import UserError
 from fscil_jax.options import Fraction, Incidental, Seed
 from fscil_jax.registry import REGISTRY
@@ -24,7 +25,7 @@ class Files(DataSource):
 
     def open(self, location: epath.Path | None, seed: int, layout: Layout) -> Dataset:
         assert location is not None
-        return read(location, layout)
+        return read(location, layout, for_run=True)
 
 
 class Digits(Files):
@@ -33,7 +34,7 @@ class Digits(Files):
     needs_path = False
 
     def open(self, location: epath.Path | None, seed: int, layout: Layout) -> Dataset:
-        return digits.make(seed) if location is None else read(location, layout)
+        return digits.make(seed) if location is None else super().open(location, seed, layout)
 
 
 class FromPython(Files):
@@ -73,7 +74,12 @@ class Data(Layout):
     """Where the data is. By default its usual folder under `$FSCIL_DATA`, which is `images` for
     `folder`."""
     shot_lists: Incidental[str | None] = None
-    """A folder of `session_K.txt` files. By default the official ones are downloaded."""
+    """A list of the images to take as shots, or a folder of `session_K.txt` lists. By default a
+    benchmark's official ones are downloaded, and other data's shots are drawn."""
+    leave_out: Names = None
+    """Classes that are not used, such as `clutter,other`."""
+    rename: Names = None
+    """Other names for classes, such as `n0153=finch,n0161=wren`. Equal names merge them."""
     official_split: Literal["auto"] | bool = "auto"
     """False uses a benchmark's copy as it is, without the official classes and split."""
     split_seed: Seed = 0
@@ -138,19 +144,25 @@ def open_dataset(data: Data) -> Dataset:
         ):
             raise UserError(f"{location} is missing. {benchmark.advice}")
         downloads.archive(data.name, Path(location), benchmark.advice)
+    if data.shot_lists and not (benchmark or data.as_released):  # They are read, though not here.
+        own = glob.escape(paths.expanded(data.shot_lists).name)
+        data = data.model_copy(update={"ignore": (*names_in(data.ignore), own)})
     if data.train_path or data.test_path:
         train, test = (
             given and _stated(given, data) for given in (data.train_path, data.test_path)
         )
+        within = Path(location) if data.path and location.is_dir() else None
         return folders.read_stated(
-            train or Path(location), test or None, data, find_train=not train
+            train or Path(location), test or None, data, within, find_train=not train
         )
     return data.source.open(location, data.split_seed, data)
 
 
 def _stated(given: str, data: Data) -> Path:
     """Inside `data.path` if it is there, and otherwise as any path is."""
-    places = [Path(data.location, given)] * bool(data.path) + [Path(paths.locate(given))]
+    places = [Path(paths.locate(given))]
+    if data.path:
+        places.insert(0, Path(data.location, given))
     if (path := next(filter(Path.exists, places), None)) is None:
         raise UserError(f"There is no {' and no '.join(map(str, dict.fromkeys(places)))}.")
     if path.is_file() and path.suffix.lower() not in tree.TABLE_SUFFIXES:
@@ -160,7 +172,8 @@ def _stated(given: str, data: Data) -> Path:
     return Path(os.path.normpath(path))
 
 
-def read(location: epath.Path, layout: Layout) -> Dataset:
+def read(location: epath.Path, layout: Layout, *, for_run: bool = False) -> Dataset:
+    """`for_run` says that a split will be drawn if none is found, so nothing may be left unread."""
     if prepared := _prepared_within(location):
         from fscil_jax.data.sources import records  # TFDS is slow to import.
 
@@ -171,21 +184,28 @@ def read(location: epath.Path, layout: Layout) -> Dataset:
             "See `fscil prepare --help`."
         )
     path = Path(location)
-    if files := parquet.files_in(path):
-        return parquet.read(files, layout)
     if path.is_file():
         if path.suffix.lower() == ".npz":
-            return arrays.read_npz(path)
+            return arrays.read_npz(path, layout)
+        if path.suffix.lower() == ".parquet":
+            return parquet.read([path], layout)
         if path.suffix.lower() not in tree.TABLE_SUFFIXES:
             raise UserError(
                 f"{path} is neither a folder nor a CSV, .npz or parquet file. Unpack an archive; "
                 "save a workbook as 'CSV UTF-8'."
             )
-        return folders.read_list(path, layout)
+        return folders.read_list(path, layout, for_run=for_run)
     for benchmark in BENCHMARKS.values():
         if dataset := benchmark.read(path):
             return replace(dataset, layout=f"the files of {benchmark.folder}")
-    return arrays.read_idx(path) or folders.read(path, layout)
+    root = tree.scan(path, names_in(layout.ignore))
+    if files := parquet.files_in(root, layout):
+        dataset = parquet.read(files, layout)
+        if for_run and dataset.test is None and layout.doubts_split:
+            unread = set(root.other_files(hidden=True)) - set(files)
+            accounting.check_files(sorted(unread), [], None, drawing=True)
+        return dataset
+    return arrays.read_idx(path) or folders.read(tree.with_images(root), layout, for_run=for_run)
 
 
 def _prepared_within(location: epath.Path) -> epath.Path | None:

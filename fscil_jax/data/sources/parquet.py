@@ -18,8 +18,11 @@ from PIL import Image
 from fscil_jax.console import warn
 from fscil_jax.data import images
 from fscil_jax.data.dataset import Dataset, Examples
-from fscil_jax.data.sources import base, roles
+from fscil_jax.data.sources import accounting, base, roles
+from fscil_jax.data.sources.columns import is_image_name
+from fscil_jax.data.sources.entries import Entry
 from fscil_jax.data.sources.layout import Layout
+from fscil_jax.data.sources.tree import Folder
 from fscil_jax.errors import UserError, unknown
 from fscil_jax.paths import temporary_space
 
@@ -43,14 +46,14 @@ class Unpacked:
         return images.decode(io.BytesIO(self.encoded(row)), self.ids[row], least_side=least_side)
 
 
-def files_in(path: Path) -> list[Path]:
-    if path.is_file():
-        return [path] * (path.suffix.lower() == ".parquet")
-    # Not a walk of the whole tree, which a folder of images would pay for.
-    few = [child for child in path.iterdir() if child.is_dir()]
-    places = [path, *few] if len(few) <= 8 else [path]
-    found = sorted(file for place in places for file in place.glob("*.parquet"))
-    return found if any(map(_may_hold_images, found)) else []
+def files_in(root: Folder, layout: Layout) -> list[Path]:
+    """Those that hold the data: at the top or one folder down, or else at any depth."""
+    found = sorted(file for file in root.other_files() if file.suffix == ".parquet")
+    near = [file for file in found if Path(root.path) in file.parents[:2]]
+    for files in (near,) if layout.as_released else (near, found):
+        if any(map(_may_hold_images, files)):
+            return files
+    return [] if root.count() else found
 
 
 def _may_hold_images(file: Path) -> bool:
@@ -69,17 +72,16 @@ def read(files: list[Path], layout: Layout) -> Dataset:
     for file in files:
         role = roles.read(file.stem).role or roles.plain(file.parent.name)
         groups.setdefault(role if len(files) > 1 else "", []).append(file)
-    if len({file.parent for file in groups.get("train", ())}) > 1:
-        places = ", ".join(sorted({str(file.parent) for file in groups["train"]}))
-        raise UserError(f"There are several data sets. Name one as data.path: {places}.")
-    if (
-        len(stems := {re.sub(r"\d+", "", file.stem) for file in groups.get("", ())}) > 1
-        and len(groups) == 1
-    ):
-        raise UserError(
-            f"The parquet files {', '.join(sorted(stems))} may be splits. "
-            "Put train or test in their names."
-        )
+    for role, group in () if layout.as_released else groups.items():
+        # Shards differ in their numbers alone. The hub adds a hash to some.
+        kinds = {(f.parent, re.sub(r"-\d+-of-.*|\d+", "", f.stem)): f for f in group}
+        if len(kinds) > 1 or (not role and "train" in groups):
+            one, other = [*kinds.values(), *groups.get("train", ())][:2]
+            raise UserError(
+                f"{one} and {other} may be different splits or data sets. Name one folder as "
+                "data.path, put train or test in the files' names, or leave some out with a "
+                f"pattern such as data.ignore='{re.sub(r'[-.].*', '', other.name)}*'."
+            )
     try:
         return _read(groups, layout)
     except pyarrow.ArrowException as error:
@@ -119,7 +121,7 @@ def _read(groups: dict[str, list[Path]], layout: Layout) -> Dataset:
                 )
             split_of: Iterable[Any] = (
                 _splits(file, split_column)
-                if split_column and not tested
+                if split_column and (not tested or (file in trained and not layout.as_released))
                 else repeat("test" if file in tested else "train")
             )
             batches = parquet.ParquetFile(file).iter_batches(256, columns=[image, label])
@@ -127,12 +129,16 @@ def _read(groups: dict[str, list[Path]], layout: Layout) -> Dataset:
             for number, (row, split) in enumerate(zip(rows, split_of, strict=False)):
                 content = row[image]["bytes"] if isinstance(row[image], dict) else row[image]
                 if split and row[label] not in _WITHHELD:
-                    sizes.append(spool.write(content or b""))
+                    if content is None:
+                        raise _only_paths(file, image)
+                    sizes.append(spool.write(content))
                     samples.append(
                         base.Sample(
                             "", row[label], split, f"{file.parent.name}/{file.name}/{number:08d}"
                         )
                     )
+    if layout.doubts_split and all(sample.split == "train" for sample in samples):
+        _check_unread(trained, image, label)
     ends[: len(sizes)] = np.cumsum(sizes)
     dataset = base.assemble(
         samples, str(trained[0]), f"parquet files, with labels from the column {label}", names
@@ -143,6 +149,35 @@ def _read(groups: dict[str, list[Path]], layout: Layout) -> Dataset:
         return replace(part, source=store)
 
     return replace(dataset, train=stored(dataset.train), test=dataset.test and stored(dataset.test))
+
+
+def _only_paths(file: Path, column: str) -> UserError:
+    return UserError(
+        f"The column {column} of {file} holds no images' bytes. If it holds their paths, save the "
+        "table as a CSV file and name that as data.path. Otherwise set data.path_column."
+    )
+
+
+def _check_unread(files: list[Path], image: str, label: str) -> None:
+    """The other columns and the images' own names, before a split is drawn."""
+    from pyarrow import parquet
+
+    schema = parquet.read_schema(files[0])
+    plain = [f.name for f in schema if f.name != image and not f.type.num_fields]
+    named = [f"{image}.path"] if "path" in str(schema.field(image).type) else []
+    table = parquet.read_table(files, columns=plain + named, partitioning=None)
+    labels = table[label].to_pylist()
+    for heading, column in zip(plain + named, table.columns, strict=True):
+        values = column.to_pylist()
+        accounting.check_column(heading, values, labels, files[0])
+        names = [
+            (v.replace("/", " "), c)
+            for v, c in zip(values, labels, strict=True)
+            if isinstance(v, str)
+        ]
+        accounting.check_names(
+            [Entry(name, str(c), name) for name, c in names if is_image_name(name)]
+        )
 
 
 def _split_column(schema: Any, layout: Layout, file: Path) -> str | None:
@@ -195,11 +230,11 @@ def _columns(schema: Any, layout: Layout, file: Path) -> tuple[str, str, list[st
         return found[0]
 
     image = column("path_column", layout.path_column, "Image", ("image", "img"))
-    label = column("label_column", layout.label_column, "ClassLabel", ("label", "labels", "class"))
+    label = column("label_column", layout.stated_label, "ClassLabel", ("label", "labels", "class"))
     if str(schema.field(label).type).startswith(("list", "struct", "large_list")):
         raise UserError(
             f"The column {label} of {file} has several values a row. Set data.label_column."
         )
     if "binary" not in str(schema.field(image).type):
-        raise UserError(f"The column {image} of {file} holds no images. Set data.path_column.")
+        raise _only_paths(file, image)
     return image, label, described.get(label, {}).get("names")

@@ -1,4 +1,4 @@
-"""Whether a name says train or test, however it is spelt."""
+"""Whether a name says train, test or mask, however it is spelt."""
 
 import re
 from functools import lru_cache
@@ -16,6 +16,14 @@ _ROLES |= dict.fromkeys((*TEST_NAMES[2:], "evaluation", "holdout"), "validation"
 _FILLER = "dataset|sets?|data|images?|imgs?|photos|pictures|files|splits?|folder|dir|list"
 _TRIMMINGS = ("seg", "final", "public", "private", "unlabeled", "unlabelled", "v")
 _GLUED = re.compile(rf"(?:{_FILLER})?({'|'.join(_ROLES)})(?:{_FILLER})?")
+# These are too vague to read a split from, and too suspect to pass over.
+_HINTS = "dev|devel|tst|heldout|held|hold|unseen|query|folds?|splits?|teste|prueba|pruebas|testen"
+_NOT_TRAIN = "|".join(name for name, role in _ROLES.items() if role != "train")
+_HELD_OUT = re.compile(rf"(?:{_FILLER})?(?:{_NOT_TRAIN}|{_HINTS})(?:{_FILLER})?")
+MASKS = frozenset(
+    "mask masks gt ground truth groundtruth seg segmentation segmentations trimap trimaps matte "  # noqa: SIM905
+    "annotation annotations label labels".split()
+)
 
 
 class Reading(NamedTuple):
@@ -25,14 +33,17 @@ class Reading(NamedTuple):
     rest: tuple[str, ...]
 
 
+def words(name: str) -> list[str]:
+    return [word.lower() for word in re.findall(r"t10k|[A-Z]+(?![a-z])|[A-Z]?[^\W\d_A-Z]+", name)]
+
+
 @lru_cache(maxsize=4096)
 def read(name: str) -> Reading:
-    words = [word.lower() for word in re.findall(r"t10k|[A-Z]+(?![a-z])|[A-Z]?[^\W\d_A-Z]+", name)]
-    matches = [_GLUED.fullmatch(word) for word in words]
+    matches = [_GLUED.fullmatch(word) for word in words(name)]
     found = {_ROLES[match[1]] for match in matches if match}
     rest = (
         w
-        for w, match in zip(words, matches, strict=True)
+        for w, match in zip(words(name), matches, strict=True)
         if not (match or is_filler(w) or w in _TRIMMINGS)
     )
     return Reading(found.pop() if len(found) == 1 else "", tuple(rest))
@@ -42,6 +53,15 @@ def plain(name: str) -> Role:
     """The role of `Training` or `test_set`, and none for `freight_train` or `test_tube`."""
     role, rest = read(name)
     return "" if rest else role
+
+
+def may_hold_out(text: str) -> bool:
+    """Whether any of its words could mark images as not for training."""
+    return any(map(_HELD_OUT.fullmatch, set(words(text))))
+
+
+def says_mask(name: str) -> bool:
+    return not MASKS.isdisjoint(words(name))
 
 
 def is_filler(word: str) -> bool:

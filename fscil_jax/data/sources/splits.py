@@ -1,16 +1,11 @@
 """Which folders are for training and which for testing. Where that is in doubt, it refuses."""
 
-import re
 from dataclasses import dataclass
-from itertools import combinations
 
 from fscil_jax.data.sources import roles
+from fscil_jax.data.sources.accounting import STATE_THEM
 from fscil_jax.data.sources.tree import Folder
 from fscil_jax.errors import UserError
-
-STATE_THEM = "State the splits with data.train_path and data.test_path"
-_OR_CLASSES = "or set data.class_depth=any if these folders are classes."
-_MOST_SPLITS = 12
 
 
 @dataclass(frozen=True)
@@ -20,6 +15,11 @@ class Split:
     parent: Folder
     train: Folder
     tests: tuple[Folder, ...]
+
+    @property
+    def confirmed(self) -> bool:
+        """What a test folder has too is a class, whatever it looks like."""
+        return any(_paths(self.train) == _paths(test) for test in self.tests)
 
 
 def find(root: Folder, *, doubt: bool) -> list[Split]:
@@ -33,13 +33,6 @@ def find(root: Folder, *, doubt: bool) -> list[Split]:
             f"{found[0].parent.path} has a train and a test folder, but most images in {root.path} "
             f"lie elsewhere. {STATE_THEM}."
         )
-    if doubt:
-        # What the test folder has too is a class, whatever it looks like.
-        unconfirmed = [
-            s.train for s in found if not any(_paths(s.train) == _paths(t) for t in s.tests)
-        ]
-        for trained in unconfirmed if found else [root]:
-            _refuse_hidden_splits(trained)
     return found
 
 
@@ -101,34 +94,9 @@ def _train_alone(folder: Folder, doubt: bool) -> list[Split]:
                 )
                 raise UserError(
                     f"{folder.path} has {child.name}, but no test folder among: {others}. "
-                    f"{STATE_THEM}, {_OR_CLASSES}"
+                    f"{STATE_THEM}, or set data.class_depth=any if these folders are classes."
                 )
     return _train_alone(folder.children[0], doubt) if len(folder.children) == 1 else []
-
-
-def _refuse_hidden_splits(trained: Folder) -> None:
-    for parts, folder in contents(trained).walk():
-        role, rest = roles.read(folder.name)
-        if parts and role not in ("", "train") and (not rest or folder.children):
-            raise UserError(
-                f"{folder.path} looks like test images, but lies among those to train on. "
-                f"{STATE_THEM}, {_OR_CLASSES}"
-            )
-    while len(trained.children) == 1:
-        trained = trained.children[0]
-    nested = [child for child in trained.children if child.children]
-    names = {child: _last_names(child) for child in nested[:_MOST_SPLITS]}
-    if len(nested) > _MOST_SPLITS:  # These are no splits, but each could hold two or three.
-        names = {child: own for child, own in names.items() if len(own) <= 3}
-    for one, other in combinations(names, 2):
-        shared = names[one] & names[other]
-        # Omniglot's alphabets each count from character01.
-        counted = all(re.fullmatch(r"character\d\d", name) for name in shared)
-        if len(shared) > max(1, min(len(names[one]), len(names[other])) / 2) and not counted:
-            raise UserError(
-                f"{one.path} and {other.path} hold classes of the same names, so they may be "
-                f"splits. {STATE_THEM}, {_OR_CLASSES}"
-            )
 
 
 def _last_names(split: Folder) -> set[str]:

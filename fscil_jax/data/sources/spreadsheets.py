@@ -7,9 +7,11 @@ import os
 import posixpath
 import re
 from collections.abc import Iterator
-from contextlib import suppress
 from itertools import islice
 from pathlib import Path
+from typing import NamedTuple
+
+import charset_normalizer
 
 from fscil_jax.data.sources import roles
 from fscil_jax.data.sources.columns import (
@@ -18,10 +20,10 @@ from fscil_jax.data.sources.columns import (
     by_heading,
     by_next_row,
     completed,
+    could_head_labels,
     flag_meanings,
     is_image_name,
     one_hot,
-    plain_heading,
     split_by_values,
 )
 from fscil_jax.data.sources.entries import Entry
@@ -33,14 +35,42 @@ _ROWS_ABOVE_THE_HEADER = 50
 _NUMBERED_SPLITS = {"0": "train", "1": "val", "2": "test"}  # As in CelebA and Waterbirds.
 
 
-def entries(
-    file: Path, root: Path, layout: Layout | None = None, *, needs_labels: bool = True
-) -> Iterator[Entry]:
+class Table(NamedTuple):
+    """The header if there is one, the rows below it, and where the columns are."""
+
+    file: Path
+    header: list[str]
+    body: Rows
+    columns: Columns
+
+    def column(self, at: int) -> list[str]:
+        return ["".join(cells[at : at + 1]) for _, cells in self.body]
+
+    def unread(self) -> dict[str, int]:
+        """The other columns, by their headings or numbers."""
+        width = max((len(cells) for _, cells in self.body), default=0)
+        return {
+            "".join(self.header[at : at + 1]) or str(at + 1): at
+            for at in range(width)
+            if at not in self.columns.values()
+        }
+
+
+def read(file: Path, layout: Layout, *, needs_labels: bool = True) -> Table:
+    table = _with_labels(_table(file, layout), layout, needs_labels)
+    if layout.label_column == "none":
+        table.columns.pop("label", None)
+    elif "label" in table.columns and not (layout.as_released or layout.stated_label):
+        _check_single_labels(table)
+    return table
+
+
+def entries(table: Table, root: Path, layout: Layout) -> Iterator[Entry]:
     """Each listed image once. Its id is its name in the list, and its path that under `root`."""
     listed: dict[str, tuple[int, str, str]] = {}
     spellings: dict[str, str] = {}
-    prefix = f"{root}{os.sep}"
-    for line, row in _records(file, layout or Layout(), needs_labels):
+    prefix, file = f"{root}{os.sep}", table.file
+    for line, row in _records(table, layout):
         where = f"Line {line} of {file}"
         if empty := [column for column, cell in row.items() if not cell]:
             raise UserError(f"{where} has no {empty[0]}. Fill it in, or remove the line.")
@@ -61,68 +91,85 @@ def entries(
         first, *meaning = listed.setdefault(name, (line, label, split))
         if meaning != [label, split]:
             raise UserError(
-                f"{where} lists {name} with another label or split than line {first}. Keep one."
+                f"{where} lists {name} with another label or split than line {first}. "
+                "An image can have only one of each."
             )
         if first == line:
             yield Entry(name if Path(name[:3]).anchor else prefix + name, label, name, split)
 
 
-def headed_columns(file: Path, layout: Layout) -> set[str]:
-    """Which of "label" and "split" it has beyond doubt. A column `set` may be of playing cards."""
-    with suppress(UserError):
-        header, body, columns = _table(file, layout)
-        sure = {"label"} & columns.keys() if header else set()
-        if (at := columns.get("split")) is not None:
-            words = (roles.read("".join(cells[at : at + 1])).role for _, cells in body)
-            if any(words) or plain_heading("".join(header[at : at + 1])) not in ("set", "subset"):
-                sure.add("split")
-        return sure
-    return set()
+def listed(file: Path, root: Path) -> list[Entry]:
+    return list(entries(read(file, Layout()), root, Layout()))
 
 
 def lines(file: Path) -> list[tuple[int, str]]:
     """The filled lines of a one-column file, numbered, without quotes or empty cells."""
-    stripped = (line.strip(f' "\xa0{_SEPARATORS}') for line in _text(file).splitlines())
+    stripped = (line.strip(f' "\xa0{_SEPARATORS}') for line in text_of(file).splitlines())
     return [(number, line) for number, line in enumerate(stripped, start=1) if line]
 
 
-def _records(
-    file: Path, layout: Layout, needs_labels: bool
-) -> Iterator[tuple[int, dict[str, str]]]:
-    header, body, columns = _table(file, layout)
+def _with_labels(table: Table, layout: Layout, needed: bool) -> Table:
+    """Where no heading is a usual one for labels: the only other column, or one-hot columns."""
+    file, header, body, columns = table
     others = [at for at, name in enumerate(header) if name and at not in columns.values()]
-    if "label" not in columns and len(others) == 1:
-        columns["label"] = others[0]
-    elif "label" not in columns and others and (marked := one_hot(body, others)):
+    if "label" in columns or not others or layout.label_column == "none":
+        return table
+    if len(others) == 1 and (layout.as_released or could_head_labels(header[others[0]])):
+        return table._replace(columns=columns | {"label": others[0]})
+    if marked := one_hot(body, others):
         body = [
-            (line, [*cells[: len(header)], header[at]])
+            (
+                line,
+                [
+                    *(c if i not in others else "" for i, c in enumerate(cells[: len(header)])),
+                    header[at],
+                ],
+            )
             for (line, cells), at in zip(body, marked, strict=True)
         ]
-        columns["label"], header = len(header), [*header, "label"]
-    elif "label" not in columns and others and needs_labels:
-        names = ", ".join(header[at] for at in others[:20])
+        return Table(file, [*header, "label"], body, columns | {"label": len(header)})
+    if needed:
         raise UserError(
-            f"Which column of {file} is the label? Set data.label_column to one of: {names}."
+            f"Which column of {file} is the label? An image can have only one. Set "
+            f"data.label_column to one of: {', '.join(header[at] for at in others[:20])}; or to "
+            "none if the folders are the classes."
         )
+    return table
+
+
+def _check_single_labels(table: Table) -> None:
+    labels = table.column(table.columns["label"])
+    tags = {label: re.findall(r"[^\s,;|+\[\]'\"]+", label) for label in set(labels)}
+    alone = {own[0] for own in tags.values() if len(own) == 1}
+    for (line, cells), label in zip(table.body, labels, strict=True):
+        ragged = not table.header and any(cells[2:]) != any(table.body[0][1][2:])
+        if ragged or (len(tags[label]) > 1 and alone >= set(tags[label])):
+            raise UserError(
+                f"Line {line} of {table.file} has another number of labels than others: "
+                f"{' '.join(cells[1:]) if ragged else label!r}. An image can have only one. "
+                "To take one column as it is, name it with data.label_column."
+            )
+
+
+def _records(table: Table, layout: Layout) -> Iterator[tuple[int, dict[str, str]]]:
+    file, header, body, columns = table
     flag = flag_meanings(header[columns["split"]]) if header and "split" in columns else {}
     if not flag and layout.split_column and "split" in columns:
         flag = _NUMBERED_SPLITS
     for line, cells in body:
-        if any(cells[len(header or body[0][1]) :]):
+        if any(cells[len(header or body[0][1]) :]) and (header or not layout.stated_label):
             raise UserError(
                 f"Line {line} of {file} has more cells than the first row. "
-                "Quote any cell that holds the separator."
+                "An image can have only one label. Quote any cell that holds the separator."
             )
         row = {name: "".join(cells[at : at + 1]) for name, at in columns.items()}
         yield line, row | ({"split": flag.get(row["split"].lower(), row["split"])} if flag else {})
 
 
-def _table(file: Path, layout: Layout) -> tuple[list[str], Rows, Columns]:
-    """The header if there is one, the rows below, and where the columns are.
-
-    The separator is the one that reveals a header, or else a first cell that names an image.
-    """
-    text = _from_json_lines(file) if file.suffix.lower() == ".jsonl" else _text(file)
+def _table(file: Path, layout: Layout) -> Table:
+    """The separator is the one that reveals a header, or else a first cell that names an image."""
+    text = text_of(file, only_utf_8=layout.as_released)
+    text = _from_json_lines(text, file) if file.suffix.lower() == ".jsonl" else text
     starts = {s: list(islice(_rows(text, s, file), _ROWS_ABOVE_THE_HEADER)) for s in _SEPARATORS}
     headers = [
         (separator, index, cells, columns)
@@ -136,7 +183,7 @@ def _table(file: Path, layout: Layout) -> tuple[list[str], Rows, Columns]:
         body = [
             row for row in islice(_rows(text, separator, file), index, None) if row[1] != header
         ]
-        return header, body, completed(columns, header, body, layout, file)
+        return Table(file, header, body, completed(columns, header, body, layout, file))
     for separator in (*_SEPARATORS, " "):
         rows = list(_rows(text, separator, file)) if separator != " " else _by_spaces(text)
         first = next(
@@ -144,16 +191,54 @@ def _table(file: Path, layout: Layout) -> tuple[list[str], Rows, Columns]:
             None,
         )
         if first is not None and (len(rows[first][1]) > 1 or separator == " "):
-            columns = dict(zip(("path", "label"), range(len(rows[first][1])), strict=False))
-            return [], rows[first:], split_by_values(rows[first:], columns, layout) | columns
+            return _headless(file, rows[first:], layout, spaced=separator == " ")
     if file.suffix.lower() == ".txt":  # Names without extensions, which only the files can confirm.
         rows = [(n, line.split(maxsplit=1)) for n, line in lines(file) if not line.startswith("#")]
-        labelled = all(len(cells) == 2 for _, cells in rows)
-        return [], rows, {"path": 0} | ({"label": 1} if labelled else {})
+        if all(len(cells) == 2 for _, cells in rows):
+            return _headless(file, rows, layout, spaced=True)
+        return Table(file, [], rows, {"path": 0})
     raise UserError(
         f"{file} needs a header row with the columns path and label (and, if you like, split). "
         "If yours have other names, set data.path_column and data.label_column."
     )
+
+
+def _headless(file: Path, rows: Rows, layout: Layout, *, spaced: bool) -> Table:
+    """The path comes first and the label second, unless that column says train and test."""
+    if spaced and not layout.as_released:
+        rows = _in_columns(rows)
+    width = len(rows[0][1]) if rows else 1
+    columns = dict(zip(("path", "label"), range(width), strict=False))
+    if layout.as_released:
+        return Table(file, [], rows, split_by_values(rows, columns, layout) | columns)
+    split = split_by_values(
+        rows, columns if len({tuple(c[1:2]) for _, c in rows}) == 1 else {"path": 0}, layout
+    )
+    free = [at for at in range(1, width) if at not in split.values()]
+    if (layout.stated_label or "").isdecimal():
+        free = [int(layout.stated_label or 0) - 1]
+    elif spaced and free[1:] and layout.label_column != "none":
+        raise UserError(
+            f"{file} has {width} columns separated by spaces, and no header. An image can have "
+            "only one label: set data.label_column to its column's number, such as 2."
+        )
+    return Table(file, [], rows, {"path": 0} | split | ({"label": free[0]} if free else {}))
+
+
+def _in_columns(rows: Rows) -> Rows:
+    """After a path, spaces divide numbers and splits, and not the words of one label."""
+    parted = []
+    for line, cells in rows:
+        words = " ".join(cells).split(" ")
+        end = next((at for at, word in enumerate(words) if is_image_name(word)), 0) + 1
+        parted.append((line, " ".join(words[:end]), " ".join(words[end:]).split()))
+    table = []
+    for line, path, rest in parted:
+        split = [rest.pop()] if rest[1:] and roles.plain(rest[-1]) else []
+        numbers = sum(word.lstrip("-").replace(".", "", 1).isdecimal() for word in rest)
+        several = numbers > 1 or (numbers and rest[0].isdecimal())
+        table.append((line, [path, *(rest if several else filter(None, [" ".join(rest)])), *split]))
+    return table
 
 
 def _rows(text: str, separator: str, file: Path) -> Iterator[tuple[int, list[str]]]:
@@ -176,9 +261,9 @@ def _by_spaces(text: str) -> Rows:
     ]
 
 
-def _from_json_lines(file: Path) -> str:
+def _from_json_lines(text: str, file: Path) -> str:
     try:
-        records = [dict(json.loads(line)) for line in _text(file).splitlines() if line.strip()]
+        records = [dict(json.loads(line)) for line in text.splitlines() if line.strip()]
     except (ValueError, TypeError) as error:
         raise UserError(f"{file} does not have one JSON object a line: {error}.") from error
     writer = csv.DictWriter(
@@ -189,10 +274,13 @@ def _from_json_lines(file: Path) -> str:
     return out.getvalue()
 
 
-def _text(file: Path) -> str:
+def text_of(file: Path, *, only_utf_8: bool = False) -> str:
+    encodings = ["utf_8"] if only_utf_8 else ["utf_8", "cp1252", "utf_16"]
     try:
-        return file.read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise UserError(f"{file} is not UTF-8 text. Save it as 'CSV UTF-8'.") from error
+        # Paths and numbers are not prose, so no text is to be rejected as too disorderly.
+        found = charset_normalizer.from_path(file, cp_isolation=encodings, threshold=99).best()
     except OSError as error:
         raise UserError(f"Cannot read {file}: {error.strerror}.") from error
+    if found is None or "\0" in (text := str(found)):
+        raise UserError(f"{file} is not text in a known encoding. Save it as 'CSV UTF-8'.")
+    return io.StringIO(text, newline=None).read()

@@ -1,10 +1,11 @@
 """One pass over a folder and all below it. No file is opened."""
 
 import os
+import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
+from pathlib import Path, PurePath
 
 from fscil_jax.console import warn
 from fscil_jax.data.images import EXTENSIONS
@@ -12,16 +13,27 @@ from fscil_jax.errors import UserError
 
 TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".jsonl")
 
-_SYSTEM_NAMES = {"__macosx", "thumbs.db", "desktop.ini", "@eadir", "$recycle.bin", "icon\r"}
+# What file managers, editors and version control leave behind.
+_LITTER = re.compile(
+    r"__macosx|(eh)?thumbs\.db|desktop\.ini|@eadir|\$recycle\.bin|icon\r|\._.*|\.~lock.*"
+    r"|\.(ds_store|appledouble|spotlight-v100|fseventsd|temporaryitems|d?trash.*|.*thumb.*|comments"
+    r"|picasaoriginals|stfolder|stversions|git|hg|svn|dvc|cache|huggingface|github|idea|vscode"
+    r"|venv|ipynb_checkpoints)",
+    re.IGNORECASE,
+)
 
 
 @dataclass(eq=False)
 class Folder:
-    """`children` are the subfolders that have images somewhere below, and `bare` the others."""
+    """`children` are the subfolders that have images somewhere below, and `bare` the others.
+
+    `hidden` names the files and folders that begin with a dot, and are not known to be litter.
+    """
 
     path: str
     images: list[str] = field(default_factory=list)
     others: list[str] = field(default_factory=list)
+    hidden: list[str] = field(default_factory=list)
     children: list["Folder"] = field(default_factory=list)
     bare: list["Folder"] = field(default_factory=list)
 
@@ -38,50 +50,61 @@ class Folder:
     def count(self) -> int:
         return sum(len(folder.images) for _, folder in self.walk())
 
-    def other_kinds(self) -> Counter[str]:
-        own = Counter(suffix(name) or "no extension" for name in self.others)
+    def other_files(self, *, hidden: bool = False) -> Iterator[Path]:
+        """Every file below that is not an image."""
+        yield from (Path(self.path, name) for name in self.others)
+        for path in (Path(self.path, name) for name in self.hidden if hidden):
+            if path.is_dir():
+                yield from scan(path).other_files(hidden=True)
+            elif suffix(path.name) not in EXTENSIONS:
+                yield path
         for child in (*self.children, *self.bare):
-            own.update(child.other_kinds())
-        return own
+            yield from child.other_files(hidden=hidden)
 
 
-def scan(root: str | os.PathLike[str], ancestors: frozenset[str] = frozenset()) -> Folder:
-    """Hidden and system files are left out. Links are followed, but not in circles."""
+def scan(
+    root: str | os.PathLike[str],
+    ignore: Sequence[str] = (),
+    ancestors: frozenset[str] = frozenset(),
+) -> Folder:
+    """Litter and what matches `ignore` are left out. Links are followed, but not in circles."""
     folder, real = Folder(os.fspath(root)), os.path.realpath(root)
     if real in ancestors:
         return folder
     with os.scandir(root) as listing:
         found = sorted((entry.name, entry.is_dir()) for entry in listing)
     for name, is_folder in found:
-        if name.startswith(".") or name.lower() in _SYSTEM_NAMES:
+        path = f"{folder.path}{os.sep}{name}"
+        if _LITTER.fullmatch(name) or matches(path, ignore):
             continue
-        if is_folder:
-            child = scan(f"{folder.path}{os.sep}{name}", ancestors | {real})
+        if name.startswith("."):
+            folder.hidden.append(name)
+        elif is_folder:
+            child = scan(path, ignore, ancestors | {real})
             (folder.children if child.images or child.children else folder.bare).append(child)
         else:
             (folder.images if suffix(name) in EXTENSIONS else folder.others).append(name)
     return folder
 
 
-def scan_images(root: str | os.PathLike[str]) -> Folder:
-    folder = scan(root)
+def matches(path: str | PurePath, patterns: Sequence[str]) -> bool:
+    """Each pattern is compared with the path's last names."""
+    return any(PurePath(path).match(pattern) for pattern in patterns if PurePath(pattern).parts)
+
+
+def with_images(folder: Folder) -> Folder:
     if not (folder.images or folder.children):
-        kinds = _listed(folder.other_kinds())
-        raise UserError(f"There are no images in {root}{f', only: {kinds}' * bool(kinds)}.")
+        kinds = _other_kinds(folder)
+        raise UserError(
+            f"There are no images in {folder.path}{f', only: {kinds}' if kinds else ''}."
+        )
     return folder
 
 
-def warn_of_other_files(folder: Folder) -> None:
-    kinds = Counter({k: n for k, n in folder.other_kinds().items() if k not in TABLE_SUFFIXES})
-    if kinds:
-        warn(
-            f"Ignoring files in {folder.path} that are not in a supported image format: "
-            f"{_listed(kinds)}."
-        )
-
-
 def images_below(root: Path) -> list[Path]:
-    warn_of_other_files(top := scan_images(root))
+    top = with_images(scan(root))
+    if kinds := _other_kinds(top, TABLE_SUFFIXES):
+        warn(f"Ignoring files in {root} that are not in a supported image format: {kinds}.")
     return sorted(Path(folder.path, name) for _, folder in top.walk() for name in folder.images)
 
 
@@ -90,5 +113,6 @@ def suffix(name: str) -> str:
     return f".{ending.lower()}" if stem else ""
 
 
-def _listed(kinds: Counter[str]) -> str:
-    return ", ".join(f"{count} {kind}" for kind, count in sorted(kinds.items()))
+def _other_kinds(folder: Folder, but: Sequence[str] = ()) -> str:
+    kinds = Counter(suffix(file.name) or "no extension" for file in folder.other_files())
+    return ", ".join(f"{count} {kind}" for kind, count in sorted(kinds.items()) if kind not in but)
