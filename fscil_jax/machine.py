@@ -7,10 +7,12 @@ import sys
 from pathlib import Path
 
 import platformdirs
+import psutil
 
 _BATCHES_A_WORKER = 8  # It holds about six.
 _FILES_A_WORKER = 50  # 23 descriptors, and 26 semaphores, which macOS counts too.
 _OTHER_FILES = 100
+_MEMORY_LIMITS = {"": "memory.max", "memory": "memory.limit_in_bytes"}  # Of cgroups v2 and v1.
 
 
 def cache_folder() -> Path:
@@ -20,6 +22,20 @@ def cache_folder() -> Path:
 def cores() -> int:
     """Those that this process may use, which on a cluster are not all of the machine's."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def memory(root: Path = Path("/")) -> int:
+    """The bytes that this process may use: the machine's, or its container's or job's limit."""
+    limits, groups = [psutil.virtual_memory().total], root / "proc/self/cgroup"
+    for line in groups.read_text().splitlines() if groups.exists() else ():
+        _, controller, group = line.split(":", 2)
+        if controller in _MEMORY_LIMITS:
+            own = Path(group.lstrip("/"))
+            for folder in (own, *own.parents):
+                file = root / "sys/fs/cgroup" / controller / folder / _MEMORY_LIMITS[controller]
+                if file.exists() and (limit := file.read_text().strip()) != "max":
+                    limits.append(int(limit))
+    return min(limits)
 
 
 def shared_memory() -> int | None:

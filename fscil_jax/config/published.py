@@ -106,9 +106,10 @@ def _prompting(epochs: int, batch_size: int, weight_decay: float) -> Layer:
 
 
 _APER, _SEC_PROMPT = _prompting(20, 48, 5e-4), _prompting(30, 32, 5e-3)
+_ASP: Layer = {"asp": {"initial_scale": 1.0}}
 _FROZEN_RECIPES: dict[str, dict[str, Layer]] = {
-    "cifar100": {"aper": _APER, "asp": _prompting(20, 48, 5e-4), "sec_prompt": _SEC_PROMPT},
-    "cub200": {"aper": _APER, "asp": _prompting(20, 24, 5e-3), "sec_prompt": _SEC_PROMPT},
+    "cifar100": {"aper": _APER, "asp": _prompting(20, 48, 5e-4) | _ASP, "sec_prompt": _SEC_PROMPT},
+    "cub200": {"aper": _APER, "asp": _prompting(20, 24, 5e-3) | _ASP, "sec_prompt": _SEC_PROMPT},
 }
 _VIT_BASE = "timm/vit_base_patch16_224.augreg_in21k"
 _THEIR_WEIGHTS = dict.fromkeys(("asp", "sec_prompt"), f"{_VIT_BASE}_ft_in1k") | {"aper": _VIT_BASE}

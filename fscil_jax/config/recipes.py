@@ -83,7 +83,7 @@ class Recipe:
 
 
 def ensure_training(config: ConfigDict, method: str) -> None:
-    """A frozen backbone comes with no epochs, which would leave some methods' own layers random."""
+    """A frozen backbone comes with no epochs, which would leave most methods untrained."""
     if (
         getattr(REGISTRY.parts("method").get(method), "needs_training", False)
         and not config.train.epochs

@@ -47,7 +47,8 @@ def fit(base: Classes, shrinkage: float, between_weight: float = 0) -> dict[str,
     `noise` is that of a row about its class's mean, and `signal` that of a class's true mean.
     """
     size = len(base.within)
-    centre = base.means.mean(axis=0)
+    # A lone class at the centre would have no direction.
+    centre = base.means.mean(axis=0) if len(base.means) > 1 else np.zeros(size)
     offsets = (base.means - centre).astype(np.float64)
     covariance = base.within + between_weight / len(offsets) * offsets.T @ offsets
     variance = covariance.trace() / size or 1e-30  # Classes of one image have none.

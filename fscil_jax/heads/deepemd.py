@@ -10,6 +10,8 @@ SCALE = 12.5
 
 
 class DeepEmd(Head):
+    class_tables = ("maps",)
+
     @property
     def headline(self) -> str:
         return "transport"

@@ -19,6 +19,7 @@ class Fecam(Head):
     """Its tables are `means [C, d]`, `precisions [C, d, d]` and the base classes' `covariances`."""
 
     reads = ("pooled",)
+    class_tables = ("means", "precisions")
 
     shrinkage: PositiveFloat = 1.0
     """Added to a covariance's diagonal, in units of its mean."""

@@ -12,6 +12,8 @@ from fscil_jax.interface import Head, Session, Tree, tables
 class Frn(Head):
     """A patch `x` leaves the residual `x R`. Each class keeps `R R^T`, in `errors [C, d, d]`."""
 
+    class_tables = ("errors",)
+
     ridge: PositiveFloat = 1.0
     """The factor `e^a` on the ridge, which is otherwise the class's patches over the channels."""
     gain: PositiveFloat = 1.0

@@ -11,6 +11,7 @@ from fscil_jax.scores.pooled import cosine
 
 class PrototypeHead(Head):
     reads = ("pooled",)
+    class_tables = ("prototypes",)
     explained = "prototype"
 
     @property

@@ -30,6 +30,8 @@ class RidgeHead(Head):
     """
 
     reads = ("pooled",)
+    class_tables = ("weights",)
+    class_axis = 1
 
     ridge: PositiveFloat | None = None
     """By default it is chosen on held-out base images."""

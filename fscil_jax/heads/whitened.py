@@ -34,6 +34,7 @@ class CompPlusHead(Head):
     explained = "whitened"
     has_primitives = True
     linear_primitive = 0
+    class_tables = ("weights", "lengths", "primitives", "signs", "usual")
 
     power: PositiveFloat = 0.8
     """The exponent `alpha` of the patches."""
@@ -69,7 +70,7 @@ class CompPlusHead(Head):
         axes = self._strongest_axes(params, session) if base else head["space"]["axes"]
         token = session.backbone.has_class_token
         described = (
-            (np.asarray(self._describe(features, axes, token)), labels)
+            (self._described(features, axes, token), labels)
             for features, labels in session.features(params)
         )
         labels = range(session.old_classes, session.old_classes + session.new_classes)
@@ -112,6 +113,13 @@ class CompPlusHead(Head):
         by_token = jnp.matmul(offsets[:, token:], head["weights"][:, token:].T, precision="highest")
         placeless = by_token[..., None] * (np.arange(terms.shape[3]) == 0) - head["usual"][None]
         return (terms + placeless[:, :, None] / patches.shape[1]) * shrink[:, None, None, None]
+
+    def _described(
+        self, features: Features, axes: moments.Axes, token: bool
+    ) -> Float[np.ndarray, "B D"]:
+        images = len(features.pooled)
+        padded = jax.tree.map(partial(tables.padded, size=tables.padded_size(images)), features)
+        return np.asarray(self._describe(padded, axes, token))[:images]
 
     @partial(jax.jit, static_argnums=(0, 3))
     def _describe(self, features: Features, axes: moments.Axes, token: bool) -> Float[Array, "B D"]:

@@ -9,6 +9,7 @@ from jaxtyping import Array, Bool, Float, Int
 from fscil_jax.backbones import Features
 from fscil_jax.errors import UserError
 from fscil_jax.interface import tables
+from fscil_jax.interface.method import Method
 from fscil_jax.interface.session import Session
 from fscil_jax.options import Options
 from fscil_jax.registry import REGISTRY, wrong_signature
@@ -23,7 +24,15 @@ def _breach(part: type["Head"]) -> str | None:
 
 @REGISTRY.base_class("head", _breach)
 class Head(Options):
-    """Enrols classes and scores images, on a backbone that it does not change."""
+    """Enrols classes and scores images, on a backbone that it does not change.
+
+    Attributes:
+        class_tables: the paths of all arrays in its branch that grow by a row a class. Naming
+            them lets `scores` be given more rows than there are classes, and so be compiled once.
+            No class's score may then depend on the further rows, which `head["is_class"]` marks
+            as false. A class that defines `scores` does not inherit this.
+        class_axis: the axis of those arrays that counts the classes.
+    """
 
     stands_alone: ClassVar[bool] = True  # If not, it works only with the method of its own name.
     reads: ClassVar[tuple[str, ...]] = Features._fields  # Patches are cached only if it has them.
@@ -32,6 +41,15 @@ class Head(Options):
     linear_primitive: ClassVar[int | None] = (
         None  # One that responds linearly, and not by a square.
     )
+
+    class_tables: ClassVar[tuple[str, ...]] = ()
+    class_axis: ClassVar[int] = 0
+
+    @classmethod
+    def __pydantic_init_subclass__(cls) -> None:
+        super().__pydantic_init_subclass__()
+        scorer = next(parent for parent in cls.__mro__ if "scores" in vars(parent))
+        cls.class_tables = vars(cls).get("class_tables", vars(scorer).get("class_tables", ()))
 
     @property
     def mirrors(self) -> bool:
@@ -42,6 +60,10 @@ class Head(Options):
     def blends_last_stage(self) -> bool:
         """Whether it wants a trained backbone's map averaged over the blocks of its last stage."""
         return False
+
+    def takes_from(self, method: Method) -> bool:
+        """Whether `enrol` reads what this method trains beside the backbone."""
+        return not self.stands_alone
 
     def check_room(self, classes: int) -> None:
         """Refuse, with a `UserError`, more classes than it can hold."""

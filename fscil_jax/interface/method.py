@@ -8,7 +8,10 @@ import numpy as np
 from jaxtyping import Bool
 
 from fscil_jax.backbones import Backbone, Features, Images, Pretrained
+from fscil_jax.data.views import View
+from fscil_jax.errors import UserError
 from fscil_jax.interface.network import Network
+from fscil_jax.interface.optimisers import Training
 from fscil_jax.interface.session import Session
 from fscil_jax.interface.stage import Stage
 from fscil_jax.options import Options
@@ -41,7 +44,8 @@ class Method(Options):
     Attributes:
         default_head: its name.
         needs_old_data: whether it gets `Session.earlier`.
-        needs_training: whether it has layers of its own to train, even on a frozen backbone.
+        needs_training: whether it is meaningless without epochs. It is true of every class that
+            defines a `loss`, a `stage` or `stages`, unless that class says otherwise.
         lifelong: whether it keeps training the backbone after the base session.
         backbone_type: the class that its backbone must be of.
         embeds_with: the paths that its own `embed` reads, beside the backbone's. Features are
@@ -58,6 +62,21 @@ class Method(Options):
     embeds_with: ClassVar[tuple[str, ...]] = ("method",)
     rewrites: ClassVar[tuple[str, ...]] = ()
     stored_tables: ClassVar[tuple[str, ...]] = ()
+
+    @classmethod
+    def __pydantic_init_subclass__(cls) -> None:
+        super().__pydantic_init_subclass__()
+        if vars(cls).keys() & {"loss", "stage", "stages"} and "needs_training" not in vars(cls):
+            cls.needs_training = True
+
+    def check_training(self, training: Training, view: View) -> None:
+        """Refuse, with a `UserError`, a new run in which it could not learn."""
+        if self.needs_training and not training.epochs:
+            raise UserError(
+                "train.epochs=0 would leave it untrained. Give it some epochs. To score a backbone "
+                "as it is, choose method=prototype. A method of your own that needs no epochs in "
+                "the base session must set needs_training = False."
+            )
 
     def begin(self, params: Tree, session: Session) -> Tree:
         """The `method` branch to start the session from."""

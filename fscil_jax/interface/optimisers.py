@@ -14,7 +14,9 @@ from fscil_jax.options import BatchSize, Fraction, Incidental, Options
 
 BelowOne = Annotated[float, Field(ge=0, lt=1)]
 
-_LEAST_EPOCHS, _LEAST_STEPS, _MOST_WARMUP = 30, 300, 50
+_EPOCHS, _MOST_WARMUP = 30, 50
+_RATE, _IMAGES_FOR_RATE = 0.1, 1000
+_STEPS_TO_SETTLE = 500  # No published recipe has fewer.
 
 
 class Training(Options):
@@ -59,14 +61,17 @@ class Training(Options):
     """The number of parts in which a base step's batch is computed."""
     rematerialise: Incidental[bool] = False
     """Compute each layer again for its gradient, to save memory."""
+    settle: Literal["auto"] | bool = "auto"
+    """End the base session by measuring afresh what lags behind a moving backbone: batch norm's
+    statistics, and `comp`'s base classes. `auto` does so after fewer than 500 steps."""
     watch: Incidental[bool] = False
     """Test the base classes after each epoch. This selects nothing."""
 
     def suited_to(self, *, images: int, devices: int, left_open: frozenset[str]) -> "Training":
         """Choose the fields that are `left_open`, for a base session of so many images.
 
-        Few images get smaller batches, a rate in proportion, and more epochs, so that there are
-        always enough steps to learn from. The warm-up takes at most a tenth of them.
+        Few images get smaller batches, and so more steps, and a lower rate. A higher one, or more
+        epochs, would overfit them. The warm-up takes at most a tenth of the steps.
         """
 
         def chosen(field: str, value: Any) -> Any:
@@ -76,14 +81,17 @@ class Training(Options):
         parts = devices * self.accumulation
         batch_size = chosen("batch_size", parts * math.ceil(usual / parts))
         per_epoch = max(1, images // batch_size)
-        epochs = chosen("epochs", max(_LEAST_EPOCHS, math.ceil(_LEAST_STEPS / per_epoch)))
+        epochs = chosen("epochs", _EPOCHS)
         fields = {
             "batch_size": batch_size,
             "epochs": epochs,
             "warmup_steps": chosen("warmup_steps", min(_MOST_WARMUP, epochs * per_epoch // 10)),
-            "learning_rate": chosen("learning_rate", 0.1 * min(1, batch_size / 64)),
+            "learning_rate": chosen("learning_rate", _RATE * min(1, images / _IMAGES_FOR_RATE)),
         }
         return self.model_copy(update=fields)
+
+    def settles_after(self, steps: int) -> bool:
+        return steps < _STEPS_TO_SETTLE if self.settle == "auto" else self.settle
 
     def rate(self, steps_per_epoch: int) -> optax.Schedule:
         """The learning rate at each step: a linear warm-up, then the schedule."""

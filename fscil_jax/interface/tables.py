@@ -12,6 +12,8 @@ from fscil_jax.backbones import Features
 from fscil_jax.interface.session import FeatureStream
 from fscil_jax.trees import Tree
 
+_LEAST_ROWS = 8
+
 
 def class_means(stream: FeatureStream, total: Callable[[Features], Tree]) -> Iterator[Tree]:
     """Class by class, the mean over its images of whatever `total` sums over some of them."""
@@ -46,6 +48,16 @@ def random_table(key: PRNGKeyArray, shape: tuple[int, ...]) -> Float[Array, "C .
     """Uniform in ±1/sqrt(a row's size), as PyTorch initialises a linear layer."""
     bound = float(np.prod(shape[1:])) ** -0.5
     return jax.random.uniform(key, shape, minval=-bound, maxval=bound)
+
+
+def padded(rows: np.ndarray, size: int, axis: int = 0) -> np.ndarray:
+    """With copies of the last row up to this size. Unlike zeros, those are safe to compute with."""
+    return np.take(np.asarray(rows), np.arange(size), axis, mode="clip")
+
+
+def padded_size(count: int) -> int:
+    """The power of two that holds so many rows, so that a program serves many counts."""
+    return max(_LEAST_ROWS, 1 << (count - 1).bit_length())
 
 
 def by_class(branch: Tree, classes: int) -> list[str]:

@@ -45,17 +45,17 @@ def stages(method: Method, given: Any) -> tuple[Stage, ...]:
     return found
 
 
-def ignored_fields(stage: Stage, settings: Settings, outline: Outline) -> list[str]:
-    """A sentence for each field of the config that this stage makes idle."""
-    reasons = {
-        "view.transforms": "the method has its own"
-        * bool(settings.view.transforms and stage.augment),
-        "train.views": "the method has its own"
-        * (settings.train.views not in (1, stage.view_count)),
-        "train.stochastic_depth": "the backbone has no residual branch to drop"
-        * bool(settings.train.stochastic_depth and not outline.drops_residuals),
-    }
-    return [f"{field} has no effect, as {reason}." for field, reason in reasons.items() if reason]
+def check_fields_apply(stage: Stage, settings: Settings, outline: Outline) -> None:
+    """Refuse a field of the config that this stage would ignore."""
+    if settings.view.transforms and stage.augment:
+        field, reason = "view.transforms", "the method has its own"
+    elif settings.train.views not in (1, stage.view_count):
+        field, reason = "train.views", "the method has its own"
+    elif settings.train.stochastic_depth and not outline.drops_residuals:
+        field, reason = "train.stochastic_depth", "the backbone has no residual branch to drop"
+    else:
+        return
+    raise UserError(f"{field} would have no effect, as {reason}. Leave it out.")
 
 
 def scores(head: Head, given: Any, images: int) -> Tree:

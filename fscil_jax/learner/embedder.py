@@ -5,7 +5,7 @@ from itertools import product
 from typing import Any
 
 import jax
-import numpy as np
+import jax.numpy as jnp
 
 from fscil_jax import backbones
 from fscil_jax.backbones import Architecture
@@ -16,7 +16,7 @@ from fscil_jax.data.pipeline import Loader
 from fscil_jax.errors import UserError
 from fscil_jax.interface import Network, Tree
 from fscil_jax.interface.network import Embed, blended, mirrored
-from fscil_jax.training import partition
+from fscil_jax.training import memory, partition
 from fscil_jax.training.features import Extractor
 
 
@@ -56,8 +56,9 @@ class Embedder:
         return self._siblings[extractor][name]
 
     def random_params(self, key: jax.Array) -> Tree:
-        blank = np.zeros((1, self.outline.image_size, self.outline.image_size, 3), np.float32)
-        variables = jax.jit(lambda key: self.backbone.init(key, blank, train=False))(key)
+        shape = 1, self.outline.image_size, self.outline.image_size, 3
+        memory.check_fits("The backbone", memory.size_of(self.outline.variables))
+        variables = jax.jit(lambda key: self.backbone.init(key, jnp.zeros(shape), train=False))(key)
         branches = {
             "backbone": variables["params"],
             "batch_stats": variables.get("batch_stats", {}),

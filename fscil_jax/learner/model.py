@@ -10,20 +10,20 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from flax.traverse_util import unflatten_dict
 from jaxtyping import Float
 
 from fscil_jax.backbones import Architecture, Features
 from fscil_jax.config.settings import Settings
-from fscil_jax.console import warn
 from fscil_jax.data.dataset import Examples
 from fscil_jax.data.pipeline import RawImages
 from fscil_jax.errors import UserError
-from fscil_jax.interface import FeatureStream, Head, Network, Session, Stage, Tree
+from fscil_jax.interface import FeatureStream, Head, Network, Session, Stage, Tree, tables
 from fscil_jax.interface.session import Extract, OfBatch
 from fscil_jax.learner import contract
 from fscil_jax.learner.embedder import Embedder
 from fscil_jax.seeds import generator
-from fscil_jax.training import devices, partition, pixels
+from fscil_jax.training import devices, memory, partition, pixels
 from fscil_jax.training.features import Extractor, with_labels
 from fscil_jax.training.trainer import Observer, Trainer
 
@@ -41,6 +41,11 @@ class Model:
         self.loader, self.cache = embedder.loader, embedder.cache
         self.scoring_batch = _SCORED_PER_DEVICE * devices.local_count()
         self._score = _scoring(self.head)
+        self._reserved = 0
+
+    def reserve(self, classes: int) -> None:
+        """Score any number of classes up to this one with the same program."""
+        self._reserved = classes
 
     def with_settings(self, settings: Settings) -> "Model":
         """With the same programs and caches, for settings with the same `Embedder.key`."""
@@ -163,19 +168,18 @@ class Model:
     ) -> Tree:
         """The parameters after `session`: the method trains, then the head enrols."""
         observer = observer or Observer()
-        with self.extractor.temporary():
+        with self.extractor.temporary(), memory.memory_advice("The session"):
             params = self.begin(params, session)
             stages = contract.stages(
                 self.method, self.method.stages(params, self._for_method(session))
             )
-            if stages and not session.index:
-                for caveat in contract.ignored_fields(stages[0], self.settings, self.outline):
-                    warn(caveat)
             if resumed := observer.resume() if stages else None:
                 # A snapshot may predate some leaves that `begin` now makes.
                 params = partition.merge(
                     *(partition.split(p, ())[1] for p in (params, resumed.params))
                 )
+            elif stages and not (session.index or stages_done):
+                contract.check_fields_apply(stages[0], self.settings, self.outline)
             for number, stage in enumerate(stages):
                 if stage.training.epochs and number >= (resumed.stage if resumed else stages_done):
                     trainer = self.trainer(params, stage, session.index, number, observer)
@@ -185,6 +189,10 @@ class Model:
             return self.conclude(params, session)
 
     def begin(self, params: Tree, session: Session) -> Tree:
+        if not session.index:
+            unseen: Any = dict.fromkeys(("features", "summed", "squared_gradients"))
+            start = partial(self.method.start_session, params, replace(session, **unseen))
+            memory.check_result("What the method trains", start)
         with devices.full_precision():
             started = self.method.start_session(params, self._for_method(session))
         return contract.parameters(self.method, "begin", started)
@@ -241,6 +249,7 @@ class Model:
             cached=cached,
             seed=self._seed("stage", session, number),
             observer=observer,
+            settles_after=None if session else self.settings.train.settles_after,
         )
 
     def _within_trainable_layers(self, stage: Stage, params: Tree) -> Stage:
@@ -266,7 +275,7 @@ class Model:
         self, params: Tree, read: Callable[[Extractor, Tree], Iterable[Features]]
     ) -> Iterator[dict[str, Float[np.ndarray, "B C"]]]:
         """The head's scores, for what `read` gives: batches of at most `scoring_batch` images."""
-        head, others = devices.place(params["head"]), self.head.other_backbones(params)
+        score, others = self._scoring_by(params["head"]), self.head.other_backbones(params)
         sibling = partial(self._embedder.sibling, self.extractor)
         streams = {
             name: iter(read(sibling(name), params | {"backbone": weights}))
@@ -275,7 +284,7 @@ class Model:
         }
         for batch in read(self.extractor, params):
             more = {name: next(streams[name]) if streams else batch for name in others}
-            yield self._score(head, (batch, more))
+            yield score(batch, more)
 
     def class_count(self, params: Tree) -> int:
         """How many columns the head's scores have, found without computing any."""
@@ -290,8 +299,26 @@ class Model:
 
     def scorer(self, params: Tree) -> Callable[[Features], dict[str, Float[np.ndarray, "B C"]]]:
         """For a frozen backbone, which stands for all of a head's `other_backbones` too."""
-        head, others = devices.place(params["head"]), self.head.other_backbones(params)
-        return lambda batch: self._score(head, (batch, dict.fromkeys(others, batch)))
+        score, others = self._scoring_by(params["head"]), self.head.other_backbones(params)
+        return lambda batch: score(batch, dict.fromkeys(others, batch))
+
+    def _scoring_by(self, branch: Tree) -> Callable[[Features, Tree], Tree]:
+        """With its class tables padded, if the head allows that."""
+        classes, axis = None, self.head.class_axis
+        if self.head.class_tables:
+            own, shared = partition.split(branch, self.head.class_tables)
+            classes = next(iter(own.values())).shape[axis]
+            rows = self._reserved if classes <= self._reserved else tables.padded_size(classes)
+            longer = {path: tables.padded(table, rows, axis) for path, table in own.items()}
+            branch = unflatten_dict(shared | longer, sep="/")
+            branch["is_class"] = np.arange(rows) < classes
+        placed = devices.place(branch)
+
+        def score(features: Features, others: dict[str, Features]) -> Tree:
+            scores = self._score(placed, (features, others))
+            return {name: values[:, :classes] for name, values in scores.items()}
+
+        return score
 
     def _seed(self, purpose: str, *position: int) -> int:
         return int(generator(self.settings.seed, purpose, *position).integers(2**31))

@@ -6,11 +6,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from jaxtyping import Array, Float, PRNGKeyArray
+from jaxtyping import Array, Bool, Float, PRNGKeyArray
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 
 from fscil_jax.backbones import Features
+from fscil_jax.data.views import View
+from fscil_jax.errors import UserError
 from fscil_jax.interface import Batch, Head, Method, Network, Scalars, Session, Stage, Tree, tables
+from fscil_jax.interface.optimisers import Training
 from fscil_jax.methods.prototype import CosineTraining, Prototype
 from fscil_jax.scores.pooled import cosine
 
@@ -20,8 +23,8 @@ class Cec(CosineTraining, Head):
 
     default_head = "cec"
     stands_alone = False
-    needs_training = True
     reads = ("pooled",)
+    class_tables = ("prototypes",)
 
     way: int = Field(15, ge=2)
     """Classes per episode, before their turned copies."""
@@ -39,6 +42,15 @@ class Cec(CosineTraining, Head):
     def stages_done_by(self, other: Method) -> int:
         return int(isinstance(other, Prototype))
 
+    def check_training(self, training: Training, view: View) -> None:
+        if not self._episode_epochs(training):
+            raise UserError(
+                "its attention would stay random. Set train.epochs or cec.episode_epochs above 0."
+            )
+
+    def _episode_epochs(self, training: Training) -> int:
+        return training.epochs if self.episode_epochs is None else self.episode_epochs
+
     def begin(self, params: Tree, session: Session) -> Tree:
         branch, d = super().begin(params, session), session.feature_shape[1]
         if "attention" in branch:
@@ -52,7 +64,7 @@ class Cec(CosineTraining, Head):
         if session.index:
             return ()
         training = session.training.steady(
-            epochs=session.training.epochs if self.episode_epochs is None else self.episode_epochs,
+            epochs=self._episode_epochs(session.training),
             batch_size=min(self.way, session.new_classes) * (1 + self.queries),
             learning_rate=self.attention_rate,
             milestones=(0.2, 0.4, 0.6, 0.8),
@@ -98,8 +110,10 @@ class Cec(CosineTraining, Head):
         return tables.appended(head, {"prototypes": tables.pooled_means(session.features(params))})
 
     def scores(self, head: Tree, features: Features) -> dict[str, Float[Array, "B C"]]:
-        prototypes = head["prototypes"]
-        adapted = jax.vmap(lambda x: adapted_cosines(head["attention"], prototypes, x))
+        prototypes, is_class = head["prototypes"], head.get("is_class")
+        adapted = jax.vmap(
+            lambda x: adapted_cosines(head["attention"], prototypes, x, is_class=is_class)
+        )
         return {
             "adapted": adapted(features.pooled),
             "prototype": cosine(features.pooled, prototypes),
@@ -121,6 +135,7 @@ def adapted_cosines(
     prototypes: Float[Array, "C d"],
     query: Float[Array, " d"],
     key: PRNGKeyArray | None = None,
+    is_class: Bool[Array, " C"] | None = None,
 ) -> Float[Array, " C"]:
     """After `Z' = LayerNorm(Z + softmax(Z Q (Z K)^T / sqrt(d)) Z V O + b)`. `key` is dropout's."""
 
@@ -134,7 +149,10 @@ def adapted_cosines(
             x * jax.random.bernoulli(jax.random.fold_in(key, site), 1 - rate, x.shape) / (1 - rate)
         )
 
-    weights = jax.nn.softmax(times(attention["Q"]) @ times(attention["K"]).T / len(query) ** 0.5)
+    logits = times(attention["Q"]) @ times(attention["K"]).T / len(query) ** 0.5
+    weights = jax.nn.softmax(
+        logits, where=None if is_class is None else jnp.append(is_class, True)[None]
+    )
     change = (
         dropout(weights, 0.1, 0) @ times(attention["V"] @ attention["O"]) + attention["bias"][None]
     )

@@ -19,8 +19,8 @@ class Clom(BaseOnly, Head):
 
     default_head = "clom"
     stands_alone = False
-    needs_training = True
     reads = ("pooled",)
+    class_tables = ("prototypes", "second")
 
     scale: PositiveFloat = 16.0
     """The scale of the logits."""

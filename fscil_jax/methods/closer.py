@@ -8,8 +8,10 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 from pydantic import Field, NonNegativeFloat, PositiveFloat
 
-from fscil_jax.console import warn
+from fscil_jax.data.views import View
+from fscil_jax.errors import UserError
 from fscil_jax.interface import Batch, Scalars, Session, Stage, Tree
+from fscil_jax.interface.optimisers import Training
 from fscil_jax.methods.prototype import CosineTraining
 from fscil_jax.scores.pooled import cosine
 
@@ -24,11 +26,15 @@ class Closer(CosineTraining):
     closeness_weight: NonNegativeFloat = 1.0
     """The weight of the closeness term."""
 
-    def stage(self, session: Session) -> Stage:
-        if session.loader.view.augment == "none" or not session.layers:
-            warn(
-                "CLOSER needs a backbone that trains on augmented views. Here all views are alike."
+    def check_training(self, training: Training, view: View) -> None:
+        super().check_training(training, view)
+        if view.augment == "none" and not view.transforms:
+            raise UserError(
+                "it contrasts views of an image, and view.augment=none makes them all alike. "
+                "Choose shift, shift_flip or crop_flip."
             )
+
+    def stage(self, session: Session) -> Stage:
         return replace(super().stage(session), views=self.views)
 
     def loss(self, params: Tree, batch: Batch) -> tuple[Float[Array, ""], Scalars]:

@@ -1,6 +1,7 @@
 """FACT (Zhou et al., CVPR 2022): virtual classes keep room in the space for those to come."""
 
 from dataclasses import replace
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -25,8 +26,8 @@ class Fact(CosineTraining, Head):
 
     default_head = "fact"
     stands_alone = False
-    needs_training = True
     reads = ("pooled",)
+    class_tables = ("prototypes",)
     stored_tables = ()
 
     virtual_classes: PositiveInt = 40
@@ -110,9 +111,9 @@ class Fact(CosineTraining, Head):
         cosines = cosine(features.pooled, virtual)
         least = jax.lax.top_k(cosines, min(NEAREST, len(virtual)))[0][:, -1:]
         through = jnp.where(cosines >= least, cosines, 0) @ cosine(virtual, head["prototypes"])
-        blended = (1 - self.blend) * jax.nn.softmax(
-            self.scale * direct
-        ) + self.blend * jax.nn.softmax(through)
+        is_class = head["is_class"][None] if "is_class" in head else None
+        softmax = partial(jax.nn.softmax, where=is_class)
+        blended = (1 - self.blend) * softmax(self.scale * direct) + self.blend * softmax(through)
         return {"blended": blended, "prototype": direct}
 
 

@@ -38,8 +38,8 @@ class NcFscil(BaseOnly, Head):
 
     default_head = "nc_fscil"
     stands_alone = False
-    needs_training = True
     reads = ("pooled",)
+    class_tables = ("means",)
 
     dimensions: int = Field(512, ge=2, le=8192)
     """The size of the projector's output."""

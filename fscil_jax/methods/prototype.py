@@ -8,7 +8,7 @@ from pydantic import PositiveFloat
 
 from fscil_jax.errors import UserError
 from fscil_jax.heads.prototype import PrototypeHead
-from fscil_jax.interface import BaseOnly, Batch, Scalars, Session, Tree, tables
+from fscil_jax.interface import BaseOnly, Batch, Method, Scalars, Session, Tree, tables
 from fscil_jax.options import HeadField
 from fscil_jax.scores.pooled import cosine
 from fscil_jax.scores.transforms import normalise
@@ -35,8 +35,13 @@ class CosineTraining(BaseOnly):
 
 
 class Prototype(CosineTraining, PrototypeHead):
+    needs_training = False
+
     keep_classifier: HeadField[bool] = False
     """Score base classes by their trained rows, and not by their means."""
+
+    def takes_from(self, method: Method) -> bool:
+        return self.keep_classifier
 
     def enrol(self, params: Tree, session: Session) -> Tree:
         if session.index or not self.keep_classifier:

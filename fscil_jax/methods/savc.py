@@ -30,8 +30,8 @@ class Savc(CosineTraining, Head):
 
     default_head = "savc"
     stands_alone = False
-    needs_training = True
     reads = ("pooled",)
+    class_tables = ("prototypes",)
     embeds_with = ()
     stored_tables = ()
 

@@ -23,6 +23,7 @@ class Warp(SessionTuning, PrototypeHead):
 
     default_head = "warp"
     stands_alone = False
+    needs_training = False  # It can begin from trained weights.
 
     frozen_share: Fraction = 0.1
     """The share of the entries, by importance, that each session freezes."""

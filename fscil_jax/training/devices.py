@@ -20,6 +20,7 @@ from jaxtyping import Array, Shaped
 from fscil_jax import machine
 from fscil_jax.errors import UserError
 from fscil_jax.scores.chunking import RowFunction, join_rows, split_rows
+from fscil_jax.training import memory
 
 T = TypeVar("T")
 
@@ -175,11 +176,10 @@ def data_parallel(
     The result comes back as NumPy arrays.
     """
     specs = PartitionSpec(), PartitionSpec("local")
-    compiled = jax.jit(
-        jax.shard_map(
-            function, mesh=_local_mesh(), in_specs=specs, out_specs=specs[1], check_vma=False
-        )
+    mapped = jax.shard_map(
+        function, mesh=_local_mesh(), in_specs=specs, out_specs=specs[1], check_vma=False
     )
+    compiled = memory.checked("The work on one batch of images", jax.jit(mapped))
 
     def run(shared: Any, batch: Any, rows: int) -> Any:
         missing = _padded(rows, rows_per_device) - rows

@@ -19,13 +19,14 @@ from fscil_jax.interface import Network, Stage, Tree
 from fscil_jax.interface.network import Embed
 from fscil_jax.interface.optimisers import summing_squares
 from fscil_jax.seeds import generator
-from fscil_jax.training import devices, dispatch, partition, signals
+from fscil_jax.training import devices, dispatch, memory, partition, signals
 from fscil_jax.training.features import CachedFeatures
-from fscil_jax.training.memory import check_accumulation, memory_advice
 from fscil_jax.training.readings import Readings, diverged
 from fscil_jax.training.step import Inputs, State, make_step
 
 SAVE_SECONDS = 30  # A kill loses at most this much work, or one epoch if that is longer.
+_MEASURED_BATCHES = 8
+_BATCHES_HELD = 4  # At least: being read, waiting, grouped, and on the devices.
 
 
 class Snapshot(NamedTuple):
@@ -61,6 +62,7 @@ class Trainer:
 
     Attributes:
         transforms: those that the stage falls back on.
+        settles_after: whether so many steps end by measuring batch norm's statistics afresh.
         device_count: how many of this host's to use, if not all.
     """
 
@@ -74,6 +76,7 @@ class Trainer:
     cached: CachedFeatures | None
     seed: int
     observer: Observer
+    settles_after: Callable[[int], bool] | None = None
     device_count: int | None = None
     mapping: Callable[[dispatch.Dispatch], dispatch.Dispatch] = devices.parallel
 
@@ -108,13 +111,23 @@ class Trainer:
         """The mapped dispatch, its first state and the frozen leaves, the last two on the host."""
         stage, optimiser = self.stage, optimiser or self.optimiser
         devices.check_batch_sizes({"A stage's batch size": self.order.rows})
-        check_accumulation(self.order.batch_size, stage.training.accumulation)
+        memory.check_accumulation(self.order.batch_size, stage.training.accumulation)
+        memory.check_fits("The input of a step", _BATCHES_HELD * self._batch_bytes)
         measures = self.cached is None and stage.update_statistics
         carried, others = partition.split(params, [*stage.carry, *["batch_stats"] * measures])
         trainable, frozen = partition.split(partition.merge(others), stage.trainable)
         step = make_step(stage, optimiser, self.network, self.embed, self.loader.view)
+        # Beside them are at least a gradient, an optimiser's state and a snapshot of each.
+        memory.check_fits("What the method trains", 5 * memory.size_of(trainable))
         state = State(trainable, carried, jax.jit(optimiser.init)(trainable))
         return self.mapping(dispatch.together(step)), state, frozen
+
+    @property
+    def _batch_bytes(self) -> int:
+        """Of this host's share."""
+        seen = self.cached[np.arange(1)] if self.cached else None
+        row = memory.size_of(seen) if seen else 3 * self.loader.view.size**2
+        return row * self.order.rows // jax.process_count()
 
     @property
     def steps_together(self) -> int:
@@ -165,6 +178,7 @@ class Trainer:
 
     def run(self, params: Tree, resumed: Snapshot | None = None) -> Tree:
         step, state, frozen = self.start(params)
+        step = memory.checked(memory.TRAINING_STEP, step)
         if resumed:
             state = state._replace(
                 optimiser=jax.tree.unflatten(jax.tree.structure(state.optimiser), resumed.optimiser)
@@ -186,7 +200,7 @@ class Trainer:
 
         clock, done = _SaveClock(), steps.start
         with (
-            memory_advice(),
+            memory.memory_advice(),
             signals.deferred() as stop,
             progress(
                 f"Training {self.stage.name or ''}".strip(),
@@ -217,7 +231,40 @@ class Trainer:
             if devices.from_all_hosts(np.array([stop.made])).any():
                 self.observer.save(last)
                 raise signals.Stopped(stop.signal)
-        return last.params
+        if not (self.settles_after and self.settles_after(steps.stop)):
+            return last.params
+        fresh = self._fresh_statistics(step, devices.first_copy(state), frozen_on_devices)
+        return partition.merge(partition.split(last.params, ())[1], fresh)
+
+    def _fresh_statistics(self, step: Any, last: State, frozen: Any) -> partition.Leaves:
+        """The mean of some batches' statistics under the `last` weights.
+
+        A step turns a running statistic `r` into `r + share * (batch's - r)`. So steps from zero
+        and from one give the batch's own, whatever a layer's momentum, with no further program.
+        """
+        running, _ = partition.split(partition.merge(last.carried), ["batch_stats"])
+        if not running:
+            return {}
+
+        def after(start: partition.Leaves, batch: Inputs) -> partition.Leaves:
+            state = last._replace(carried=last.carried | start)
+            ((group, _),) = dispatch.grouped(iter([batch]), self.steps_together)
+            state, _ = step(devices.replicate(state, self.device_count), frozen, group)
+            return devices.first_copy({path: state.carried[path] for path in running})
+
+        steps = range(min(_MEASURED_BATCHES, self.order.steps_per_epoch))
+        batches = list(self._inputs(steps, signals.Request()))
+        # Layers that stay in inference mode read theirs, which must be left alone.
+        moved = after(running, batches[0])
+        moving = {path: old for path, old in running.items() if (moved[path] != old).any()}
+        zeros, ones = (jax.tree.map(fill, moving) for fill in (np.zeros_like, np.ones_like))
+        from_zero = [after(zeros, batch) for batch in batches]
+        from_one = after(ones, batches[0])
+        return {
+            path: np.mean([each[path] for each in from_zero], axis=0)
+            / (1 - np.median(from_one[path] - from_zero[0][path]))
+            for path in moving
+        }
 
 
 def _renewed(

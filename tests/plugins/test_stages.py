@@ -190,7 +190,6 @@ def test_an_adapter_in_embed_trains_on_a_frozen_backbone_and_every_head_sees_it(
     photos, tmp_path, registry
 ):
     class Adapted(CosineTraining):
-        needs_training = True
         embeds_with = ("method/gain",)
 
         def initial(self, session):
@@ -257,10 +256,13 @@ def test_the_optimisers_are_pytorchs(fields, name, options):
     np.testing.assert_allclose(end, theirs.detach(), rtol=1e-5)
 
 
-def test_fields_that_a_stage_makes_idle_are_named():
-    fields = {"view.transforms": "cutout", "train.views": 4, "train.stochastic_depth": 0.1}
-    model, own = model_of(**fields), {"views": 2, "augment": augmentations("greyscale")}
+@pytest.mark.parametrize(
+    ("field", "value"),
+    [("view.transforms", "cutout"), ("train.views", 4), ("train.stochastic_depth", 0.1)],
+)
+def test_a_field_that_a_stage_would_ignore_is_refused(field, value):
+    model, own = model_of(**{field: value}), {"views": 2, "augment": augmentations("greyscale")}
     plain = Stage(loss=half_square, trainable=(), examples=EXAMPLES, training=model.settings.train)
-    assert contract.ignored_fields(plain, model.settings, model.outline) == []
-    idle = contract.ignored_fields(replace(plain, **own), model.settings, Outline(ConvNet5(), 16))
-    assert [sentence.split()[0] for sentence in idle] == list(fields)
+    contract.check_fields_apply(plain, model.settings, model.outline)
+    with pytest.raises(UserError, match=f"{field} would have no effect"):
+        contract.check_fields_apply(replace(plain, **own), model.settings, Outline(ConvNet5(), 16))

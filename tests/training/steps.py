@@ -23,7 +23,7 @@ PLAIN = Training(
 
 
 def model_of(**fields):
-    view = {"view.augment": "none", "view.normalisation": "half"}
+    view = {"view.augment": "none", "view.normalisation": "half", "train.settle": False}
     return Model(Settings.of(read_config(TINY, view | fields)).settled(), RESNET)
 
 

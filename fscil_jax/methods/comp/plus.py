@@ -28,6 +28,7 @@ class CompPlus(CompTraining, CompPlusHead):
     """The primitives that train only shape the backbone. The head makes its own."""
 
     default_head = "comp_plus"
+    needs_training = False
     embeds_with = ()
 
     composition_weight: NonNegativeFloat = 1.5
@@ -75,7 +76,8 @@ class CompPlus(CompTraining, CompPlusHead):
 
     def finish(self, params: Tree, session: Session) -> Tree:
         # `head=comp` uses any primitives that are kept.
-        return params["method"] if self._trains_primitives and not self.half_turn else {}
+        kept = session.index or (self._keeps_primitives(session) and not self.half_turn)
+        return params["method"] if kept else {}
 
     @property
     def has_own_embed(self) -> bool:

@@ -11,11 +11,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from jaxtyping import Array, Float, Int
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat
+from scipy.special import logsumexp
 
 from fscil_jax.backbones import Features
-from fscil_jax.interface import Head, Session, Tree, cross_entropy, tables
+from fscil_jax.interface import Head, Method, Session, Tree, tables
 from fscil_jax.interface.method import RecipeChoice
 from fscil_jax.interface.optimisers import dampened_sgd, descend
 from fscil_jax.methods.comp import primitives
@@ -25,6 +27,8 @@ from fscil_jax.scores.attribution import Terms, composition_terms
 from fscil_jax.scores.composition import composition_score
 from fscil_jax.scores.reuse import reuse_from
 from fscil_jax.scores.transforms import power_transform
+
+_RIVALS_AT_ONCE = 64
 
 # On the validation protocol, gradient steps and other numbers of primitives gained nothing.
 _ON_FROZEN_FEATURES = {
@@ -57,8 +61,10 @@ class Comp(CompTraining, Head):
     """Its head starts from the base session's tables, and extends them."""
 
     default_head = "comp"
+    needs_training = False
     explained = "composition"
     has_primitives = True
+    class_tables = ("weights", "primitives")
 
     session_steps: SessionField[NonNegativeInt] = 100
     """Gradient steps of an incremental session."""
@@ -81,6 +87,9 @@ class Comp(CompTraining, Head):
             fields |= _PAPER | dict.fromkeys(weights, choice.paper_weight)
         return fields
 
+    def takes_from(self, method: Method) -> bool:
+        return isinstance(method, CompTraining)
+
     def enrol(self, params: Tree, session: Session) -> Tree:
         if session.index == 0:
             trained = "primitives" in params["method"]
@@ -99,9 +108,12 @@ class Comp(CompTraining, Head):
         self, new: Tree, old: Tree, base_classes: int, shots: Features, labels: Int[Array, " B"]
     ) -> Tree:
         """Refine the `new` rows by full-batch steps. `labels` count from the first new class."""
+        size = tables.padded_size(len(labels))
+        is_shot = np.arange(size) < len(labels)
+        shots, labels = jax.tree.map(partial(tables.padded, size=size), (shots, labels))
         # Old classes reach the loss only through each softmax's denominator. Summing them once
         # makes a step's cost, and its compiled program, the same in every session.
-        frozen = {"rivals": self._rivals(old, shots), "scale": old["scale"]}
+        frozen = {"rivals": self._old_sums(old, shots), "scale": old["scale"], "is_shot": is_shot}
         if self.session_reuse_weight:
             frozen["sources"] = old["primitives"][:base_classes]
         trainable = dict(new)
@@ -109,12 +121,20 @@ class Comp(CompTraining, Head):
             frozen["weights"] = trainable.pop("weights")
         return new | self._descend(trainable, frozen, shots, labels)
 
+    def _old_sums(self, old: Tree, shots: Features) -> dict[str, Float[np.ndarray, " B"]]:
+        """The log of each softmax's sum over the old classes. One program serves any number."""
+        classes, blocks = len(old["weights"]), []
+        for start in range(0, classes, _RIVALS_AT_ONCE):
+            block = {
+                name: tables.padded(old[name][start:], _RIVALS_AT_ONCE)
+                for name in ("weights", "primitives")
+            }
+            blocks.append(jax.device_get(self._rivals(block | {"scale": old["scale"]}, shots)))
+        return jax.tree.map(lambda *each: logsumexp(np.hstack(each)[:, :classes], axis=1), *blocks)
+
     @partial(jax.jit, static_argnums=0)
-    def _rivals(self, old: Tree, shots: Features) -> dict[str, Float[Array, " B"]]:
-        return {
-            name: jax.nn.logsumexp(value, axis=1)
-            for name, value in self._session_logits(old, shots).items()
-        }
+    def _rivals(self, block: Tree, shots: Features) -> dict[str, Logits]:
+        return self._session_logits(block, shots)
 
     @partial(jax.jit, static_argnums=0)
     def _descend(
@@ -130,7 +150,9 @@ class Comp(CompTraining, Head):
                     shots.patches, reused, self.power
                 )
             terms = {
-                name: cross_entropy(jnp.column_stack([value, rivals[name]]), labels)
+                name: optax.softmax_cross_entropy_with_integer_labels(
+                    jnp.column_stack([value, rivals[name]]), labels
+                ).mean(where=frozen["is_shot"])
                 for name, value in logits.items()
             }
             return self._weighted(terms, self.session_reuse_weight)

@@ -1,5 +1,6 @@
 """Comp-FSCIL's base session: the backbone trains under a pooled head and a set of primitives."""
 
+import math
 from dataclasses import replace
 from typing import Literal
 
@@ -23,6 +24,7 @@ from fscil_jax.scores.composition import composition_score
 from fscil_jax.scores.pooled import cosine, squared_distance
 from fscil_jax.scores.reuse import reuse_among
 from fscil_jax.scores.transforms import centre, power_transform
+from fscil_jax.training.memory import check_fits
 
 Logits = Float[Array, "B C"]
 
@@ -84,9 +86,9 @@ class CompTraining(BaseOnly):
         return replace(super().stage(session), trainable=("backbone", *learnt))
 
     def finish(self, params: Tree, session: Session) -> Tree:
-        if session.index or self._trains_primitives:
+        if session.index or self._keeps_primitives(session):
             return params["method"]
-        return self._base_from_data(params, session)  # No loss has touched the primitives.
+        return self._base_from_data(params, session)
 
     def loss(self, params: Tree, batch: Batch) -> tuple[Float[Array, ""], Scalars]:
         table, (patches, pooled) = params["method"], batch.features
@@ -112,6 +114,13 @@ class CompTraining(BaseOnly):
     def _trains_primitives(self) -> bool:
         return bool(self.composition_weight or self.reuse_weight)
 
+    def _keeps_primitives(self, session: Session) -> bool:
+        """Half-trained ones match nothing well, so novel classes would take every image."""
+        training = session.training
+        steps = training.epochs * max(1, len(session.examples) // training.batch_size)
+        lagging = steps and session.layers and training.settles_after(steps)
+        return self._trains_primitives and not lagging
+
     def _base_from_data(self, params: Tree, session: Session) -> Tree:
         count = self.primitives or session.feature_shape[0]
         return self._from_data(session.features(params), count, session) | {
@@ -121,6 +130,8 @@ class CompTraining(BaseOnly):
     def _from_data(self, stream: FeatureStream, count: int, session: Session) -> Tree:
         if count == session.feature_shape[0]:
             return primitives.from_mean_maps(stream)
+        shape = session.new_classes, count, session.feature_shape[1]
+        check_fits("The table of primitives", 3 * 8 * math.prod(shape))  # In float64, and copies.
         return primitives.from_second_moments(stream, count, self.power, session.numpy_rng())
 
     def _weighted(self, terms: Scalars, reuse_weight: float) -> Float[Array, ""]:

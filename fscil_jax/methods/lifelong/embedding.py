@@ -42,6 +42,8 @@ _TRAIN_THE_BASE = (
 
 
 class Embedding(Softmax):
+    needs_training = False  # Its second stage has epochs of its own.
+
     dimensions: int = Field(512, ge=2, le=4096)
     """The size of the embedding."""
     margin: NonNegativeFloat = 0.0

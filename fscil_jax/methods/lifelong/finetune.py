@@ -37,8 +37,8 @@ class Finetune(Softmax):
     """
 
     default_head = "finetune"
-    needs_training = True
     explained = "classifier"
+    class_tables = ("weights", "bias")
 
     session_epochs: SessionField[NonNegativeInt] = 70
     """Epochs of an incremental session."""

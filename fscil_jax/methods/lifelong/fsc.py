@@ -19,6 +19,7 @@ class Fsc(Embedding):
     """Its branch also has the `base` network, with `base_centres` and `base_axes` in its space."""
 
     default_head = "fsc"
+    class_tables = ("lifelong/centres", "base/centres")
 
     a: Proportion = 0.5
     """The lifelong space's share of the distance."""

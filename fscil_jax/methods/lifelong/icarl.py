@@ -19,6 +19,7 @@ from fscil_jax.scores.transforms import normalise
 class Icarl(Rehearsal):
     default_head = "icarl"
     explained = "exemplars"
+    class_tables = ("weights", "bias", "means")
 
     session_rate: SessionField[PositiveFloat] = 0.01
 

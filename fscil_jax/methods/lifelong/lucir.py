@@ -22,6 +22,7 @@ class Lucir(Rehearsal):
     """Every row starts as its class's mean direction: linear rows have far lower cosines."""
 
     default_head = "lucir"
+    class_tables = ("weights", "bias")
 
     base_means: bool = True
     """Base rows start at their class means. Otherwise they are the linear classifier's, whose

@@ -10,6 +10,7 @@ from fscil_jax.scores.pooled import squared_distance
 
 class Sdc(Embedding):
     default_head = "sdc"
+    class_tables = ("centres",)
 
     @property
     def headline(self) -> str:

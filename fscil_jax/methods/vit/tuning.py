@@ -20,7 +20,6 @@ class VitTuning(BaseOnly):
     """Whatever changes the features is kept under `tuned`."""
 
     default_head = "prototype"
-    needs_training = True
     backbone_type = ViT
     embeds_with: ClassVar[tuple[str, ...]] = ("method/tuned",)
 
