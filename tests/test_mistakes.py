@@ -42,7 +42,7 @@ def test_the_data_command(fscil, untidy, tmp_path):
     out = fscil(
         "data", untidy, f"--config={TINY}", f"--sheet={tmp_path / 'sheet.png'}", status=1
     ).out
-    assert out.splitlines()[1].split() == ["0", "class", "0", "8", "4"]
+    assert out.splitlines()[1].split() == ["0", "class", "0", "7", "4"]
     for said in (
         "class folders, testing on test; 8 classes; 66 training and 16 test",
         "2 x 2-way 3-shot",
@@ -52,13 +52,13 @@ def test_the_data_command(fscil, untidy, tmp_path):
         assert said in out
     assert "text.png" not in out and "text.png" in fscil("data", untidy, "--open", status=1).out
     corner = Image.open(tmp_path / "sheet.png").crop((0, 14, 78, 92))
-    np.testing.assert_array_equal(corner, Image.fromarray(picture(0, 0)).resize((78, 78)))
+    np.testing.assert_array_equal(corner, Image.fromarray(picture(0, 1)).resize((78, 78)))
 
 
-def test_a_run_warns_of_copies_and_learns_classes_without_test_images(untidy, tmp_path, capsys):
+def test_a_run_leaves_out_copies_and_learns_classes_without_test_images(untidy, tmp_path, capsys):
     results = run(untidy, tmp_path / "run", "head=prototype", train__epochs=0)
     err = capsys.readouterr().err
-    assert "also among the training images: 1." in err and "no test image: 3 (class 3" in err
+    assert "left out of training: 1." in err and "no test image: 3 (class 3" in err
     assert "Data: class folders" in err and len(fscil_jax.load(tmp_path / "run").class_names) == 8
     assert [session["test_images"] for session in results["sessions"]] == [10, 10, 16]
     first, _, last = results["summary"]["accuracy_matrix"]

@@ -55,11 +55,20 @@ def stored_run(request: Settings, folder: RunFolder, reused: LastUsed) -> Stored
             folder.check_vacant()
         return None
     settings, manifest = stored_settings(request, folder), folder.read_manifest()
-    plan = make_plan(settings.data, settings.protocol, settings.shot_seed, reused)
+    stored = Settings.of(manifest.config)
+    reading = stored.differences(settings)
+    if stored.data.as_released and not settings.data.as_released:
+        reading["data.as_released"] = True, False
+    try:
+        plan = make_plan(settings.data, settings.protocol, settings.shot_seed, reused)
+    except UserError as error:
+        if not reading:
+            raise
+        raise UserError(f"{error}\n{_another_run(folder, manifest, reading)}") from error
     if has_images_of(manifest, plan.tasks):
         return Stored(settings, plan, manifest)
-    if changed := Settings.of(manifest.config).differences(settings):
-        raise _another_run(folder, manifest, changed)
+    if reading:
+        raise _another_run(folder, manifest, reading)
     if fingerprint(plan.tasks) == manifest.names_hash:
         reason = "its images had the same names as those in the data now, but other contents"
     else:

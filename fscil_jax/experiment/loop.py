@@ -92,6 +92,7 @@ def prepare(resolved: Resolved, folder: RunFolder, reused: LastUsed) -> Experime
     model = reused.get("model", alike, lambda: Model(settings, origin.architecture))
     model = model.with_settings(settings)
     model.outline.check()
+    model.reserve(resolved.plan.classes)
     needs_base_images = origin.work is Work.TRAIN or model.method.needs_old_data
     tasks = [
         replace(task, train=model.loader.preload(task.train, model.cache))

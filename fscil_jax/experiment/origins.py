@@ -94,6 +94,8 @@ def _class_tables(weights: loading.Weights, settings: Settings, base_classes: in
         return {}
     if settings.data.name == "folder" and settings.train.epochs:  # Fine-tuning on other classes.
         return {}
+    if settings.data.leave_out:
+        return {}
     if settings.protocol.validation or any(
         order is not None for order in (settings.protocol.class_order, settings.protocol.class_seed)
     ):
@@ -183,6 +185,8 @@ def _other_images(donor: Manifest, settings: Settings, plan: Plan, reused: LastU
         if name.startswith(("data.", "protocol.base", "protocol.class", "protocol.validation"))
     ]
     reason += f" Its {', '.join(causes)}." if causes else " Check data.path."
+    if donor.config["data"]["as_released"] and not settings.data.as_released:
+        reason += " To read the data by the rules of its release, set data.as_released=True."
     if pixels:
         reason += " A copy of CIFAR-100 under other names must be whole and lossless."
     return reason

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 import jax
 
 from fscil_jax.caching import LastUsed
+from fscil_jax.config.checks import check_trains
 from fscil_jax.config.settings import Settings
 from fscil_jax.data.identity import content_fingerprint, fingerprint
 from fscil_jax.data.plan import Plan, make_plan
@@ -53,6 +54,7 @@ class Resolved:
             names_hash=fingerprint(tasks),
             base_names_hash=fingerprint(tasks[:1]),
             base_pixel_hash=origins.base_pixel_hash(self.settings, self.plan, reused),
+            image_copy=None if self.plan.copy == "full size" else self.plan.copy,
             base_config=self.origin.base_config,
             sessions=tuple(
                 SessionRecord(
@@ -70,7 +72,10 @@ def resolve(request: Settings, folder: RunFolder, reused: LastUsed) -> Resolved:
     if stored := stored_run(request, folder, reused):
         return _continued(stored, folder, reused)
     plan = make_plan(request.data, request.protocol, request.shot_seed, reused)
-    return Resolved(plan, _origin(request, plan, reused), left_open=tuple(request.open_fields))
+    origin = _origin(request, plan, reused)
+    if origin.work is Work.TRAIN:
+        check_trains(origin.settings)
+    return Resolved(plan, origin, left_open=tuple(request.open_fields))
 
 
 def _origin(request: Settings, plan: Plan, reused: LastUsed) -> Origin:

@@ -6,6 +6,8 @@ from fscil_jax.trees import Tree
 
 # By section, what a field was before its default changed, or in effect before it existed.
 FORMER_DEFAULTS: dict[str, dict[str, Any]] = {
+    "data": {"as_released": True},
+    "train": {"settle": False},
     "view": {"quick_decoding": False},
     "comp_plus": {"between_weight": 0.0, "blend": False},
     "finetune": {"session_rate": 0.0001, "session_epochs": 20},
@@ -37,7 +39,12 @@ def migrated(manifest: Tree) -> Tree:
                 kind = "comp_plus" if fields.keys() >= _OF_COMP_PLUS else section
                 config[section] = FORMER_DEFAULTS.get(kind, {}) | fields
     left_open = list(_PERHAPS_OPEN)
-    protocol = manifest["config"]["protocol"]
+    protocol, train = (manifest["config"][name] for name in ("protocol", "train"))
+    steps = train["epochs"] * (
+        sum(manifest["sessions"][0].get("counts", ())) // train["batch_size"]
+    )
+    if steps >= 500 or not train["epochs"]:  # Today's "auto" would not settle it either.
+        left_open.append("train.settle")
     if (manifest["shots"], protocol["shots"]) == ("seeded", "auto"):
         protocol["shots"] = "seeded"  # Even where the official ones can now be found.
         left_open.append("protocol.shots")

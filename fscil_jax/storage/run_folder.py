@@ -353,7 +353,7 @@ def parse_manifest(fields: Any, file: epath.Path) -> Manifest:
         manifest = Manifest.model_validate(migrations.migrated(fields))
         _Config.model_validate(manifest.config)
         return manifest
-    except (pydantic.ValidationError, AttributeError, KeyError, TypeError) as error:
+    except (pydantic.ValidationError, AttributeError, LookupError, TypeError) as error:
         raise UserError(f"{file} is damaged, or is not from fscil-jax.") from error
 
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from fscil_jax import console
 from fscil_jax.analysis.sweeps.grids import Cell
 from fscil_jax.caching import LastUsed
+from fscil_jax.config.checks import check_trains
 from fscil_jax.config.settings import Settings
 from fscil_jax.data.identity import fingerprint
 from fscil_jax.data.plan import make_plan
@@ -67,6 +68,8 @@ def plan_jobs(
             source, family = str(donor.folder), donor.family
         if folder.holds_work:  # The sweep may have been moved or widened since.
             source = folder.read_manifest().config["init_from"]
+        elif not source:
+            check_trains(settings)
         settings = settings.model_copy(update={"init_from": source})
         jobs.append(Job(cell, folder, settings, family, bool(offered)))
         if best[:2] != (True, True):  # Otherwise it has nothing to give that its donor has not.
