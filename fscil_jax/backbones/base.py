@@ -58,11 +58,14 @@ class Backbone(nn.Module, kw_only=True):
         dtype: of the arithmetic. Parameters are float32 regardless.
         axis_name: the mapped axis over which batch norm pools its statistics in training.
         stochastic_depth: the chance that the last block skips its residual branch in training.
+        platform: whose forms of convolution, batch norm and pooling to use, such as `"gpu"`, or
+            `"plain"` for their definitions. The default is this machine's. Results are the same.
     """
 
     dtype: Any = jnp.float32
     axis_name: str | None = None
     stochastic_depth: float = 0.0
+    platform: str | None = None
     has_class_token: ClassVar[bool] = False  # If not, the pooled feature is the mean patch.
     float32_between_layers: ClassVar[bool] = False
     image_size: ClassVar[int | None] = None  # The `view.size` that choosing it sets.

@@ -10,9 +10,9 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array
 
-from fscil_jax.backbones import channels, pooling
 from fscil_jax.backbones.base import Backbone, Drop, Layers
-from fscil_jax.backbones.convolution import Maps, convolve
+from fscil_jax.backbones.forms import for_platform
+from fscil_jax.backbones.forms.plain import Maps, Scaled
 
 SMALL_IMAGES = 64  # Pixels. Below this, the first layers keep the resolution.
 
@@ -25,30 +25,46 @@ class ConvNorm(nn.Module):
     stride: int = 1
     train: bool = False
     axis_name: str | None = None
+    platform: str | None = None
 
     @nn.compact
-    def __call__(self, x: Maps) -> Maps:
+    def __call__(self, x: Maps, report: Callable[[Maps, Scaled], None] | None = None) -> Maps:
+        forms = for_platform(self.platform)
         he_normal = nn.initializers.variance_scaling(2, "fan_out", "normal")
         kernel = self.param("kernel", he_normal, (self.size, self.size, x.shape[-1], self.width))
         scale = self.param("scale", nn.initializers.ones, (self.width,))
         bias = self.param("bias", nn.initializers.zeros, (self.width,))
-        y = convolve(x, kernel.astype(x.dtype), self.stride).astype(jnp.float32)
+        y = forms.convolve(x, kernel.astype(x.dtype), self.stride).astype(jnp.float32)
         mean, variance = self._statistics(y)
         # One multiply-add; `nn.BatchNorm` subtracts first, and keeps that copy for the gradient.
         gain = scale * lax.rsqrt(variance + 1e-5)
-        return channels.affine(y, gain, bias - mean * gain).astype(x.dtype)
+        factors = Scaled(y, gain, bias - mean * gain)
+        output = forms.affine(*factors).astype(x.dtype)
+        if report:
+            report(output, factors)
+        return output
 
     def _statistics(self, y: Maps) -> tuple[Array, Array]:
         running_mean = self.variable("batch_stats", "mean", jnp.zeros, self.width)
         running_variance = self.variable("batch_stats", "variance", jnp.ones, self.width)
         if not self.train:
             return running_mean.value, running_variance.value
-        moments = channels.moments(y)
+        moments = for_platform(self.platform).moments(y)
         mean, mean_square = lax.pmean(moments, self.axis_name) if self.axis_name else moments
         variance = nn.relu(mean_square - jnp.square(mean))
         running_mean.value = 0.9 * running_mean.value + 0.1 * mean
         running_variance.value = 0.9 * running_variance.value + 0.1 * variance
         return mean, variance
+
+
+def _factored(layer: ConvNorm, x: Maps, drop: Drop = lambda y: y) -> Scaled:
+    """`drop(layer(x))` with batch norm's scaling still to do, so that pooling can come first."""
+    reports: list[tuple[Maps, Scaled]] = []
+    y = drop(layer(x, lambda *report: reports.append(report)))
+    for output, factors in reports:
+        if output is y:  # Neither stochastic depth nor `Network.wrapping` has changed it.
+            return factors
+    return Scaled(y.astype(jnp.float32), jnp.ones(layer.width), jnp.zeros(layer.width))
 
 
 class BasicBlock(nn.Module):
@@ -78,11 +94,11 @@ class ResNet(Backbone):
     small_images: bool = False
 
     def build_layers(self, train: bool) -> Layers:
-        layer = partial(ConvNorm, train=train, axis_name=self.axis_name)
-        size, stride = (3, 1) if self.small_images else (7, 2)
-        stem = layer(self.widths[0], size=size, stride=stride, name="stem")
-        pool = (lambda x: x) if self.small_images else pooling.overlapping_max
-        yield "stem", lambda x: pool(nn.relu(stem(x)))
+        layer = partial(ConvNorm, train=train, axis_name=self.axis_name, platform=self.platform)
+        if self.small_images:
+            yield "stem", partial(_rectified, layer(self.widths[0], name="stem"))
+        else:
+            yield "stem", partial(_pooled, layer(self.widths[0], size=7, stride=2, name="stem"))
         depths = np.broadcast_to(self.blocks, len(self.widths))
         places = [(stage, block) for stage, depth in enumerate(depths) for block in range(depth)]
         for number, (stage, block) in enumerate(places, start=1):
@@ -117,14 +133,19 @@ class WideBlock(nn.Module):
     width: int
     drop: Drop
     pools: bool
+    platform: str | None
 
     @nn.compact
     def __call__(self, x: Maps) -> Maps:
         y = nn.leaky_relu(self.layer(self.width, name="layer1")(x), 0.1)
         y = nn.leaky_relu(self.layer(self.width, name="layer2")(y), 0.1)
-        y = self.layer(self.width, name="layer3")(y)
-        y = nn.leaky_relu(self.drop(y) + self.layer(self.width, size=1, name="shortcut")(x), 0.1)
-        return pooling.halve(y) if self.pools else y
+        last = self.layer(self.width, name="layer3")
+        shortcut = self.layer(self.width, size=1, name="shortcut")
+        if not self.pools:
+            return nn.leaky_relu(self.drop(last(y)) + shortcut(x), 0.1)
+        # The activation keeps the order of its inputs, so it can follow the pooling.
+        terms = _factored(last, y, self.drop), _factored(shortcut, x)
+        return nn.leaky_relu(for_platform(self.platform).pooled_sum(terms, 2, x.dtype), 0.1)
 
 
 class ResNet12(Backbone):
@@ -138,11 +159,11 @@ class ResNet12(Backbone):
     small_images: bool = False
 
     def build_layers(self, train: bool) -> Layers:
-        layer = partial(ConvNorm, train=train, axis_name=self.axis_name)
+        layer = partial(ConvNorm, train=train, axis_name=self.axis_name, platform=self.platform)
         for number, width in enumerate(self.widths, start=1):
             name, pools = f"block{number}", number > 2 or not self.small_images
             drop = self.residual_drop(train, number / len(self.widths))
-            yield name, WideBlock(layer, width, drop, pools, name=name)
+            yield name, WideBlock(layer, width, drop, pools, self.platform, name=name)
 
     @classmethod
     def fields_for(cls, image_size: int) -> dict[str, Any]:
@@ -158,9 +179,14 @@ class ConvNet5(Backbone):
 
     def build_layers(self, train: bool) -> Layers:
         for number, (width, stride) in enumerate(zip(self.widths, self.strides, strict=True), 1):
-            layer = ConvNorm(width, 3, stride, train, self.axis_name, name=f"layer{number}")
-            yield f"layer{number}", partial(_rectified, layer)
+            name = f"layer{number}"
+            layer = ConvNorm(width, 3, stride, train, self.axis_name, self.platform, name=name)
+            yield name, partial(_rectified, layer)
 
 
 def _rectified(layer: ConvNorm, x: Maps) -> Maps:
     return nn.relu(layer(x))
+
+
+def _pooled(layer: ConvNorm, x: Maps) -> Maps:
+    return nn.relu(for_platform(layer.platform).pooled_sum([_factored(layer, x)], 3, x.dtype))

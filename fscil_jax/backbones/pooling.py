@@ -6,8 +6,8 @@ import flax.linen as nn
 import jax.numpy as jnp
 from jax import lax
 
+from fscil_jax.backbones.forms.plain import Maps
 from fscil_jax.backbones.portability import is_portable
-from fscil_jax.backbones.winograd import Maps
 
 
 def overlapping_max(x: Maps) -> Maps:

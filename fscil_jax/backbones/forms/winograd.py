@@ -9,8 +9,8 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
 
-Maps = Float[Array, "B H W channels"]
-Kernel = Float[Array, "3 3 inputs outputs"]
+from fscil_jax.backbones.forms.plain import Kernel, Maps
+
 Spread = Float[Array, "16 inputs outputs"]
 
 _B = np.array([[1, 0, -1, 0], [0, 1, 1, 0], [0, -1, 1, 0], [0, 1, 0, -1]], np.float32)
