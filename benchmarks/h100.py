@@ -4,14 +4,17 @@ pip install ".[h100]" && python -m benchmarks.h100
 """
 
 import argparse
+import math
 import os
 import re
 from collections import Counter
 from importlib.util import find_spec
 from typing import Any
+from unittest import mock
 
 from benchmarks import step
 from benchmarks.measuring import isolated, print_header, print_row
+from fscil_jax.cli.tuning import QUICK_GPU_TUNING
 
 # An H100 SXM, as XLA's GpuTargetConfigProto describes a card.
 _CARD = """
@@ -42,7 +45,8 @@ def compiled(recipe: str) -> dict[str, Any]:
     ((single, _),) = trainer.groups(range(1))
     group = jax.tree.map(lambda x: x.repeat(dispatch.STEPS_TOGETHER, axis=1), single)
     arguments = *devices.replicate((state, frozen)), group
-    exported = jax.export.export(jax.jit(program), platforms=["cuda"])(*arguments)
+    with mock.patch("jax.default_backend", return_value="gpu"):  # So that a GPU's forms are traced.
+        exported = jax.export.export(jax.jit(program), platforms=["cuda"])(*arguments)
     card = topologies.get_topology_desc("h100", "cuda", target_config=_CARD, topology="1x1x1")
     place = jax.sharding.SingleDeviceSharding(card.devices[0])
     shapes = jax.tree.map(
@@ -51,16 +55,21 @@ def compiled(recipe: str) -> dict[str, Any]:
     binary: Any = jax.jit(exported.call, donate_argnums=0).lower(*shapes).compile()
     memory = binary.memory_analysis()
     return launches(binary.as_text()) | {
-        "scratch": memory.temp_size_in_bytes / 2**30,
-        "arguments": memory.argument_size_in_bytes / 2**30,
+        "scratch": memory.temp_size_in_bytes,
+        "arguments": memory.argument_size_in_bytes,
     }
 
 
 def launches(hlo: str) -> dict[str, float]:
-    """Kernels a step: a loop's body counts once a turn, and the program holds several steps."""
+    """Count a step's kernels, and the bytes that its fusions read and write.
+
+    A loop's body counts once a turn, and the program holds several steps. An operand counts in
+    full even if only a slice of it is read.
+    """
     from fscil_jax.training.dispatch import STEPS_TOGETHER
 
     bodies = dict(re.findall(r"^(?:ENTRY )?%(\S+) \([^\n]*\{\n(.*?)^\}", hlo, re.M | re.S))
+    signatures = dict(re.findall(r"^%(\S+) (\([^\n]*) \{$", hlo, re.M))
 
     def count(name: str) -> Counter[str]:
         found: Counter[str] = Counter()
@@ -73,8 +82,8 @@ def launches(hlo: str) -> dict[str, float]:
                 raise SystemExit("A loop of unknown length would make the host wait at each turn.")
             elif called := re.search(r" call\(.*to_apply=%([\w.-]+)", line):
                 found.update(count(called[1]))
-            elif " fusion(" in line:
-                found["fusions"] += 1
+            elif fused := re.search(r" fusion\(.*calls=%([\w.-]+)", line):
+                found.update(fusions=1, bytes=_bytes(signatures[fused[1]]))
             elif " custom-call(" in line:
                 found["cudnn" if "__cudnn" in line else "others"] += 1
             elif " copy(" in line:
@@ -82,7 +91,16 @@ def launches(hlo: str) -> dict[str, float]:
         return found
 
     total = count(re.findall(r"^ENTRY %(\S+)", hlo, re.M)[0])
-    return {kind: total[kind] / STEPS_TOGETHER for kind in ("fusions", "cudnn", "others")}
+    return {kind: total[kind] / STEPS_TOGETHER for kind in ("fusions", "cudnn", "others", "bytes")}
+
+
+def _bytes(signature: str) -> int:
+    """Add up the sizes of arrays written like `bf16[128,32,32,16]` or `pred[]`."""
+    arrays = re.findall(r"\b(?:pred|[a-z]+(\d+))\[([\d,]*)\]", signature)
+    return sum(
+        int(bits or 8) // 8 * math.prod(map(int, re.findall(r"\d+", shape)))
+        for bits, shape in arrays
+    )
 
 
 def main() -> None:
@@ -93,14 +111,18 @@ def main() -> None:
         parser.error('this needs the CUDA compiler: pip install ".[h100]"')
     folder = next(iter(nvcc.submodule_search_locations or []))
     os.environ |= {"JAX_PLATFORMS": "cpu", "TF_CPP_MIN_LOG_LEVEL": "2"}  # It would miss the driver.
-    flags = f"--xla_gpu_autotune_level=0 --xla_gpu_cuda_data_dir={folder}"
-    print_header("Recipe", "Fusions", "cuDNN calls", "Others", "Scratch (GB)", "Arguments (GB)")
+    flags = (
+        "--xla_gpu_autotune_level=0",
+        f"--xla_gpu_cuda_data_dir={folder}",
+    )  # Tuning needs a card.
+    os.environ["XLA_FLAGS"] = " ".join((*flags, *QUICK_GPU_TUNING))
+    sizes = "Fusions move (GB)", "Scratch (GB)", "Arguments (GB)"
+    print_header("Recipe", "Fusions", "cuDNN calls", "Others", *sizes)
     for recipe in recipes:
-        # Tuning needs a card, and without it Triton finds no tiling for one of Swin's products.
-        os.environ["XLA_FLAGS"] = flags + " --xla_gpu_enable_triton_gemm=false" * ("swin" in recipe)
         found = isolated(compiled, recipe)
         kernels = (round(found[kind]) for kind in ("fusions", "cudnn", "others"))
-        print_row([f"`{recipe}`", *kernels, *(f"{found[k]:.2f}" for k in ("scratch", "arguments"))])
+        gigabytes = (f"{found[kind] / 1e9:.2f}" for kind in ("bytes", "scratch", "arguments"))
+        print_row([f"`{recipe}`", *kernels, *gigabytes])
 
 
 if __name__ == "__main__":

@@ -35,7 +35,7 @@ def isolated(function: Callable[..., Any], *arguments: Any, stock_allocator: boo
         f"import json, sys; from {module.name} import {function.__name__} as f; "
         "print(json.dumps(f(*json.loads(sys.argv[1]))))"
     )
-    environment = os.environ | {"BENCHMARK_STOCK_ALLOCATOR": "1" * stock_allocator}
+    environment = os.environ | {"BENCHMARK_STOCK_ALLOCATOR": "1" if stock_allocator else ""}
     output = subprocess.check_output(
         [sys.executable, "-c", code, json.dumps(arguments)], env=environment
     )
@@ -52,5 +52,5 @@ def print_header(*names: str) -> None:
 
 
 def print_row(cells: Sequence[Any]) -> None:
-    texts = (f"{x:,.{0 if x >= 100 else 1}f}" if isinstance(x, float) else str(x) for x in cells)
+    texts = (f"{x:,.{0 if x >= 100 else 2}f}" if isinstance(x, float) else str(x) for x in cells)
     print(f"| {' | '.join(texts)} |", flush=True)

@@ -1,7 +1,11 @@
-"""The whole training step of each recipe, beside both forms of our PyTorch baseline."""
+"""The whole training step of each recipe, beside our PyTorch baseline in its three forms.
+
+Compiled PyTorch is the peer to beat. On a CPU it takes minutes to compile; `--peer tuned` does not.
+"""
 
 import argparse
 import time
+from collections.abc import Sequence
 from importlib.util import find_spec
 from typing import Any
 
@@ -16,6 +20,7 @@ RECIPES = {  # With the batch size used on a CPU. Accelerators get the recipe's 
     "cub:backbone=resnet18": 16,
     "cub:backbone=swin_tiny": 8,
 }
+PEERS = ("compiled", "tuned", "reference")
 
 Reading = dict[str, Any]
 
@@ -75,6 +80,7 @@ def time_ours(recipe: str, cpu_batch: int) -> Reading:
     on_device = jax.local_devices()[0].memory_stats()
     shape = model.feature_shape
     return {
+        "devices": devices.describe(),
         "ms": alone,
         "with_input": 1000 * (time.perf_counter() - began) / steps,
         "mb": on_device["peak_bytes_in_use"] / 2**20 if on_device else peak_megabytes(),
@@ -90,67 +96,31 @@ def time_ours(recipe: str, cpu_batch: int) -> Reading:
     }
 
 
-def time_torch(job: Reading, tuned: bool) -> Reading:
+def time_torch(job: Reading, peer: str) -> Reading:
     import torch
-    from torch.utils.flop_counter import FlopCounterMode
 
     from benchmarks import torch_baseline
 
-    step = torch_baseline.make_step(job, tuned=tuned)
-    reading = {"ms": milliseconds(step, seconds=4)}
-    reading["mb"] = (
-        torch.cuda.max_memory_allocated() / 2**20 if torch.cuda.is_available() else peak_megabytes()
-    )
-    with FlopCounterMode(display=False) as counter:
-        step()
-    return reading | {"flops": counter.get_total_flops()}
+    ms = milliseconds(torch_baseline.make_step(job, peer), seconds=4)
+    if torch.cuda.is_available():
+        return {"ms": ms, "mb": torch.cuda.max_memory_allocated() / 2**20}
+    return {"ms": ms, "mb": peak_megabytes()}
 
 
-def matmul_peak() -> tuple[float, str]:
-    """Operations a second in one large product, at the precision that the backbone trains in."""
-    import jax
-    import jax.numpy as jnp
-
-    from fscil_jax.training import devices
-
-    size, dtype = (8192, jnp.bfloat16) if devices.accelerated() else (2048, jnp.float32)
-    matrix, multiply = (
-        jax.random.normal(jax.random.key(0), (size, size), dtype),
-        jax.jit(jnp.matmul),
-    )
-    seconds = milliseconds(lambda: multiply(matrix, matrix).block_until_ready()) / 1000
-    return 2 * size**3 / seconds * (
-        jax.device_count() if devices.accelerated() else 1
-    ), devices.describe()
-
-
-def compare(recipes: list[str]) -> dict[str, float]:
-    """Print the table, and return each recipe's speed-up over the release's way."""
-    peak, hardware = isolated(matmul_peak)
-    print(f"Matmul peak on {hardware}: {peak / 1e9:,.0f} GFLOP/s. Times in ms, memory in MB.\n")
-    print_header(
-        "Recipe",
-        "Batch",
-        "Step",
-        "With input",
-        "Memory",
-        "Share of peak",
-        "Release's way",
-        "Its memory",
-        "Tuned PyTorch",
-        "Its memory",
-    )
-    speed_ups = {}
+def compare(recipes: Sequence[str], peers: Sequence[str] = PEERS) -> dict[str, dict[str, float]]:
+    """Print the table, and return each recipe's speed-up over each peer."""
+    print("Times are in ms and memory in MB. A ratio above 1 means that ours is faster.\n")
+    theirs = (name for peer in peers for name in (f"PyTorch, {peer}", "Its memory"))
+    print_header("Recipe", "Devices", "Batch", "Step", "With input", "Memory", *theirs)
+    speed_ups: dict[str, dict[str, float]] = {}
     for recipe in recipes:
         ours = isolated(time_ours, recipe, RECIPES[recipe])
-        row = [f"`{recipe}`", ours["job"]["batch"], ours["ms"], ours["with_input"], ours["mb"]]
-        if find_spec("torch"):
-            release = isolated(time_torch, ours["job"], False, stock_allocator=True)
-            tuned = isolated(time_torch, ours["job"], True)
-            speed_ups[recipe] = release["ms"] / ours["ms"]
-            row.append(f"{1e5 * tuned['flops'] / ours['ms'] / peak:.0f} %")
-            for theirs in (release, tuned):
-                row += [f"{theirs['ms']:,.0f} ({theirs['ms'] / ours['ms']:.2f}x)", theirs["mb"]]
+        row = [f"`{recipe}`", ours["devices"], ours["job"]["batch"]]
+        row += [ours["ms"], ours["with_input"], ours["mb"]]
+        for peer in peers:
+            found = isolated(time_torch, ours["job"], peer, stock_allocator=peer == "reference")
+            ratio = speed_ups.setdefault(recipe, {})[peer] = found["ms"] / ours["ms"]
+            row += [f"{found['ms']:,.2f} ({ratio:.2f}x)", found["mb"]]
         print_row(row)
     return speed_ups
 
@@ -158,4 +128,7 @@ def compare(recipes: list[str]) -> dict[str, float]:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--recipe", action="append", choices=RECIPES, help="default: all")
-    compare(parser.parse_args().recipe or list(RECIPES))
+    parser.add_argument("--peer", action="append", choices=PEERS, help="default: all")
+    options = parser.parse_args()
+    installed = PEERS if find_spec("torch") else ()
+    compare(options.recipe or list(RECIPES), options.peer or installed)

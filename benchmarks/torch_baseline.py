@@ -1,8 +1,12 @@
-"""Our own Comp-FSCIL training step in PyTorch, to measure against. It comes in two forms.
+"""Our own Comp-FSCIL training step in PyTorch, to measure against. It comes in three forms.
 
-As in the authors' release: channels first, float32, the score by broadcasting both operands to
-`[B, C, ...]`, and a plain softmax for reuse. Tuned: channels last, the same contraction as ours,
-no denormals, and bfloat16 on a GPU.
+- `reference`, as in the authors' release: channels first, float32, the score by broadcasting both
+  operands to `[B, C, ...]`, and a plain softmax for reuse.
+- `tuned`: channels last, the same contraction as ours, no denormals, and bfloat16 on a GPU.
+- `compiled`: the tuned form with the whole loss under `torch.compile`, and fused SGD. On a GPU it
+  multiplies in TF32, and the step is one CUDA graph.
+
+None of them shifts or normalises its images, as our step does.
 """
 
 from collections.abc import Callable
@@ -83,9 +87,9 @@ def backbone(architecture: dict[str, Any]) -> tuple[nn.Module, Callable[[Any], T
     small, network = architecture.get("small_images"), nn.Sequential()
     if architecture.get("registered") == "resnet12":
         for block, (inputs, width) in enumerate(((3, 64), (64, 160), (160, 320), (320, 640))):
-            network.extend(
-                [_Residual(inputs, width, 1, 3, 0.1)] + [nn.MaxPool2d(2)] * (block > 1 or not small)
-            )
+            network.append(_Residual(inputs, width, 1, 3, 0.1))
+            if block > 1 or not small:
+                network.append(nn.MaxPool2d(2))
     else:
         widths = architecture.get("widths", (64, 128, 256, 512))
         inputs = widths[0]
@@ -100,9 +104,11 @@ def backbone(architecture: dict[str, Any]) -> tuple[nn.Module, Callable[[Any], T
     return network, lambda maps: maps.flatten(2).mT
 
 
-def make_step(job: dict[str, Any], *, tuned: bool) -> Callable[[], float]:
+def make_step(job: dict[str, Any], peer: str) -> Callable[[], float]:
     """One step of SGD on the three-term loss, for a job that `benchmarks.step` describes."""
+    tuned, compiled, on_gpu = peer != "reference", peer == "compiled", DEVICE == "cuda"
     torch.manual_seed(0)
+    torch.set_float32_matmul_precision("high" if compiled and on_gpu else "highest")
     torch.backends.cudnn.benchmark = True
     comp, classes, (patches, d) = job["comp"], job["classes"], job["feature_shape"]
     form = job["contraction"] if tuned else "broadcast"
@@ -122,14 +128,15 @@ def make_step(job: dict[str, Any], *, tuned: bool) -> Callable[[], float]:
         0.9,
         weight_decay=5e-4,
         nesterov=True,
+        fused=compiled or None,
     )
     images = torch.randn(job["batch"], 3, job["size"], job["size"], device=DEVICE).contiguous(
         memory_format=layout
     )
     labels = torch.randint(classes, (job["batch"],), device=DEVICE)
 
-    def step() -> float:
-        with torch.autocast(DEVICE, torch.bfloat16, enabled=tuned and DEVICE == "cuda"):
+    def loss() -> Tensor:
+        with torch.autocast(DEVICE, torch.bfloat16, enabled=tuned and on_gpu):
             x = to_patches(network(images)).float()
         pooled, rows = centre(powered(x.mean(1), comp["pooled_power"])), centre(weights)
         if comp["pooled_head"] == "cosine":
@@ -144,12 +151,37 @@ def make_step(job: dict[str, Any], *, tuned: bool) -> Callable[[], float]:
             (comp["composition_weight"], scale * score(x, primitives, comp["power"], form)),
             (comp["reuse_weight"], scale * score(x, rebuilt, 1, form)),
         )
-        loss = torch.stack(
+        return torch.stack(
             [weight * functional.cross_entropy(term, labels) for weight, term in terms]
         ).sum()
-        optimiser.zero_grad()
-        loss.backward()
-        optimiser.step()
-        return loss.item()
 
-    return step
+    forward = torch.compile(loss) if compiled else loss
+
+    def step() -> Tensor:
+        optimiser.zero_grad()
+        value = forward()
+        value.backward()
+        optimiser.step()
+        return value.detach()
+
+    run = _as_one_graph(step) if compiled and on_gpu else step
+    return lambda: run().item()
+
+
+def _as_one_graph(step: Callable[[], Tensor]) -> Callable[[], Tensor]:
+    """Capture the step's launches, after it has compiled and tuned itself on a side stream."""
+    stream = torch.cuda.Stream()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        for _ in range(3):
+            step()
+    torch.cuda.current_stream().wait_stream(stream)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        value = step()
+
+    def replay() -> Tensor:
+        graph.replay()
+        return value
+
+    return replay
