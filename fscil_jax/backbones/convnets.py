@@ -12,24 +12,30 @@ from jaxtyping import Array
 
 from fscil_jax.backbones.base import Backbone, Drop, Layers
 from fscil_jax.backbones.forms import for_platform
-from fscil_jax.backbones.forms.plain import Maps, Scaled
+from fscil_jax.backbones.forms.plain import Forms, Maps, Scaled
 
 SMALL_IMAGES = 64  # Pixels. Below this, the first layers keep the resolution.
 
 
+def _forms(module: nn.Module) -> Forms:
+    """The outermost backbone chooses, so a plug-in need not hand its `platform` down."""
+    while isinstance(module.parent, nn.Module):
+        module = module.parent
+    return for_platform(module.platform if isinstance(module, Backbone) else None)
+
+
 class ConvNorm(nn.Module):
-    """A convolution without bias, then batch norm."""
+    """A convolution without bias, then batch norm. `report` is given the output and its factors."""
 
     width: int
     size: int = 3
     stride: int = 1
     train: bool = False
     axis_name: str | None = None
-    platform: str | None = None
 
     @nn.compact
     def __call__(self, x: Maps, report: Callable[[Maps, Scaled], None] | None = None) -> Maps:
-        forms = for_platform(self.platform)
+        forms = _forms(self)
         he_normal = nn.initializers.variance_scaling(2, "fan_out", "normal")
         kernel = self.param("kernel", he_normal, (self.size, self.size, x.shape[-1], self.width))
         scale = self.param("scale", nn.initializers.ones, (self.width,))
@@ -49,7 +55,7 @@ class ConvNorm(nn.Module):
         running_variance = self.variable("batch_stats", "variance", jnp.ones, self.width)
         if not self.train:
             return running_mean.value, running_variance.value
-        moments = for_platform(self.platform).moments(y)
+        moments = _forms(self).moments(y)
         mean, mean_square = lax.pmean(moments, self.axis_name) if self.axis_name else moments
         variance = nn.relu(mean_square - jnp.square(mean))
         running_mean.value = 0.9 * running_mean.value + 0.1 * mean
@@ -94,7 +100,7 @@ class ResNet(Backbone):
     small_images: bool = False
 
     def build_layers(self, train: bool) -> Layers:
-        layer = partial(ConvNorm, train=train, axis_name=self.axis_name, platform=self.platform)
+        layer = partial(ConvNorm, train=train, axis_name=self.axis_name)
         if self.small_images:
             yield "stem", partial(_rectified, layer(self.widths[0], name="stem"))
         else:
@@ -133,7 +139,6 @@ class WideBlock(nn.Module):
     width: int
     drop: Drop
     pools: bool
-    platform: str | None
 
     @nn.compact
     def __call__(self, x: Maps) -> Maps:
@@ -145,7 +150,7 @@ class WideBlock(nn.Module):
             return nn.leaky_relu(self.drop(last(y)) + shortcut(x), 0.1)
         # The activation keeps the order of its inputs, so it can follow the pooling.
         terms = _factored(last, y, self.drop), _factored(shortcut, x)
-        return nn.leaky_relu(for_platform(self.platform).pooled_sum(terms, 2, x.dtype), 0.1)
+        return nn.leaky_relu(_forms(self).pooled_sum(terms, 2, x.dtype), 0.1)
 
 
 class ResNet12(Backbone):
@@ -159,11 +164,11 @@ class ResNet12(Backbone):
     small_images: bool = False
 
     def build_layers(self, train: bool) -> Layers:
-        layer = partial(ConvNorm, train=train, axis_name=self.axis_name, platform=self.platform)
+        layer = partial(ConvNorm, train=train, axis_name=self.axis_name)
         for number, width in enumerate(self.widths, start=1):
             name, pools = f"block{number}", number > 2 or not self.small_images
             drop = self.residual_drop(train, number / len(self.widths))
-            yield name, WideBlock(layer, width, drop, pools, self.platform, name=name)
+            yield name, WideBlock(layer, width, drop, pools, name=name)
 
     @classmethod
     def fields_for(cls, image_size: int) -> dict[str, Any]:
@@ -179,9 +184,8 @@ class ConvNet5(Backbone):
 
     def build_layers(self, train: bool) -> Layers:
         for number, (width, stride) in enumerate(zip(self.widths, self.strides, strict=True), 1):
-            name = f"layer{number}"
-            layer = ConvNorm(width, 3, stride, train, self.axis_name, self.platform, name=name)
-            yield name, partial(_rectified, layer)
+            layer = ConvNorm(width, 3, stride, train, self.axis_name, name=f"layer{number}")
+            yield f"layer{number}", partial(_rectified, layer)
 
 
 def _rectified(layer: ConvNorm, x: Maps) -> Maps:
@@ -189,4 +193,4 @@ def _rectified(layer: ConvNorm, x: Maps) -> Maps:
 
 
 def _pooled(layer: ConvNorm, x: Maps) -> Maps:
-    return nn.relu(for_platform(layer.platform).pooled_sum([_factored(layer, x)], 3, x.dtype))
+    return nn.relu(_forms(layer).pooled_sum([_factored(layer, x)], 3, x.dtype))

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from fscil_jax.backbones import Backbone
 from fscil_jax.backbones.convnets import ResNet, ResNet12
 from fscil_jax.backbones.forms import cpu, for_platform, gpu, plain
 from fscil_jax.backbones.forms.plain import Scaled
@@ -101,7 +102,7 @@ def test_pooling_with_an_odd_side_and_gains_of_both_signs(platform, size, count)
     terms = [Scaled(*parts[start : start + 3]) for start in range(0, len(parts), 3)]
     assert terms[0].gain.min() < 0 < terms[0].gain.max()
     assert_same(pooling(platform, size), pooling("plain", size), terms)
-    exported, expected = (jax.jit(pooling(name, size))(terms) for name in ("onnx", "plain"))
+    exported, expected = (jax.jit(pooling(name, size))(terms) for name in ("export", "plain"))
     np.testing.assert_allclose(exported, expected, atol=1e-5)  # An export has no gradients.
 
 
@@ -119,6 +120,18 @@ def test_the_machine_chooses_and_an_unknown_one_gets_the_definitions(monkeypatch
     assert for_platform(None) is gpu.FORMS
     monkeypatch.setattr(jax, "default_backend", lambda: "tpu")
     assert for_platform(None) == plain.Forms()
+
+
+def test_a_plug_in_around_a_built_in_network_exports_with_ordinary_operations():
+    class Around(Backbone):
+        def build_layers(self, train):
+            yield "all", partial(ResNet(widths=(4,), blocks=1), train=train, until="stage1_block1")
+
+    def traced(platform):
+        start = partial(Around(platform=platform).init_with_output, train=False)
+        return str(jax.make_jaxpr(start)(jax.random.key(0), np.zeros((1, 8, 8, 3), np.float32)))
+
+    assert "custom_vjp" in traced("cpu") and "custom_vjp" not in traced("export")
 
 
 def training_pass(network, images):

@@ -6,15 +6,15 @@ speed.
 
 import jax
 
-from fscil_jax.backbones.forms import cpu, gpu, onnx
+from fscil_jax.backbones.forms import cpu, export, gpu
 from fscil_jax.backbones.forms.plain import Forms
 from fscil_jax.backbones.portability import is_portable
 
-_BY_PLATFORM = {"cpu": cpu.FORMS, "gpu": gpu.FORMS, "onnx": onnx.FORMS}
+_BY_PLATFORM = {"cpu": cpu.FORMS, "gpu": gpu.FORMS, "export": export.FORMS}
 
 
 def for_platform(platform: str | None) -> Forms:
     """Give a platform's forms, by default this machine's. Any other gets the plain ones."""
     if is_portable():
-        return onnx.FORMS
+        return export.FORMS
     return _BY_PLATFORM.get(platform or jax.default_backend(), Forms())

@@ -46,11 +46,11 @@ def stem(x: Maps, kernel: Kernel) -> Maps:
         blocks = blocks.reshape(count, height // 2, width // 2, 12)
         return jnp.pad(blocks, [(0, 0), (0, 0), (0, 0), (0, 4)])  # Tensor cores take eights.
 
-    filters = jnp.pad(jnp.moveaxis(kernel, -1, 0), [(0, 0), (1, 0), (1, 0), (0, 0)])
+    # An empty row and column make the kernel 8x8.
+    filters = jnp.pad(jnp.moveaxis(kernel, -1, 0), [(0, 0), (0, 1), (0, 1), (0, 0)])
+    blocks = in_blocks(jnp.pad(x, [(0, 0), (3, 3), (3, 3), (0, 0)]))
     kernel = jnp.moveaxis(in_blocks(filters), 0, -1)
-    return lax.conv_general_dilated(
-        in_blocks(x), kernel, (1, 1), [(2, 1), (2, 1)], dimension_numbers=LAYOUT
-    )
+    return lax.conv_general_dilated(blocks, kernel, (1, 1), "VALID", dimension_numbers=LAYOUT)
 
 
 def _sums(x: Maps, factor: Maps) -> tuple[Channels, Channels]:
