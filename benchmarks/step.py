@@ -79,6 +79,8 @@ def time_ours(recipe: str, cpu_batch: int) -> Reading:
     jax.block_until_ready(state)
     on_device = jax.local_devices()[0].memory_stats()
     shape = model.feature_shape
+    with jax.default_matmul_precision("default" if devices.accelerated() else "highest"):
+        contraction = cheaper_contraction((batch, *shape), (classes, *shape))  # As in the step.
     return {
         "devices": devices.describe(),
         "ms": alone,
@@ -87,7 +89,7 @@ def time_ours(recipe: str, cpu_batch: int) -> Reading:
         "job": {
             "architecture": model.architecture,
             "comp": model.method.model_dump(),
-            "contraction": cheaper_contraction((batch, *shape), (classes, *shape)),
+            "contraction": contraction,
             "feature_shape": shape,
             "classes": classes,
             "batch": batch,
