@@ -14,8 +14,9 @@ from fscil_jax.options import BatchSize, Fraction, Incidental, Options
 
 BelowOne = Annotated[float, Field(ge=0, lt=1)]
 
-_EPOCHS, _MOST_WARMUP = 30, 50
-_RATE, _IMAGES_FOR_RATE = 0.1, 1000
+# From so many images on, a batch size and epochs.
+_SCHEDULES = ((512, 64, 30), (256, 32, 30), (0, 16, 15))
+_MOST_WARMUP = 50
 _STEPS_TO_SETTLE = 500  # No published recipe has fewer.
 
 
@@ -70,23 +71,23 @@ class Training(Options):
     def suited_to(self, *, images: int, devices: int, left_open: frozenset[str]) -> "Training":
         """Choose the fields that are `left_open`, for a base session of so many images.
 
-        Few images get smaller batches, and so more steps, and a lower rate. A higher one, or more
-        epochs, would overfit them. The warm-up takes at most a tenth of the steps.
+        Few images get smaller batches, and so more steps, at a rate in proportion. Very few get
+        fewer epochs, as they are soon overfitted. The warm-up takes at most a tenth of the steps.
         """
 
         def chosen(field: str, value: Any) -> Any:
             return value if field in left_open else getattr(self, field)
 
-        usual = next((size for size in (64, 32) if images >= 8 * size), 16)
+        _, usual_size, usual_epochs = next(row for row in _SCHEDULES if images >= row[0])
         parts = devices * self.accumulation
-        batch_size = chosen("batch_size", parts * math.ceil(usual / parts))
+        batch_size = chosen("batch_size", parts * math.ceil(usual_size / parts))
         per_epoch = max(1, images // batch_size)
-        epochs = chosen("epochs", _EPOCHS)
+        epochs = chosen("epochs", usual_epochs)
         fields = {
             "batch_size": batch_size,
             "epochs": epochs,
             "warmup_steps": chosen("warmup_steps", min(_MOST_WARMUP, epochs * per_epoch // 10)),
-            "learning_rate": chosen("learning_rate", _RATE * min(1, images / _IMAGES_FOR_RATE)),
+            "learning_rate": chosen("learning_rate", 0.1 * min(1, batch_size / 64)),
         }
         return self.model_copy(update=fields)
 

@@ -82,8 +82,8 @@ def test_own_images_get_the_best_head_unless_one_is_chosen(spec, fields, method,
 
 def test_own_images_get_a_schedule_that_suits_them():
     train = Settings.of(read_config("folder:backbone=resnet20")).suited_to(48, 2).train
-    assert (train.epochs, train.batch_size, train.warmup_steps) == (30, 16, 9)
-    assert train.learning_rate == pytest.approx(0.0048)
+    assert (train.epochs, train.batch_size, train.warmup_steps) == (15, 16, 4)
+    assert train.learning_rate == pytest.approx(0.025)
 
 
 @pytest.mark.parametrize(("base", "each"), [(1, 1), (1, 3), (2, 1), (4, 1)])
