@@ -13,8 +13,9 @@ def keys(*parts: Examples) -> list[list[bytes]]:
     return [pixel_digests(part, least_side=_SHRUNK_SIDE if jpegs else None) for part in parts]
 
 
-def across(train: Examples, test: Examples) -> dict[int, str]:
-    """By position in `train`, the id of the test image of which it is a copy."""
+def across(train: Examples, test: Examples) -> dict[int, tuple[str, str]]:
+    """By the row of each training image that is a test image too: its ids as the two."""
     trained, tested = keys(train, test)
     id_of = dict(zip(tested, test.ids, strict=True))
-    return {at: id_of[key] for at, key in enumerate(trained) if key in id_of}
+    rows = zip(train.rows.tolist(), train.ids, trained, strict=True)
+    return {row: (id_of[key], name) for row, name, key in rows if key in id_of}

@@ -84,17 +84,17 @@ def make_plan(data: Data, rules: Protocol, shot_seed: int, reused: LastUsed | No
     plan = planned(dataset)
     # A benchmark keeps its few duplicates, or its figures could not be compared with others'.
     if not (data.as_released or data.name in (*BENCHMARKS, "imagenet_subset", "digits")):
-        train, test = used_images(plan)
-        # Only the images in use are opened, unless some turn out to be copies.
-        if copies.across(train, test):
-            found = copies.across(dataset.train, test)
-            at = min(found)
+        found: dict[int, tuple[str, str]] = {}
+        # Only the images in use are opened, unless those that replace copies are copies too.
+        while more := copies.across(*used_images(plan)):
+            found |= copies.across(dataset.train, used_images(plan)[1]) if found else more
+            others = dataset.train[~np.isin(dataset.train.rows, list(found))]
+            plan = planned(replace(dataset, train=others))
+        if found:
             summary += (
                 f"\nCopies of test images, left out of training: {len(found):,}. "
-                f"For example, {found[at]} is {dataset.train.ids[at]}."
+                f"For example, {' is '.join(min(found.values()))}."
             )
-            others = np.delete(np.arange(len(dataset.train)), list(found))
-            plan = planned(replace(dataset, train=dataset.train[others]))
     tested = {label for task in plan.tasks for label in task.test.labels.tolist()}
     if untested := [names[label] for label in range(plan.classes) if label not in tested]:
         some = ", ".join(untested[:10])

@@ -187,6 +187,11 @@ REFUSED = {
     "GT beside a class": of_masks("{c}/{n}.jpg", "{c} GT/{n}.png", "* GT"),
     "GT inside a class": of_masks("{c}/{c}/{n}.jpg", "{c}/{c} GT/{n}.png", "* GT"),
     "masks by their names": of_masks("{c}/{c} ({n}).jpg", "{c}/{c} ({n})_mask.png", "*_mask.png"),
+    "masks in one folder": of_masks("{c}/{i}.jpg", "masks/{i}.png", "masks"),
+    "other pictures of a class": of_masks("{c}/images/{n}.jpg", "{c}/depth/{n}.png", "depth"),
+    "JSON at any depth of classes": refused(
+        FOLDERS | {"a.json": COOP}, "was not read", {"split_column": "none"}, class_depth="any"
+    ),
     "folds": second_column("fold", "{f}"),
     "photographers": second_column("photographer", "A{f}"),
     "widths without a header": second_column(None, "{f}00"),
@@ -262,6 +267,7 @@ def test_documents_and_litter_need_no_flag(tmp_path):
         "owl/.ipynb_checkpoints/1-checkpoint.jpg": "",
         "owl/Thumbs.db": b"\0",
         "Folder.jpg": "",
+        "runs/first/run.json": "{}",
         "__MACOSX/owl/._1.jpg": b"\0",
     }
     assert_drawn(planned(put(tmp_path, FOLDERS | harmless)))
@@ -272,6 +278,7 @@ def test_documents_and_litter_need_no_flag(tmp_path):
     [
         ("mask", "no_mask"),
         ("face", "mask"),
+        ("beetle", "ground beetle"),
         ("test_tube", "tube rack"),
         ("banana_split", "scottish_fold"),
     ],

@@ -275,7 +275,7 @@ def test_whatever_is_stated_is_taken(tmp_path):
         train,
         test,
     ]
-    assert set(read(tmp_path, class_depth="any")[0].values()) == {
+    assert set(read(tmp_path, class_depth="any", split_column="none")[0].values()) == {
         str(Path(p).parent) for p in train | test
     }
     columns = {"path_column": "nombre", "label_column": "ave", "split_column": "grupo"}

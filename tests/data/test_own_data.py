@@ -99,6 +99,12 @@ def test_a_csv_reads_the_same_however_it_was_saved(tmp_path, text):
     )
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252", "utf-16"])
+def test_a_list_reads_the_same_in_each_encoding(tmp_path, encoding):
+    (touch(tmp_path, "a9_X0€9.jpg") / "list.csv").write_text("a9_X0€9.jpg,Š", encoding)
+    assert listing(tmp_path / "list.csv") == [[("Š", "a9_X0€9.jpg")]]
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [

@@ -55,8 +55,6 @@ def check_files(
     paths = {entry.path for entry in trained}
     classes = {entry.class_name.rpartition("/")[2] for entry in trained}
     for file in unread:
-        if any((place / "run.json").is_file() for place in file.parents[:6]):
-            continue  # A run that was saved among the data.
         text, document = _text(file), bool(_DOCUMENTS.fullmatch(file.name))
         named = roles.may_hold_out(file.stem) or roles.plain(file.parent.name) not in ("", "train")
         if drawing and (named or not document):
@@ -110,8 +108,7 @@ def check_left_out(trained: Folder) -> None:
                     f"name. {to_ignore(path)}"
                 )
         for bare in folder.bare if folder.children else ():
-            whole = tree.scan(bare.path)  # With what `data.ignore` took from it.
-            if not (whole.count() or any(whole.other_files(hidden=True))):
+            if tree.is_empty(bare.path):
                 raise UserError(f"{bare.path} has no images. Add some. {to_ignore(bare.path)}")
     for file in trained.other_files():
         if tree.suffix(file.name) in _UNREADABLE_IMAGES:
@@ -197,7 +194,14 @@ def check_folders(trained: Folder) -> None:
 
 
 def check_nesting(trained: Folder) -> None:
+    """Folders that could be classes of their own, or parts of one, or neither."""
     for parts, folder in trained.walk():
+        others = [c for c in folder.children if not (c.images and c.name.lower() == "images")]
+        if 0 < len(others) < len(folder.children):
+            raise UserError(
+                f"{others[0].path} lies beside a folder named images, so it may be no class. "
+                f"Set data.class_depth=any if it is one. {to_ignore(others[0].path)}"
+            )
         if parts and folder.children and not all(map(_COVERS.fullmatch, folder.images)):
             raise UserError(
                 f"{folder.path} has images and also folders, such as {folder.children[0].name}. "
@@ -217,15 +221,20 @@ def check_masks(entries: Collection[Entry]) -> None:
 
     def key(entry: Entry, levels_up: int) -> tuple[object, ...]:
         *folders, name = Path(entry.path).parts
-        words = (w for part in folders[: len(folders) - levels_up] for w in _unmasked(part))
+        words = (w for part in folders[: max(0, len(folders) - levels_up)] for w in _unmasked(part))
         return *dict.fromkeys(words), *_unmasked(name.rpartition(".")[0])
 
     marked = [entry for entry in entries if roles.says_mask(entry.id)]
     others = (entry for entry in entries if marked and not roles.says_mask(entry.id))
     photos = {key(entry, 0): entry for entry in others}
+    # Names that are unique across several classes tell an image wherever it lies.
+    by_name = {key(entry, len(entry.path)): entry for entry in photos.values()}
+    if len(by_name) == len(photos) and len({entry.class_name for entry in photos.values()}) > 1:
+        photos |= by_name
     for entry in marked:
         # Inside a class's folder, the folder of masks may be named for anything: `lung masks`.
-        if photo := photos.get(key(entry, 0)) or photos.get(key(entry, 1)):
+        keys = (key(entry, levels) for levels in (0, 1, len(entry.path)))
+        if photo := next(filter(None, map(photos.get, keys)), None):
             part = next(filter(roles.says_mask, entry.id.split("/")))
             raise UserError(
                 f"{entry.path} looks like a mask of {photo.path}. Leave masks out with a pattern, "

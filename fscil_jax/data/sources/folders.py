@@ -32,7 +32,7 @@ def read(root: Folder, layout: Layout, *, for_run: bool) -> Dataset:
     trained = [splits.contents(split.train) for split in found] or [root]
     doubtful = [own for own, split in zip(trained, found, strict=False) if not split.confirmed]
     _check_folders(trained, doubtful if found else trained, train, labelled, layout, for_run)
-    if layout.doubts_split and layout.doubts_names:
+    if layout.doubts_split:
         _check_split(root, others, train, labelled, drawing=for_run and test is None)
     source = labelled.source
     if within_classes:
@@ -85,7 +85,7 @@ def read_stated(
         labelled = labelling.label(root, entries, layout, resplit=False)
         _check_folders([own], [own] if training else [], labelled.entries, labelled, layout, True)
         # A stated list of test images settles which they are.
-        if doubt and layout.doubts_names and not (test and test.is_file()):
+        if doubt and not (test and test.is_file()):
             _check_split(root, others, labelled.entries, labelled, drawing=not test)
         return labelled.entries
 

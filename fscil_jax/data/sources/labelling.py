@@ -45,8 +45,9 @@ def label(root: Folder, entries: list[Entry], layout: Layout, *, resplit: bool) 
         raise UserError(why[0])
     by_list = classes == {""} or bool(layout.stated_label) or (needed and bool(labels))
     if not (by_list or layout.as_released or layout.label_column):
+        class_of = {entry.path: entry.class_name for entry in trained}
         for table, rows, _ in found:
-            _compare(table, [(e.class_name, rows[e.path]) for e in trained if e.path in rows])
+            _compare(table, [(class_of.get(path, ""), row) for path, row in rows.items()])
 
     kept, loose = [], []
     for entry in entries:

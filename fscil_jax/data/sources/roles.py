@@ -61,7 +61,7 @@ def may_hold_out(text: str) -> bool:
 
 
 def says_mask(name: str) -> bool:
-    return not MASKS.isdisjoint(words(name))
+    return any(word in MASKS and word != "ground" for word in words(name))
 
 
 def is_filler(word: str) -> bool:

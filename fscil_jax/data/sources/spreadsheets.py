@@ -275,12 +275,13 @@ def _from_json_lines(text: str, file: Path) -> str:
 
 
 def text_of(file: Path, *, only_utf_8: bool = False) -> str:
-    encodings = ["utf_8"] if only_utf_8 else ["utf_8", "cp1252", "utf_16"]
+    encodings = ["utf_8"] if only_utf_8 else ["utf_8", "utf_16", "cp1252"]  # By preference.
     try:
-        # Paths and numbers are not prose, so no text is to be rejected as too disorderly.
-        found = charset_normalizer.from_path(file, cp_isolation=encodings, threshold=99).best()
+        # Paths and numbers are not prose, so a text is not judged by how orderly it looks.
+        readings = charset_normalizer.from_path(file, cp_isolation=encodings, threshold=99)
     except OSError as error:
         raise UserError(f"Cannot read {file}: {error.strerror}.") from error
+    found = min(readings, key=lambda reading: encodings.index(reading.encoding), default=None)
     if found is None or "\0" in (text := str(found)):
         raise UserError(f"{file} is not text in a known encoding. Save it as 'CSV UTF-8'.")
     return io.StringIO(text, newline=None).read()

@@ -51,7 +51,9 @@ class Folder:
         return sum(len(folder.images) for _, folder in self.walk())
 
     def other_files(self, *, hidden: bool = False) -> Iterator[Path]:
-        """Every file below that is not an image."""
+        """Every file below that is not an image, but for those of runs that were saved there."""
+        if "run.json" in self.others and not self.count():
+            return
         yield from (Path(self.path, name) for name in self.others)
         for path in (Path(self.path, name) for name in self.hidden if hidden):
             if path.is_dir():
@@ -85,6 +87,11 @@ def scan(
         else:
             (folder.images if suffix(name) in EXTENSIONS else folder.others).append(name)
     return folder
+
+
+def is_empty(path: str) -> bool:
+    names = (name for _, _, files in os.walk(path) for name in files)
+    return all(map(_LITTER.fullmatch, names))
 
 
 def matches(path: str | PurePath, patterns: Sequence[str]) -> bool:
