@@ -17,7 +17,7 @@ def read(given: str, dataset: Dataset) -> set[str]:
     path = paths.expanded(given)
     files = sorted(path.glob("session_*.txt")) if path.is_dir() else [path]
     known = _by_endings(dataset.train)
-    ids = set()
+    ids: set[str] = set()
     for file in files:
         for entry in spreadsheets.listed(file, file.parent):
             if len(found := known.get(canonical(entry.id), ())) != 1:

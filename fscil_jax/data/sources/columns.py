@@ -72,9 +72,10 @@ def by_next_row(rows: Rows, index: int, layout: Layout) -> Columns:
 def completed(
     columns: Columns, header: list[str], body: Rows, layout: Layout, file: Path
 ) -> Columns:
+    # As of unlabelled test images. It has no column to mistake.
+    names_alone = len(header) == 1 and not layout.as_released
     for column, stated in (("label", layout.stated_label), ("split", layout.split_column)):
-        # A list of names alone, as of unlabelled test images, has no column to mistake.
-        if stated and stated != _NO_SPLIT and column not in columns and header[1:]:
+        if stated and stated != _NO_SPLIT and column not in columns and not names_alone:
             raise UserError(f"In {file}: {unknown('column', stated, filter(None, header))}")
     if not layout.split_column:
         flags = [

@@ -220,10 +220,10 @@ def _within_classes(root: Folder, found: list[Split], layout: Layout) -> list[En
     for split in found:
         seen = {""}
         for child in sorted(split.parent.children, key=lambda c: roles.preference(c.name)):
-            if (role := roles.read(child.name).role) in seen:
+            if roles.read(child.name).role in seen:
                 odd.append(child.path)
             if not layout.as_released:
-                seen.add(role)
+                seen.add(roles.read(child.name).role)
     if odd:
         raise UserError(
             f"{odd[0]} lies beside a class's train and test folders. "

@@ -49,7 +49,8 @@ def label(root: Folder, entries: list[Entry], layout: Layout, *, resplit: bool) 
         for table, rows, _ in found:
             _compare(table, [(class_of.get(path, ""), row) for path, row in rows.items()])
 
-    kept, loose = [], []
+    kept: list[Entry] = []
+    loose: list[Entry] = []
     for entry in entries:
         name = labels.get(entry.path, "") if by_list or not entry.class_name else entry.class_name
         (kept if name else loose).append(entry._replace(class_name=name))

@@ -72,10 +72,10 @@ def read(files: list[Path], layout: Layout) -> Dataset:
     for file in files:
         role = roles.read(file.stem).role or roles.plain(file.parent.name)
         groups.setdefault(role if len(files) > 1 else "", []).append(file)
-    for role, group in () if layout.as_released else groups.items():
+    for name, group in () if layout.as_released else groups.items():
         # Shards differ in their numbers alone. The hub adds a hash to some.
         kinds = {(f.parent, re.sub(r"-\d+-of-.*|\d+", "", f.stem)): f for f in group}
-        if len(kinds) > 1 or (not role and "train" in groups):
+        if len(kinds) > 1 or (not name and "train" in groups):
             one, other = [*kinds.values(), *groups.get("train", ())][:2]
             raise UserError(
                 f"{one} and {other} may be different splits or data sets. Name one folder as "
