@@ -1,6 +1,7 @@
 import copy
 import json
 import shutil
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -8,6 +9,7 @@ from PIL import Image
 
 import fscil_jax
 from fscil_jax import UserError
+from fscil_jax.storage.run_folder import RunFolder
 from tests.support import FIXTURES, assert_identical, contents, picture, run
 
 
@@ -79,6 +81,32 @@ def test_bad_folders(learner, finished, tmp_path):
     manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format": 99}))
     with pytest.raises(UserError, match="Upgrade"):
         fscil_jax.load(tmp_path / "future")
+
+
+def test_an_unfinished_run_opens_only_at_a_session_that_is_named(finished, tmp_path):
+    shutil.copytree(finished, tmp_path / "run", ignore=shutil.ignore_patterns("session_02"))
+    with pytest.raises(UserError, match=r"is unfinished.*--session=1"):
+        fscil_jax.load(tmp_path / "run")
+    assert len(fscil_jax.load(tmp_path / "run", 1).class_names) == 6
+
+
+def test_snapshots_stay_until_every_checkpoint_has_been_read_back(finished, photos, tmp_path):
+    folder = tmp_path / "run"
+    save = RunFolder.save_session
+
+    def save_badly(self, session, params):
+        save(self, session, params)
+        (folder / "snapshots").mkdir(exist_ok=True)
+        if session == 1:
+            (folder / "checkpoints/session_01/_METADATA").write_text("")
+
+    with (
+        mock.patch.object(RunFolder, "save_session", save_badly),
+        pytest.raises(UserError, match="session_01"),
+    ):
+        run(photos, folder, init_from=str(finished))
+    assert (folder / "snapshots").exists()
+    assert len(json.loads((folder / "results.json").read_text())["sessions"]) == 2
 
 
 def test_format_1_still_opens(tmp_path):

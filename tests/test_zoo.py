@@ -7,8 +7,10 @@ import numpy as np
 import pytest
 
 import fscil_jax
+from fscil_jax import analysis
 from fscil_jax.config import read_config
 from fscil_jax.config.settings import Settings
+from fscil_jax.data.plan import make_plan
 from fscil_jax.experiment import sharing
 from fscil_jax.resources import ZOO
 from fscil_jax.storage.run_folder import RunFolder
@@ -18,6 +20,7 @@ from tools.zoo import MOST_BYTES, ship, size_of
 
 RECIPE = "cifar:backbone=resnet20,method=comp_plus"
 TAKING = f"fscil run --config={RECIPE} --config.init_from=zoo:cifar-resnet20-comp_plus"
+NOISE = np.random.default_rng(0).integers(0, 256, (10, 32, 32, 3), np.uint8)
 NAMES = sorted(entry.name for entry in ZOO.iterdir())
 
 
@@ -46,19 +49,44 @@ def test_an_entry_without_its_head_gives_the_run_that_made_it(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["comp", "comp_plus"])
-def test_a_cifar_entry_learns_a_class_without_the_data(name):
-    learner = fscil_jax.load(f"zoo:cifar-resnet20-{name}")
+def test_a_cifar_entry_learns_a_class_without_the_data():
+    learner = fscil_jax.load("zoo:cifar-resnet20-comp")
     assert (learner.class_names[0], learner.class_names[-1]) == ("apple", "pine_tree")
-    noise = np.random.default_rng(0).integers(0, 256, (10, 32, 32, 3), np.uint8)
-    assert list(learner.add_classes({"noise": noise[:5]}).predict(noise[5:])) == ["noise"] * 5
+    assert list(learner.add_classes({"noise": NOISE[:5]}).predict(NOISE[5:])) == ["noise"] * 5
 
 
-def test_loading_an_entry_without_its_head_says_how_to_get_it(capsys):
-    fscil_jax.load("zoo:cifar-resnet20-comp")
-    assert not capsys.readouterr().err
-    fscil_jax.load("zoo:cifar-resnet20-comp_plus")
-    assert TAKING in capsys.readouterr().err
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda learner: learner.predict(NOISE),
+        lambda learner: learner.probabilities(NOISE),
+        lambda learner: learner.explain(NOISE[0]),
+        lambda learner: learner.add_classes({"noise": NOISE}),
+        lambda learner: learner.add_shots({"apple": NOISE}),
+        lambda learner: learner.calibrate({"apple": NOISE}),
+        lambda learner: learner.export("model.onnx"),
+    ],
+)
+def test_a_stand_in_head_is_refused_with_the_command_for_the_real_one(use, without_head):
+    for learner in without_head:
+        with pytest.raises(fscil_jax.UserError, match=TAKING):
+            use(learner)
+
+
+@pytest.fixture(scope="module")
+def without_head(tmp_path_factory):
+    entry = fscil_jax.load("zoo:cifar-resnet20-comp_plus")
+    entry.save(saved := tmp_path_factory.mktemp("saved"))
+    return entry, fscil_jax.load(saved)
+
+
+def test_an_entry_knows_the_images_that_it_trained_on():
+    learner = fscil_jax.load("zoo:demo-comp")
+    settings = Settings.of(read_config("demo"))
+    base = make_plan(settings.data, settings.protocol, 0).tasks[0].train
+    images = [base.source.open(row) for row in base.rows[:60]]
+    with pytest.raises(fscil_jax.UserError, match="60 of these 60 images"):
+        learner.calibrate({learner.class_names[0]: images})
 
 
 def test_another_method_is_told_the_entry_s_command(tmp_path):
@@ -86,3 +114,5 @@ def test_a_cifar_entry_gives_its_row_in_the_manual(name, config, page, label, tm
     (row,) = [line for line in lines if line.startswith(f"| {label}")]
     listed = [float(cell.strip(" *")) for cell in row.split("|")[2:-1]]
     np.testing.assert_allclose([each["accuracy"] for each in results["sessions"]], listed, atol=0.1)
+    everything, *_ = analysis.calibration(analysis.Run(tmp_path)).rows
+    assert everything[3] < 6  # The expected calibration error.

@@ -2,10 +2,13 @@
 
 import io
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
 from etils import epath
+from scipy.special import softmax
 
 from fscil_jax import paths
 from fscil_jax.cli import printing
@@ -14,11 +17,12 @@ from fscil_jax.data import inspection
 from fscil_jax.data.dataset import Examples, Listed
 from fscil_jax.data.images import ImageLike
 from fscil_jax.data.sources import opening, roles, tree
-from fscil_jax.data.sources.entries import canonical
 from fscil_jax.data.sources.layout import Layout
 from fscil_jax.errors import UserError
+from fscil_jax.learner.given import known_as
 from fscil_jax.learner.learner import Learner, load
 from fscil_jax.paths import expanded
+from fscil_jax.storage.files import PARTIAL, write, writing
 from fscil_jax.storage.run_folder import RunFolder
 from fscil_jax.text import printable
 from fscil_jax.training import devices
@@ -37,10 +41,11 @@ def predict(
     devices.use_cpu_cores(min(len(files), 8))
     learner, measure = load(folder, session), "probability" if probabilities else "score"
     least = learner.threshold if or_none else -np.inf
+    temperature = learner.temperature if probabilities else None
     faults = inspection.unreadable(Examples.of(Listed(files), [0] * len(files), files))
     good = [file for position, file in enumerate(files) if position not in faults]
     scores = learner.scores(good)
-    values = learner._softmax(scores) if probabilities else scores
+    values = softmax(scores.astype(float) / temperature, axis=1) if temperature else scores
     ranked = printing.rank(good, values, learner.class_names, top, measure)
     for position in np.flatnonzero(scores.max(axis=1) < least):
         ranked[position]["predictions"] = []
@@ -55,16 +60,13 @@ def embed(folder: str, images: list[str], out: str, session: int | None) -> None
     files = [path for given in images for path in _files_of(given)]
     devices.use_cpu_cores(min(len(files), 8))
     np.save(contents := io.BytesIO(), load(folder, session).embed(files))
-    Path(out).parent.mkdir(parents=True, exist_ok=True)
-    Path(out).write_bytes(contents.getvalue())
-    print("\n".join(map(printable, files)))
+    with _new_file(out, contents.getvalue()):
+        print("\n".join(map(printable, files)), flush=True)
 
 
 def add(folder: str, shots: str, out: str, extend: bool, session: int | None) -> None:
     learner, given = _to_change(folder, session, out), _class_images(expanded(shots))
-    known = {
-        name: given[name] for name in given if extend and canonical(name) in learner.class_names
-    }
+    known = {name: given[name] for name in given if extend and known_as(name, learner.class_names)}
     if new := {name: images for name, images in given.items() if name not in known}:
         learner = learner.add_classes(new)
     (learner.add_shots(known) if known else learner).save(out)
@@ -103,12 +105,30 @@ def explain(
     if out:
         check_new_file(out, "--out", ".png", ".pdf")
     why = load(folder, session).explain(image, class_name)
-    if out:
-        from fscil_jax import analysis  # matplotlib is slow to import.
+    text = json.dumps(why.to_json(), indent=1) if as_json else printing.format_explanation(why, top)
+    if not out:
+        print(text)
+        return
+    from fscil_jax import analysis  # matplotlib is slow to import.
 
-        Path(out).parent.mkdir(parents=True, exist_ok=True)
-        analysis.plot(why).savefig(out, dpi=200)
-    print(json.dumps(why.to_json(), indent=1) if as_json else printing.format_explanation(why, top))
+    analysis.plot(why).savefig(contents := io.BytesIO(), format=Path(out).suffix[1:], dpi=200)
+    with _new_file(out, contents.getvalue()):
+        print(text, flush=True)
+
+
+@contextmanager
+def _new_file(out: str, contents: bytes) -> Iterator[None]:
+    """It stays only if all goes well, since a command that finds it there is refused."""
+    path = expanded(out)
+    try:
+        with writing(epath.Path(path)):
+            path.parent.mkdir(parents=True, exist_ok=True)
+        write(epath.Path(path), contents)
+        yield
+    except BaseException:
+        for left in filter(Path.exists, (path, Path(f"{path}{PARTIAL}"))):
+            left.unlink()
+        raise
 
 
 def _to_change(folder: str, session: int | None, out: str) -> Learner:
@@ -119,7 +139,7 @@ def _to_change(folder: str, session: int | None, out: str) -> Learner:
 
 def check_new_file(path: str, flag: str, *suffixes: str) -> None:
     # Never over a file that exists, which could be one of the photos.
-    if Path(path).suffix.lower() not in suffixes or Path(path).exists():
+    if Path(path).suffix.lower() not in suffixes or expanded(path).exists():
         raise UserError(
             f"{flag} must name a new {' or '.join(suffixes)} file, which {path} is not."
         )

@@ -1,23 +1,26 @@
 """The loop over sessions: learn, save, test."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
+
+import numpy as np
+from jaxtyping import Bool
 
 from fscil_jax import console
+from fscil_jax.data.dataset import Examples
+from fscil_jax.data.held_out import HeldOut
 from fscil_jax.data.protocol import Task
-from fscil_jax.experiment import origins
+from fscil_jax.experiment import origins, self_calibration
 from fscil_jax.experiment.evaluation import Evaluation, Evaluator
 from fscil_jax.experiment.origins import Work
 from fscil_jax.experiment.writer import RunWriter, SessionObserver
 from fscil_jax.interface import Session, Tree
-from fscil_jax.learner import calibrating
 from fscil_jax.learner.model import Model
-from fscil_jax.storage.run_folder import Manifest, assemble_results
+from fscil_jax.learner.seen import digests
+from fscil_jax.storage.run_folder import Manifest, RunFolder, Seen, assemble_results
 from fscil_jax.training import devices, partition
-
-_STEPS_TO_SETTLE = 100  # A running mean then keeps 0.9^100 of where it started.
 
 
 @dataclass(frozen=True)
@@ -31,23 +34,66 @@ class Experiment:
     def finish(self, origin: origins.Origin, saved: int, tested: list[Tree]) -> Tree:
         """Carry on from the checkpoint of session `saved` and the results so far."""
         folder, tested = self.writer.folder, tested[: max(saved, 0)]
+        self.writer.commit(self._record_images)
         sessions, began = self._sessions(origin, saved, len(tested)), time.monotonic()
-        for index, params, (figures, collapsed) in self._tested(sessions):
+        for index, (figures, collapsed) in self._tested(sessions):
             tested.append(figures)
             if collapsed and index in (0, len(self.tasks) - 1):
-                console.warn(collapsed + self._stale_statistics(params))
+                console.warn(
+                    f"{collapsed} Check the learning rates, and that view.normalisation suits the "
+                    "weights."
+                )
             self.writer.log(
                 "test", index, {k: v for k, v in figures.items() if isinstance(v, float)}
             )
-            results = assemble_results(self.manifest, self.model.head.headline, tested)
-            self.writer.commit(partial(folder.write_results, results))
+            if len(tested) < len(self.tasks):
+                self.writer.commit(partial(folder.write_results, self._results(tested)))
             console.say(
                 f"Session {index}: {figures['accuracy']:.2f} % on {figures['classes']} classes "
                 f"({time.monotonic() - began:.1f} s)"
             )
             began = time.monotonic()
-        self.writer.commit(folder.remove_snapshots)
+        results = self._results(tested)
+        self.writer.commit(partial(self._conclude, results))
         return results
+
+    def _results(self, tested: list[Tree]) -> Tree:
+        return assemble_results(self.manifest, self.model.head.headline, tested)
+
+    def _record_images(self) -> None:
+        folder, donor = self.writer.folder, self.model.settings.init_from
+        if folder.read_seen():
+            return
+        base, *shots = (task.train for task in self.tasks)
+        # A donor has the same base images, which this run may otherwise never read.
+        taken = RunFolder(donor).read_seen() if donor and not folder.saved_sessions() else None
+        of_base = taken.base if taken else digests(self.model, base)
+        folder.write_seen(Seen(of_base, digests(self.model, *shots)))
+
+    def _conclude(self, results: Tree) -> None:
+        """Whole results mark a run as finished, so they are written once all else is sound."""
+        folder = self.writer.folder
+        for index in range(len(self.tasks)):
+            folder.load_session(index)
+        folder.write_calibration(
+            self_calibration.of_run(self.model, self.tasks, self.manifest, folder, self._held_out)
+        )
+        folder.remove_snapshots()
+        folder.write_results(results)
+
+    @cached_property
+    def _held_out(self) -> Bool[np.ndarray, " k"]:
+        """Which base images the run that trains the base session leaves out of its training."""
+        config, base = self.manifest.base_config or self.manifest.config, self.tasks[0].train
+        rule = HeldOut(**config.get("calibration", {}))
+        if not (rule.held_out and config["train"]["epochs"]):
+            return np.zeros(len(base), bool)
+        return rule.among(base, digests(self.model, base))
+
+    @cached_property
+    def _trained_on(self) -> list[Examples]:
+        base, *shots = (task.train for task in self.tasks)
+        return [base[~self._held_out] if self._held_out.any() else base, *shots]
 
     def _sessions(
         self, origin: origins.Origin, saved: int, first: int
@@ -62,49 +108,32 @@ class Experiment:
                 self.writer.commit(partial(folder.save_session, index, params))
             yield index, params
 
-    def _tested(
-        self, sessions: Iterator[tuple[int, Tree]]
-    ) -> Iterator[tuple[int, Tree, Evaluation]]:
+    def _tested(self, sessions: Iterator[tuple[int, Tree]]) -> Iterable[tuple[int, Evaluation]]:
         if not self.evaluate.tests_all_at_once:
-            return ((index, params, self.evaluate(params, index)) for index, params in sessions)
+            return ((index, self.evaluate(params, index)) for index, params in sessions)
         console.say(
             "The test images' features exceed data.temporary_mb, so all sessions are tested in one "
             "pass at the end."
         )
-        learnt = dict(sessions)
-        return ((i, learnt[i], found) for i, found in self.evaluate.all_at_once(learnt).items())
+        return self.evaluate.all_at_once(dict(sessions)).items()
 
     def _learn(self, params: Tree, index: int, origin: origins.Origin) -> Tree:
         names = [task.class_names for task in self.tasks[: index + 1]]
-        *earlier, own = (task.train for task in self.tasks[: index + 1])
-        session = self.model.session(names, own, earlier)
-        if index == 0 and origin.work is Work.ENROL:
-            with self.model.extractor.temporary():
-                params = self.model.enrol(params, session)
-        elif index or origin.work is Work.TRAIN:
+        trains = index > 0 or origin.work is Work.TRAIN
+        if trains:
+            *earlier, own = self._trained_on[: index + 1]
+            session = self.model.session(names, own, earlier)
             observer = SessionObserver(self.writer, index, partial(self._accuracy, session))
             params = self.model.learn(params, session, observer, 0 if index else origin.stages_done)
+        if index == 0 and (origin.work is Work.ENROL or (trains and self._held_out.any())):
+            with self.model.extractor.temporary():
+                session = self.model.session(names, self.tasks[0].train)
+                params = self.model.enrol(params | {"head": {}}, session)
         # Each host finished the session by itself. All must go on from what is saved.
         written = {"method", "head", *(path.split("/")[0] for path in self.model.method.rewrites)}
-        params = params | devices.from_primary({branch: params[branch] for branch in written})
-        if index == 0:
-            found = origin.calibration or calibrating.within_base_session(
-                self.model, params, session
-            )
-            self.writer.commit(partial(self.writer.folder.write_calibration, found))
-        return params
+        return params | devices.from_primary({branch: params[branch] for branch in written})
 
     def _accuracy(self, session: Session, params: Tree) -> float:
         return self.evaluate(self.model.conclude(params, session), session.index).figures[
             "accuracy"
         ]
-
-    def _stale_statistics(self, params: Tree) -> str:
-        train = (self.manifest.base_config or self.manifest.config)["train"]
-        steps = train["epochs"] * max(1, len(self.tasks[0].train) // train["batch_size"])
-        if not params["batch_stats"] or steps not in range(1, _STEPS_TO_SETTLE):
-            return " Check the learning rates, and that view.normalisation suits the weights."
-        return (
-            f" After {steps} steps, batch norm's running statistics are still far from those that "
-            f"the layers trained with. Train for at least {_STEPS_TO_SETTLE} steps."
-        )

@@ -1,39 +1,53 @@
-"""Calibrating a model's scores, on images that its head has not enrolled."""
+"""Fitting a calibration, and telling whether a stored one holds for a learner."""
 
+from collections.abc import Collection
+
+import jax
 import numpy as np
 
-from fscil_jax.console import warn
 from fscil_jax.data.dataset import Examples
 from fscil_jax.estimators import calibration
-from fscil_jax.interface import Session, Tree
+from fscil_jax.interface import Tree
 from fscil_jax.learner.model import Model
-from fscil_jax.seeds import generator
-from fscil_jax.storage.run_folder import Calibration
+from fscil_jax.storage.run_folder import Calibration, Manifest
+from fscil_jax.weights.files import names_a_file
+
+_MOST_CHANGE = 0.25
 
 
-def on_held_out(model: Model, params: Tree, examples: Examples) -> Calibration:
-    batches = model.scores(params, lambda extractor, weights: extractor.stream(weights, examples))
+def fit(model: Model, params: Tree, unseen: Examples, classes: Collection[str]) -> Calibration:
+    batches = model.scores(params, lambda extractor, weights: extractor.stream(weights, unseen))
     scores = np.concatenate([batch[model.head.headline] for batch in batches])
     return Calibration(
-        temperature=calibration.temperature(scores, examples.labels),
-        threshold=calibration.threshold(scores, examples.labels),
-        images=len(examples),
+        temperature=calibration.temperature(scores, unseen.labels),
+        threshold=calibration.threshold(scores, unseen.labels),
+        images=len(unseen),
+        classes=tuple(classes),
     )
 
 
-def within_base_session(model: Model, params: Tree, session: Session) -> Calibration | None:
-    """Enrol a second head on some training images, and score as many others with it."""
-    rng, groups = generator(0, "calibration"), session.examples.positions_by_class().values()
-    each = max(2, model.settings.data.calibration_images // len(groups))
-    drawn = [rng.permutation(group)[:each] for group in groups]
-    enrolled, held = (np.sort(np.concatenate([some[half::2] for some in drawn])) for half in (0, 1))
-    if not (model.settings.data.calibration_images and len(held) and len(groups) > 1):
-        return None
-    try:
-        with model.extractor.temporary():
-            part = model.session([session.class_names], session.examples[enrolled])
-            params = model.enrol(params | {"head": {}}, part)
-        return on_held_out(model, params, session.examples[held])
-    except Exception as error:  # A head may need more images. That must not cost a trained session.
-        warn(f"The run is left uncalibrated, as its head failed on {len(enrolled)} images: {error}")
-        return None
+def holds(fitted_for: Collection[str], model: Model, params: Tree, manifest: Manifest) -> bool:
+    """Whether a calibration for these classes serves the learner as it is now.
+
+    Training makes a network surer of its own classes than of later ones, so the right temperature
+    then depends on the mixture. Earlier releases named no classes, and fitted to trained images.
+    """
+    if has_trained_on_nothing(params, manifest):
+        return True
+    names = {name for session in manifest.sessions for name in session.class_names}
+    allowed = 0 if model.method.lifelong else _MOST_CHANGE * len(names)
+    return len(names.symmetric_difference(fitted_for)) <= allowed
+
+
+def has_trained_on_nothing(params: Tree, manifest: Manifest) -> bool:
+    """Whether its features and tables owe nothing to gradient steps on the run's images."""
+    configs = manifest.config, manifest.base_config or manifest.config
+    frozen = all(config["backbone"]["frozen"] for config in configs)
+    return frozen and not came_trained(manifest) and not jax.tree.leaves(params["method"])
+
+
+def came_trained(manifest: Manifest) -> bool:
+    """Whether the weights that the run began with may have been trained on its base images."""
+    weights = manifest.config["backbone"]["weights"]
+    part_of_imagenet = manifest.config["data"]["name"] == "mini_imagenet"
+    return bool(weights) and (names_a_file(weights) or part_of_imagenet)

@@ -35,6 +35,16 @@ def class_name(name: object) -> str:
     return canonical(name)
 
 
+def known_as(name: str, known: Sequence[str]) -> str | None:
+    """The known class that `name` means, with or without the folders that enclosed it."""
+    if (name := class_name(name)) in known:
+        return name
+    matches = [other for other in known if other.endswith(f"/{name}")]
+    if len(matches) > 1:
+        raise UserError(f"{name!r} could be {matches[0]!r} or {matches[1]!r}. Give its whole name.")
+    return matches[0] if matches else None
+
+
 def labelled(groups: Iterable[Sequence[ImageLike]], labels: Iterable[int]) -> Examples:
     pairs = [(image, label) for some, label in zip(groups, labels, strict=True) for image in some]
     items = [image for image, _ in pairs]

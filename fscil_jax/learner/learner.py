@@ -10,11 +10,12 @@ from jaxtyping import Float
 from scipy.special import softmax
 
 from fscil_jax.config.settings import Settings
-from fscil_jax.console import warn
+from fscil_jax.data.dataset import Examples
+from fscil_jax.data.held_out import FEWEST
 from fscil_jax.data.images import ImageLike
 from fscil_jax.errors import UserError, look_up
 from fscil_jax.interface import Tree
-from fscil_jax.learner import calibrating, editing, exporting, given, provenance
+from fscil_jax.learner import calibrating, editing, exporting, given, provenance, seen
 from fscil_jax.learner.explanation import (
     Explanation,
     base_sources,
@@ -24,18 +25,25 @@ from fscil_jax.learner.explanation import (
 )
 from fscil_jax.learner.given import Images
 from fscil_jax.learner.model import Model
+from fscil_jax.resources import ZOO
 from fscil_jax.storage import lock
-from fscil_jax.storage.run_folder import FORMAT, Calibration, Manifest, RunFolder, SessionRecord
+from fscil_jax.storage.run_folder import (
+    FORMAT,
+    ZOO_PREFIX,
+    Calibration,
+    Manifest,
+    RunFolder,
+    Seen,
+    SessionRecord,
+)
 from fscil_jax.training import devices
 from fscil_jax.training.partition import complete
-
-_ENOUGH = 50  # Images for a calibration.
-_UNCALIBRATED = "This learner has no calibration. Give it one with calibrate (fscil calibrate)."
 
 
 def load(run: str | os.PathLike[str], session: int | None = None) -> "Learner":
     """The learner as it was after `session`, by default the last. The data set is not needed."""
-    return Learner(*restore(folder := RunFolder(run), session), folder.read_calibration())
+    folder = RunFolder(run)
+    return Learner(*restore(folder, session), folder.read_calibration(), folder.read_seen())
 
 
 def restore(folder: RunFolder, session: int | None) -> tuple[Model, Tree, Manifest]:
@@ -46,9 +54,10 @@ def restore(folder: RunFolder, session: int | None) -> tuple[Model, Tree, Manife
     if session is None:
         session = saved[-1]
         if session + 1 < len(manifest.sessions):
-            warn(
+            raise UserError(
                 f"{folder} is unfinished: its newest session is {session} of "
-                f"{len(manifest.sessions) - 1}."
+                f"{len(manifest.sessions) - 1}. Repeat its command to finish it, or ask for that "
+                f"session: --session={session}."
             )
     if session not in saved:
         raise UserError(
@@ -59,11 +68,6 @@ def restore(folder: RunFolder, session: int | None) -> tuple[Model, Tree, Manife
         "data": manifest.config["data"] | {"workers": None}
     }  # Another machine's.
     model = Model(Settings.of(config, needs_data=False), manifest.architecture)
-    if folder.shipped and model.settings.head != (own := model.settings.chosen_method.default_head):
-        warn(
-            f"{folder} scores with the head {model.settings.head}, as {own} is too large to ship. "
-            f"For that one, use the folder that this writes: {folder.shipped_command()}"
-        )
     return model, complete(folder.load_session(session)), manifest
 
 
@@ -71,10 +75,15 @@ class Learner:
     """Made by `load`. Its methods take one image or many: paths, PIL images or uint8 arrays."""
 
     def __init__(
-        self, model: Model, params: Tree, manifest: Manifest, calibration: Calibration | None = None
+        self,
+        model: Model,
+        params: Tree,
+        manifest: Manifest,
+        calibration: Calibration | None = None,
+        learnt_from: Seen | None = None,
     ) -> None:
         self._model, self._params, self._manifest = model, params, manifest
-        self._calibration = calibration
+        self._fitted, self._seen = calibration, learnt_from
 
     def __repr__(self) -> str:
         settings, classes = self._model.settings, len(self.class_names)
@@ -104,6 +113,8 @@ class Learner:
 
     def scores(self, images: Images, name: str | None = None) -> Float[np.ndarray, "B C"]:
         """The headline score, or the one of this `name` in `results.json`. Higher is better."""
+        if name is None:
+            self._refuse_stand_in_head()
         examples = given.unlabelled(images)
         batches = self._model.scores(
             self._params, lambda extractor, weights: extractor.stream(weights, examples)
@@ -113,14 +124,8 @@ class Learner:
 
     def probabilities(self, images: Images) -> Float[np.ndarray, "B C"]:
         """The softmax of the scores at the calibrated temperature. Each row sums to 1."""
-        return self._softmax(self.scores(images))
-
-    def _softmax(self, scores: Float[np.ndarray, "B C"]) -> Float[np.ndarray, "B C"]:
-        scores = scores.astype(float)
-        if self._calibration:
-            return softmax(scores / self._calibration.temperature, axis=1)
-        warn(f"{_UNCALIBRATED} Until then, its probabilities only rank the classes.")
-        return softmax(scores / scores.std(axis=1, keepdims=True).clip(1e-12), axis=1)
+        temperature = self.temperature
+        return softmax(self.scores(images).astype(float) / temperature, axis=1)
 
     @overload
     def predict(self, images: Images) -> list[str]: ...
@@ -134,14 +139,18 @@ class Learner:
         return [None if row.max() < least else names[row.argmax()] for row in self.scores(images)]
 
     @property
+    def temperature(self) -> float:
+        """What `probabilities` divides the scores by."""
+        return self._needed_calibration().temperature
+
+    @property
     def threshold(self) -> float:
         """The top score below which `predict` may answer None."""
-        if not self._calibration:
-            raise UserError(_UNCALIBRATED)
-        return self._calibration.threshold
+        return self._needed_calibration().threshold
 
     def explain(self, image: ImageLike, class_name: str | None = None) -> Explanation:
         """One image's score for a class, by default the predicted one, taken apart."""
+        self._refuse_stand_in_head()
         model, table, names = self._model, self._params["head"], self.class_names
         if len(examples := given.unlabelled(image)) != 1:
             raise UserError(f"explain takes one image, not {len(examples)}.")
@@ -167,6 +176,7 @@ class Learner:
 
     def add_classes(self, shots: Mapping[str, Images]) -> "Learner":
         """A new learner that also knows these classes, taught in one session."""
+        self._refuse_stand_in_head()
         model = self._model
         if model.method.needs_old_data:
             raise UserError(
@@ -175,7 +185,7 @@ class Learner:
             )
         devices.check_batch_sizes(model.settings.batch_sizes(base_session=False))
         listed, first = given.by_class(shots, "add_classes"), len(self.class_names)
-        if known := [name for name in self.class_names if name in listed]:
+        if known := [found for name in listed if (found := given.known_as(name, self.class_names))]:
             raise UserError(
                 f"The class {known[0]!r} is already known. Leave it out, rename it, or give it "
                 "these images with add_shots (fscil add --extend)."
@@ -187,16 +197,18 @@ class Learner:
         sessions = (*self._manifest.sessions, record)
         names = [session.class_names for session in sessions]
         examples = model.loader.preload(examples, model.cache)
-        return self._with(model.learn(self._params, model.session(names, examples)), sessions)
+        params = model.learn(self._params, model.session(names, examples))
+        return self._with(params, sessions, examples)
 
     def add_shots(self, shots: Mapping[str, Images]) -> "Learner":
         """A new learner in which these known classes have also learnt from these images."""
+        self._refuse_stand_in_head()
         listed = given.by_class(shots, "add_shots")
+        examples = given.labelled(listed.values(), map(self._label, listed))
         edited = self._params, self._manifest.sessions
-        for label, images in {self._label(name): some for name, some in listed.items()}.items():
-            examples = given.labelled([images], [label])
-            edited = editing.with_more_shots(self._model, *edited, label, examples)
-        return self._with(*edited)
+        for label, positions in examples.positions_by_class().items():
+            edited = editing.with_more_shots(self._model, *edited, label, examples[positions])
+        return self._with(*edited, examples)
 
     def remove_classes(self, names: str | Iterable[str]) -> "Learner":
         """A new learner without these classes. The backbone keeps what it learnt from them."""
@@ -207,15 +219,31 @@ class Learner:
         )
 
     def calibrate(self, held_out: Mapping[str, Images]) -> "Learner":
-        """A new learner whose probabilities are fitted to these images, which it has never seen."""
-        listed = given.by_class(held_out, "calibrate")
-        if len(self.class_names) < 2:
+        """A new learner whose probabilities are fitted to images that it has not learnt from."""
+        self._refuse_stand_in_head()
+        model, names, listed = self._model, self.class_names, given.by_class(held_out, "calibrate")
+        if len(names) < 2:
             raise UserError("A learner of one class has nothing to calibrate.")
         examples = given.labelled(listed.values(), map(self._label, listed))
-        if len(examples) < _ENOUGH:
-            warn(f"A calibration on {len(examples)} images is rough. Give at least {_ENOUGH}.")
-        found = calibrating.on_held_out(self._model, self._params, examples)
-        return Learner(self._model, self._params, self._manifest, found)
+        learnt_from = self._seen or seen.from_data(model, self._manifest)
+        digests = seen.digests(model, examples)
+        if len(learnt := examples[np.isin(digests, np.concatenate(learnt_from))]):
+            raise UserError(
+                f"{len(learnt):,} of these {len(examples):,} images are among the learner's "
+                f"training images or shots, such as {learnt.ids[0]}, and would make it "
+                "overconfident. Calibrate on other images."
+            )
+        if (distinct := len(np.unique(digests))) < FEWEST:
+            raise UserError(f"calibrate needs at least {FEWEST} different images, not {distinct}.")
+        covered = [names[label] for label in examples.positions_by_class()]
+        if not calibrating.holds(covered, model, self._params, self._manifest):
+            missing = [name for name in names if name not in covered]
+            raise UserError(
+                f"calibrate has no images of {len(missing)} of the {len(names)} classes, such as "
+                f"{missing[0]!r}. Give it some of each class."
+            )
+        fitted = calibrating.fit(model, self._params, examples, covered)
+        return Learner(model, self._params, self._manifest, fitted, learnt_from)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a folder that `load` opens. It must be new or empty."""
@@ -226,18 +254,56 @@ class Learner:
             folder.check_vacant()
             saved = {"extended": True, "format": FORMAT}
             folder.save_learner(
-                self._manifest.model_copy(update=saved), self._params, self._calibration
+                self._manifest.model_copy(update=saved), self._params, self._calibration, self._seen
             )
 
     def export(self, path: str | os.PathLike[str]) -> None:
         """Write a `.jaxexport` or `.onnx` model, and beside it a JSON file that describes it."""
+        self._refuse_stand_in_head()
         exporting.export(self._model, self._params, self.class_names, self._calibration, Path(path))
 
-    def _label(self, name: str) -> int:
-        return look_up(
-            "class", given.class_name(name), {n: i for i, n in enumerate(self.class_names)}
+    @property
+    def _calibration(self) -> Calibration | None:
+        """The fitted one, while it holds."""
+        state = self._model, self._params, self._manifest
+        if self._fitted and calibrating.holds(self._fitted.classes, *state):
+            return self._fitted
+        return None
+
+    def _needed_calibration(self) -> Calibration:
+        self._refuse_stand_in_head()
+        if calibration := self._calibration:
+            return calibration
+        cause = ""
+        if self._fitted and self._fitted.classes:
+            cause = " Its last one was fitted for other classes."
+        elif self._fitted:
+            cause = " An earlier release fitted one, but may have used images that it trained on."
+        raise UserError(
+            f"This learner has no calibration.{cause} Give it at least {FEWEST} labelled images "
+            "that it has not learnt from: fscil calibrate RUN FOLDER --out NEW, or "
+            "learner.calibrate. Its scores and predictions need none."
         )
 
-    def _with(self, params: Tree, sessions: editing.Sessions) -> "Learner":
+    def _refuse_stand_in_head(self) -> None:
+        """A shipped entry, and what is saved from it, may hold a small head in place of its own."""
+        settings = self._model.settings
+        own = settings.chosen_method.default_head
+        if settings.head == own or not any(settings.name == entry.name for entry in ZOO.iterdir()):
+            return
+        entry = RunFolder(f"{ZOO_PREFIX}{settings.name}")
+        if entry.read_manifest().code == self._manifest.code:
+            raise UserError(
+                f"{entry} holds the head {settings.head}, as {own} is too large to ship. Use the "
+                f"folder that this writes: {entry.shipped_command()}"
+            )
+
+    def _label(self, name: str) -> int:
+        names = self.class_names
+        name = given.known_as(name, names) or name
+        return look_up("class", name, {known: label for label, known in enumerate(names)})
+
+    def _with(self, params: Tree, sessions: editing.Sessions, *shots: Examples) -> "Learner":
         manifest = self._manifest.model_copy(update={"sessions": sessions})
-        return Learner(self._model, params, manifest, self._calibration)
+        learnt_from = seen.with_shots(self._seen, self._model, *shots)
+        return Learner(self._model, params, manifest, self._fitted, learnt_from)

@@ -1,19 +1,17 @@
-"""Removing classes, adding shots, and probabilities."""
+"""Removing classes, adding shots, and the commands that do so."""
 
+import errno
 import json
 import shutil
 from functools import cache
+from unittest import mock
 
 import numpy as np
 import pytest
-from scipy.special import softmax
 
 import fscil_jax
-from fscil_jax import UserError, analysis
-from fscil_jax.estimators import calibration
-from fscil_jax.heads.prototype import PrototypeHead
-from fscil_jax.plugins import register
-from tests.support import picture, run, save
+from fscil_jax import UserError
+from tests.support import picture, run
 
 IMAGES = [picture(label, 700) for label in range(8)]
 
@@ -70,75 +68,7 @@ def test_the_embedding_is_the_mean_patch(learner_of):
     np.testing.assert_allclose(
         learner.embed(IMAGES), learner.patches(IMAGES).mean(axis=1), atol=1e-5
     )
-    assert learner.embed([]).shape == (0, 32) and learner.probabilities([]).shape == (0, 8)
-
-
-def test_calibration_finds_a_known_temperature_and_threshold():
-    rng = np.random.default_rng(0)
-    scores = rng.normal(size=(20_000, 5))
-    labels = (scores / 0.4 + rng.gumbel(size=scores.shape)).argmax(axis=1)
-    assert calibration.temperature(scores, labels) == pytest.approx(0.4, rel=0.05)
-    errors = [calibration.expected_error(softmax(scores / t, axis=1), labels) for t in (0.4, 0.1)]
-    assert errors[0] < 1.5 < 15 < errors[1]
-    apart = rng.uniform(0, 0.3, (50, 5)) + 0.7 * np.eye(5)[labels[:50]]
-    assert 0.3 < calibration.threshold(apart, labels[:50]) < 0.7
-    sure = softmax(apart / calibration.temperature(apart, labels[:50]), axis=1).max(axis=1)
-    assert 0.9 < sure.mean() < 0.995  # Fifty right answers prove no more.
-
-
-def test_test_images_have_no_part_in_the_calibration(photos, finished, learner_of, tmp_path):
-    shutil.copytree(photos, data := tmp_path / "data")
-    for number, file in enumerate(data.glob("test/*/*")):
-        save(picture(40, number), file)
-    run(data, tmp_path / "run", "head=prototype", init_from=str(finished))
-    found = fscil_jax.load(tmp_path / "run").probabilities(IMAGES)
-    np.testing.assert_array_equal(found, learner_of("prototype").probabilities(IMAGES))
-    np.testing.assert_allclose(found.sum(axis=1), 1)
-
-
-# Not few axes with a `between_weight`: four base classes then score little above strangers.
-@pytest.mark.parametrize("fields", [{}, {"comp_plus__axes": 4, "comp_plus__between_weight": 0.0}])
-def test_none_of_these_is_mostly_for_strangers(photos, finished, tmp_path, fields):
-    run(photos, tmp_path, "head=comp_plus", init_from=str(finished), **fields)
-    learner = fscil_jax.load(tmp_path)
-    learner = learner.calibrate({f"class {c}": shots(c, range(600, 606)) for c in range(8)})
-    known = [picture(label, 700 + index) for label in range(4) for index in range(10)]
-    strangers = [picture(label, 0) for label in range(50, 90)]
-    refused = [learner.predict(some, or_none=True).count(None) for some in (known, strangers)]
-    assert refused[0] < 8 < refused[1]
-
-
-def test_the_study_of_calibration_reports_the_learners_own_answers(finished):
-    opened = analysis.Run(finished)
-    images, (row, *_) = opened.pictures(opened.sample()), analysis.calibration(opened).rows
-    confidence = opened.learner.probabilities(images).max(axis=1).mean()
-    refused = opened.learner.predict(images, or_none=True).count(None) / len(images)
-    expected = opened.summary["last_accuracy"], 100 * confidence, 100 * refused
-    assert (row[1], row[2], row[4]) == pytest.approx(expected, abs=1e-3)
-
-
-def test_a_run_without_calibration_says_so_and_can_be_given_one(finished, tmp_path, capsys):
-    shutil.copytree(finished, tmp_path / "old", ignore=shutil.ignore_patterns("calibration.json"))
-    old = fscil_jax.load(tmp_path / "old")
-    np.testing.assert_allclose(old.probabilities(IMAGES).sum(axis=1), 1)
-    assert "no calibration" in capsys.readouterr().err
-    with pytest.raises(UserError, match="no calibration"):
-        old.predict(IMAGES, or_none=True)
-    old.calibrate(dict(zip(old.class_names, IMAGES, strict=True))).save(tmp_path / "new")
-    assert fscil_jax.load(tmp_path / "new").probabilities(IMAGES).max(axis=1).mean() > 0.5
-
-
-def test_a_head_that_fails_on_few_images_leaves_its_run_uncalibrated(
-    photos, finished, tmp_path, registry, capsys
-):
-    class Hungry(PrototypeHead):
-        def enrol(self, params, session):
-            assert session.index or len(session.examples) >= 32, "too few"
-            return super().enrol(params, session)
-
-    register("hungry", Hungry)
-    assert run(photos, tmp_path, "head=hungry", init_from=str(finished))["summary"]
-    assert "uncalibrated, as its head failed on 16 images: too few" in capsys.readouterr().err
+    assert learner.embed([]).shape == (0, 32)
 
 
 @pytest.mark.parametrize(
@@ -167,12 +97,39 @@ def test_the_commands(fscil, finished, photos, tmp_path):
     extending = fscil("add", fewer, photos / "train/class 0", "--out", more, "--extend")
     assert "Extended" in "".join(extending)
     assert json.loads((more / "run.json").read_text())["sessions"][0]["counts"] == [16, 8, 8, 8]
-    (entry,) = json.loads(fscil("predict", more, image, "--json", "--probabilities", "--top=7").out)
-    assert sum(guess["probability"] for guess in entry["predictions"]) == pytest.approx(1)
-    fitted = "--out", tmp_path / "fitted"
-    assert "both training and test" in fscil("calibrate", more, photos, *fitted, status=1).err
-    assert "is rough" in fscil("calibrate", more, photos / "test/class 0", *fitted).err
-    stranger = save(np.zeros((16, 16, 3), np.uint8), tmp_path / "black.png")
-    assert "none of these" in fscil("predict", tmp_path / "fitted", stranger, "--or-none").out
     assert fscil("embed", more, image, "--out", tmp_path / "x.npy").out.strip() == str(image)
     np.testing.assert_array_equal(np.load(tmp_path / "x.npy"), fscil_jax.load(more).embed(image))
+
+
+def renamed(finished, folder, names):
+    manifest = shutil.copytree(finished, folder) / "run.json"
+    for old, new in names.items():
+        manifest.write_text(manifest.read_text().replace(f'"{old}"', f'"{new}"'))
+    return folder
+
+
+def test_a_class_is_found_without_the_folder_that_wrapped_it(fscil, finished, photos, tmp_path):
+    old = renamed(finished, tmp_path / "old", {"class 0": "Objects/accordion"})
+    more = shutil.copytree(photos / "train/class 0", tmp_path / "accordion")
+    adding = "add", old, more, "--out", tmp_path / "new"
+    assert "'Objects/accordion' is already known" in fscil(*adding, status=1).err
+    fscil(*adding, "--extend")
+    assert fscil_jax.load(tmp_path / "new").class_names == fscil_jax.load(old).class_names
+    base = json.loads((tmp_path / "new/run.json").read_text())["sessions"][0]
+    assert base["counts"] == [16, 8, 8, 8]
+
+
+def test_a_short_name_of_two_classes_is_refused(finished, tmp_path):
+    old = renamed(finished, tmp_path / "old", {"class 0": "Greek/a", "class 1": "Latin/a"})
+    with pytest.raises(UserError, match="could be 'Greek/a' or 'Latin/a'"):
+        fscil_jax.load(old).add_shots({"a": IMAGES})
+
+
+@pytest.mark.parametrize(("command", "name"), [("embed", "x.npy"), ("explain", "x.png")])
+def test_a_failed_write_leaves_nothing(fscil, finished, photos, tmp_path, command, name):
+    arguments = command, finished, photos / "test/class 0/0.png", "--out", tmp_path / name
+    with mock.patch("os.fsync", side_effect=OSError(errno.ENOSPC, "No space left on device")):
+        assert "No space left" in fscil(*arguments, status=1).err
+    assert not list(tmp_path.iterdir())
+    fscil(*arguments)
+    assert [file.name for file in tmp_path.iterdir()] == [name]

@@ -5,20 +5,18 @@ from scipy.special import softmax
 
 from fscil_jax.analysis.run import Run
 from fscil_jax.analysis.tables import Table
-from fscil_jax.errors import UserError
 from fscil_jax.estimators.calibration import expected_error
 
 
 def calibration(run: Run) -> Table:
     """Confidence beside accuracy on the test images, which had no part in calibrating."""
-    if not (fitted := run.folder.read_calibration()):
-        raise UserError(f"{run.name} has no calibration. A new run from it, by init_from, has.")
+    temperature, threshold = run.learner.temperature, run.learner.threshold
     scores = np.concatenate([batch[run.model.head.headline] for batch, _ in run.scores()])
     labels, base = run.test.labels, run.base_classes
-    probabilities = softmax(scores.astype(float) / fitted.temperature, axis=1)
+    probabilities = softmax(scores.astype(float) / temperature, axis=1)
     absent = np.where(np.arange(scores.shape[1]) == labels[:, None], -np.inf, scores)
     shares = scores.argmax(axis=1) == labels, probabilities.max(axis=1)
-    refused = [each.max(axis=1) < fitted.threshold for each in (scores, absent)]
+    refused = [each.max(axis=1) < threshold for each in (scores, absent)]
     groups = {"all": labels >= 0, "base": labels < base, "novel": labels >= base}
     return Table(
         title=f"Calibration of {run.name} (%)",
