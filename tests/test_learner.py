@@ -118,7 +118,7 @@ def test_format_1_still_opens(tmp_path):
     # With its last session gone, the run resumes from its prepared data to the same results.
     results = json.loads((stored / "run/results.json").read_text())
     shutil.rmtree(stored / "run/checkpoints/session_01")
-    config = json.loads((stored / "run/run.json").read_text())["config"]
+    config = RunFolder(stored / "run").read_manifest().config
     config["data"]["path"] = str(stored / "prepared")
     resumed = fscil_jax.run(config, stored / "run")
     assert resumed["sessions"] == results["sessions"]

@@ -33,7 +33,9 @@ def test_an_entry_is_small_listed_and_still_what_its_command_trains(name):
     shipped = RunFolder(f"zoo:{name}").read_manifest().config
     today = Settings.of(read_config(config)).following(Settings.of(shipped))
     shared = sharing.compare(today, Settings.of(shipped))
-    assert shared.whole and not shared.refusal and not shared.unlike
+    assert shared.whole and not shared.refusal
+    # The entries predate these, which act only on large JPEGs and on short trainings.
+    assert set(shared.unlike) <= {"view.quick_decoding", "train.settle"}
     assert shared.head or shipped["head"] == "prototype"
 
 
