@@ -77,7 +77,7 @@ def make_plan(data: Data, rules: Protocol, shot_seed: int, reused: LastUsed | No
         dataset, counts = protocol.for_validation(dataset, counts, data)
 
     def planned(dataset: Dataset) -> Plan:
-        tasks = protocol.divide(dataset, counts)
+        tasks = [replace(task, pool=task.train) for task in protocol.divide(dataset, counts)]
         plan = _choose_shots(tasks, data, rules, shot_seed, own, reordered=names != usual_order)
         return _limited(plan, data)
 

@@ -14,7 +14,7 @@ from fscil_jax.errors import UserError
 from fscil_jax.experiment import sharing
 from fscil_jax.experiment.identity import IF_HARMLESS, has_images_of
 from fscil_jax.learner import provenance
-from fscil_jax.storage.run_folder import Calibration, Manifest, RunFolder
+from fscil_jax.storage.run_folder import Manifest, RunFolder
 from fscil_jax.training.partition import complete
 from fscil_jax.trees import Tree
 from fscil_jax.weights import loading, matching
@@ -46,7 +46,6 @@ class Origin:
     stages_done: int = 0
     base_config: Tree | None = None
     weights_commit: str | None = None
-    calibration: Calibration | None = None
 
 
 def untrained(settings: Settings, base_classes: int | None = None) -> Origin:
@@ -133,7 +132,6 @@ def from_donor(settings: Settings, plan: Plan, reused: LastUsed) -> Origin:
         shared.stages,
         manifest.base_config or manifest.config,
         manifest.weights_commit,
-        donor.read_calibration() if has_head else None,
     )
 
 
