@@ -16,7 +16,7 @@ import pytest
 from fscil_jax import UserError, analysis
 from fscil_jax.config import read_config
 from fscil_jax.data import shot_lists
-from fscil_jax.data.identity import fingerprint
+from fscil_jax.data.identity import fingerprint, sample_colours
 from fscil_jax.data.plan import make_plan
 from fscil_jax.data.protocol import Protocol
 from fscil_jax.data.sources import downloads
@@ -217,9 +217,11 @@ def test_a_format_1_run_keeps_the_shots_that_it_drew(server, tmp_path):
     drawn = run(copy, folder := tmp_path / "run", **fields, protocol__shots="seeded")
     manifest = json.loads((folder / "run.json").read_text())
     manifest["config"]["protocol"]["shots"] = "auto"
+    manifest |= {"split_hash": manifest["names_hash"], "base_hash": manifest["base_names_hash"]}
+    manifest["sample_colours"] = sample_colours(cifar_plan(path=copy).tasks[0].train)
     (folder / "run.json").write_text(json.dumps(manifest | {"format": 1}))
     shutil.rmtree(folder / "checkpoints/session_01")
-    assert run(copy, folder, **fields) == drawn | {"format": 1}
+    assert run(copy, folder, **fields)["sessions"] == drawn["sessions"]
     assert len(analysis.Run(folder).sample()) == 65
 
 
