@@ -23,10 +23,13 @@ class Affects(Enum):
 
 _DIVIDED = "divided among the devices"
 
+STORED_ONLY = "set only by the migration of a stored run, and left out of the manual"
+
 BaseField = Annotated[T, Affects.BASE]
 HeadField = Annotated[T, Affects.HEAD]
 SessionField = Annotated[T, Affects.SESSIONS]
 Incidental = Annotated[T, Affects.NOTHING]
+StoredOnly = Annotated[T, STORED_ONLY]
 BatchSize = Annotated[PositiveInt, _DIVIDED]
 
 

@@ -70,9 +70,9 @@ def as_csv(rows: Iterable[Sequence[Any]]) -> str:
     return out.getvalue()
 
 
-def as_markdown(head: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
-    """Of cells that are already Markdown. All columns but the first are set to the right."""
-    sides = "left", *["right"] * (len(head) - 1)
+def as_markdown(head: Sequence[str], rows: Sequence[Sequence[str]], side: str = "right") -> str:
+    """Of cells that are already Markdown. All columns but the first are set to that side."""
+    sides = "left", *[side] * (len(head) - 1)
     return tabulate(rows, head, "pipe", colalign=sides, disable_numparse=True) + "\n"
 
 

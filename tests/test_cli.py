@@ -3,6 +3,7 @@ import io
 import json
 import subprocess
 import sys
+from importlib.metadata import version
 
 import pytest
 
@@ -18,6 +19,34 @@ def test_help_imports_nothing_heavy():
     imported = {line.split()[-1] for line in done.stderr.splitlines()}
     assert "--workdir" in done.stdout and "fscil_jax.cli" in imported
     assert not {"jax", "numpy"} & imported
+
+
+def test_the_version(fscil):
+    assert fscil("--version").out == f"fscil-jax {version('fscil-jax')}\n"
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        ["run"],
+        ["run", "--conf=demo"],
+        ["predict", "run", "a.png", "--top=0"],
+        ["predict", "run", "a.png", "--config.seed=1"],
+        ["table", "run", "--csv", "--latex"],
+        ["sweep", "--config=demo", "--shard=2/2"],
+    ],
+)
+def test_a_wrong_flag_exits_with_2(fscil, arguments):
+    assert "Usage: fscil" in fscil(*arguments, status=2).err
+
+
+@pytest.mark.parametrize(
+    ("flags", "wanted"),
+    [([], ()), (["--published"], True), (["--published", "a", "b", "--baseline", "c"], ("a", "b"))],
+)
+def test_published_takes_any_number_of_names(fscil, monkeypatch, flags, wanted):
+    monkeypatch.setattr("fscil_jax.analysis.table", lambda *runs, published, **_: (runs, published))
+    assert fscil("table", "run", *flags).out == f"{(('run',), wanted)}\n"
 
 
 def test_a_finished_run_prints_one_table_with_its_headline_marked(fscil, photos, finished):

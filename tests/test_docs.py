@@ -6,10 +6,10 @@ import tomllib
 
 import pytest
 
-from fscil_jax.cli import arguments
+from fscil_jax.cli import fscil
 from fscil_jax.config import read_config
 from tests.support import ROOT
-from tools import fields, tables
+from tools import commands, fields, tables
 
 
 def test_the_field_reference_has_defaults_and_descriptions():
@@ -70,12 +70,13 @@ def test_each_accuracys_command_names_a_config_and_fields_that_exist():
         assert int(read_config(spec, overrides).seed) == int(row["seed"])
 
 
-def test_every_command_and_flag_is_listed():
-    listed = (ROOT / "docs/api.md").read_text()
-    (commands,) = arguments._parser()._subparsers._group_actions
-    for name, command in commands.choices.items():
-        flags = {flag for action in command._actions for flag in action.option_strings}
-        assert [x for x in (f"fscil {name} ", *flags - {"-h", "--help"}) if x not in listed] == []
+def test_the_command_reference_has_each_commands_flags():
+    sections = commands.command_reference().split("## ")[1:]
+    (table,) = (section for section in sections if section.startswith("table"))
+    assert (
+        len(sections) == len(fscil.commands) and "`fscil table [OPTIONS] RUN_OR_SWEEP...`" in table
+    )
+    assert re.search(r"`--baseline ROW` *\| Add paired", table) and "--plugin" in table
 
 
 @pytest.mark.parametrize("page", ["README.md", "CONTRIBUTING.md", "results/README.md"])

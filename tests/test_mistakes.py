@@ -20,7 +20,7 @@ from fscil_jax.analysis.tables import Table
 from fscil_jax.config import read_config
 from fscil_jax.config.settings import Settings
 from fscil_jax.data.cache import RowCache
-from fscil_jax.experiment.identity import default_folder
+from fscil_jax.experiment.identity import folder_for
 from fscil_jax.storage.run_folder import RunFolder
 from fscil_jax.training import signals
 from tests.support import TINY, picture, run, save
@@ -228,7 +228,7 @@ def test_a_head_and_a_method_of_one_name_get_two_folders(
     run(photos, None, "head=prototype", init_from=os.path.relpath(finished), **fields)
     assert "This run is finished" in capsys.readouterr().err
     assert os.listdir("runs") == ["tiny-prototype"]
-    other = default_folder(Settings.of(read_config(f"{TINY}:method=prototype")))
+    other = folder_for(Settings.of(read_config(f"{TINY}:method=prototype")))
     assert other.path.name == "tiny-prototype-method-prototype-head-prototype"
 
 

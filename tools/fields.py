@@ -10,7 +10,7 @@ from itertools import pairwise
 from typing import Any
 
 from fscil_jax.config.settings import Common
-from fscil_jax.options import Affects, Options, affects
+from fscil_jax.options import STORED_ONLY, Affects, Options, affects, marks
 from fscil_jax.registry import REGISTRY
 
 
@@ -20,12 +20,12 @@ def define_env(env: Any) -> None:
 
 
 def field_tables() -> str:
-    common = dict(Common())
+    common = {name: part for name, part in Common() if name != "flags"}
     sections = {name: type(part) for name, part in common.items() if isinstance(part, Options)}
     shown: dict[tuple[str, str, str], str] = {}
     parts = [_table("", Common, [n for n in common if n not in sections], shown)]
     for name, kind in (sections | REGISTRY.sections()).items():
-        if fields := list(kind().model_dump()):
+        if fields := [f for f in kind().model_dump() if STORED_ONLY not in marks(kind, f)]:
             parts.append(f"## `{name}`\n\n{_table(f'{name}.', kind, fields, shown)}")
     return "\n".join(parts)
 

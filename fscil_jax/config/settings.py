@@ -1,5 +1,6 @@
 """A config, read and checked once, as frozen objects."""
 
+import math
 import os
 from collections.abc import Mapping
 from typing import Any, TypeVar
@@ -204,6 +205,11 @@ class Settings(Common):
         own = {f"{self.method}.{k}": v for k, v in self.chosen_method if is_batch_size(kind, k)}
         trains = base_session and self.train.epochs
         return ({"train.batch_size": self.train.batch_size} if trains else {}) | own
+
+    @property
+    def batch_divisor(self) -> int:
+        """The most devices that divide every batch."""
+        return math.gcd(*self.batch_sizes().values()) or 128
 
     def to_json(self) -> dict[str, Any]:
         sections = {name: part.model_dump(mode="json") for name, part in self.sections.items()}

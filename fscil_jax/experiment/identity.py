@@ -1,5 +1,6 @@
 """Whether a folder holds this very run: the same config, the same code and the same images."""
 
+import os
 import shlex
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -36,8 +37,10 @@ class Stored:
     manifest: Manifest
 
 
-def default_folder(settings: Settings) -> RunFolder:
+def folder_for(settings: Settings, workdir: str | os.PathLike[str] | None = None) -> RunFolder:
     """`head=comp_plus` and `method=comp_plus` give one name. The later run gets a longer one."""
+    if workdir:
+        return RunFolder(workdir)
     usual = RunFolder(f"runs/{settings.name or 'run'}")
     longer = RunFolder(f"{usual.path}-method-{settings.method}-head-{settings.head}")
     if longer.holds_run:

@@ -15,7 +15,7 @@ from fscil_jax.data.sources.opening import FromPython
 from fscil_jax.errors import UserError
 from fscil_jax.experiment import tracking
 from fscil_jax.experiment.evaluation import Evaluator
-from fscil_jax.experiment.identity import default_folder, stored_settings
+from fscil_jax.experiment.identity import folder_for, stored_settings
 from fscil_jax.experiment.origins import Work
 from fscil_jax.experiment.resolving import Resolved, resolve
 from fscil_jax.experiment.sessions import Experiment
@@ -55,7 +55,7 @@ def run(
         settings = settings.model_copy(update={"data": settings.data.model_copy(update=given)})
     elif test is not None:
         raise UserError("test needs train too.")
-    return run_in(RunFolder(workdir) if workdir else default_folder(settings), settings, LastUsed())
+    return run_in(folder_for(settings, workdir), settings, LastUsed())
 
 
 def run_in(folder: RunFolder, request: Settings, reused: LastUsed) -> dict[str, Any]:

@@ -17,9 +17,9 @@ from fscil_jax.caching import LastUsed
 from fscil_jax.config.settings import Settings
 from fscil_jax.errors import UserError
 from fscil_jax.experiment import loop, origins
+from fscil_jax.experiment.identity import folder_for
 from fscil_jax.experiment.resolving import resolve
 from fscil_jax.learner.model import Model
-from fscil_jax.storage.run_folder import RunFolder
 from fscil_jax.training import devices
 from fscil_jax.training.memory import memory_advice
 from fscil_jax.training.trainer import Observer, Trainer
@@ -39,10 +39,11 @@ class Line(NamedTuple):
     found: str
 
 
-def findings(request: Settings, folder: RunFolder) -> Iterator[Line]:
+def findings(request: Settings, workdir: str | None) -> Iterator[Line]:
     """Each as soon as it is known. A fault raises the `UserError` that the run would."""
     precision, free = devices.precision(request.train.precision), machine.shared_memory()
     yield Line("Devices", f"{devices.describe()}, training in {precision}")
+    folder = folder_for(request, workdir)
     loop.check(resolved := resolve(request, folder, LastUsed()), folder)
     yield Line("Run folder", f"{folder} can be written")
     settings, plan, origin = resolved.settings, resolved.plan, resolved.origin

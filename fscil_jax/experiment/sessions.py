@@ -73,8 +73,7 @@ class Experiment:
     def _conclude(self, results: Tree) -> None:
         """Whole results mark a run as finished, so they are written once all else is sound."""
         folder = self.writer.folder
-        for index in range(len(self.tasks)):
-            folder.load_session(index)
+        folder.check_sessions_before(len(self.tasks))
         folder.write_calibration(
             self_calibration.of_run(self.model, self.tasks, self.manifest, folder, self._held_out)
         )

@@ -10,6 +10,7 @@ from jaxtyping import Float
 from scipy.special import softmax
 
 from fscil_jax.config.settings import Settings
+from fscil_jax.console import warn
 from fscil_jax.data.dataset import Examples
 from fscil_jax.data.held_out import FEWEST
 from fscil_jax.data.images import ImageLike
@@ -48,7 +49,9 @@ def load(run: str | os.PathLike[str], session: int | None = None) -> "Learner":
 
 def restore(folder: RunFolder, session: int | None) -> tuple[Model, Tree, Manifest]:
     manifest, saved = folder.read_manifest(), folder.saved_sessions()
-    provenance.check(manifest, folder, needs_data=False)
+    provenance.check(manifest, folder)
+    if edited := provenance.edited_parts(manifest):
+        warn(f"{provenance.describe_edits(edited, folder)} It now scores with the new code.")
     if not saved:
         raise UserError(f"{folder} has no checkpoint yet. Repeat its command to finish the run.")
     if session is None:
