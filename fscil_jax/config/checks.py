@@ -19,6 +19,12 @@ def check_trains(settings: Settings) -> None:
             f"frozen, and the head {settings.head!r} reads nothing else that it trains. {advice} "
             "A head of your own that does read it must say so, in takes_from."
         )
+    unfrozen = "backbone.frozen" in settings.flags and not settings.backbone.frozen
+    if unfrozen and not trains and "train.epochs" not in settings.flags:
+        raise UserError(
+            "backbone.frozen=False would train nothing, as a pretrained backbone comes with no "
+            "epochs. Set train.epochs too."
+        )
     try:
         method.check_training(train, settings.view)
     except UserError as error:

@@ -124,7 +124,9 @@ class CompPlusHead(Head):
     @partial(jax.jit, static_argnums=(0, 3))
     def _describe(self, features: Features, axes: moments.Axes, token: bool) -> Float[Array, "B D"]:
         first, second = moments.moments(power_transform(features.patches, self.power), axes)
-        blocks = [first, self.second_weight * second] + [normalise(features.pooled)] * token
+        blocks = [first, self.second_weight * second]
+        if token:
+            blocks.append(normalise(features.pooled))
         return jnp.concatenate(blocks, axis=1)
 
     def _placed(

@@ -31,7 +31,8 @@ class Embedder:
         self.outline = Outline(self.backbone, settings.view.size)
         self.loader = Loader(settings.view, settings.data.workers)
         self.cache = RowCache(settings.data.cache_mb * 2**20, settings.data.temporary_mb * 2**20)
-        self.paths = "backbone", "batch_stats", *method.embeds_with * method.has_own_embed
+        own_paths = method.embeds_with if method.has_own_embed else ()
+        self.paths = "backbone", "batch_stats", *own_paths
         common = self.paths, Network(self.backbone, self.outline), self.loader, self.cache
         self._extractors = {
             ways: Extractor(_averaged(method.embed, *ways), *common)

@@ -245,7 +245,7 @@ class Model:
             embed=self.method.embed,
             backbone_rate=chosen.rate_factor if stage.slows_backbone else 1,
             loader=self.loader if stage.augmented else self.loader.unaugmented,
-            transforms=self.settings.chosen_transforms * stage.augmented,
+            transforms=self.settings.chosen_transforms if stage.augmented else (),
             cached=cached,
             seed=self._seed("stage", session, number),
             observer=observer,

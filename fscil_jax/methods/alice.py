@@ -45,7 +45,7 @@ class Alice(BaseOnly, PrototypeHead):
 
     def initial(self, session: Session) -> Tree:
         keys, classes = jax.random.split(session.key, 3), session.new_classes
-        pairs = classes * (classes - 1) // 2 * bool(self.shuffles)
+        pairs = classes * (classes - 1) // 2 if self.shuffles else 0
         projector = {
             "hidden": tables.random_table(keys[0], (self.width, session.feature_shape[1])),
             "gain": np.ones(self.width, np.float32),

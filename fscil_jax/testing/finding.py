@@ -12,4 +12,5 @@ class Finding(NamedTuple):
 
     def __str__(self) -> str:
         mark = {True: "ok", False: "FAILED", None: "skipped"}[self.passed]
-        return f"{mark:8}{self.check}" + f": {self.detail}" * bool(self.detail)
+        line = f"{mark:8}{self.check}"
+        return f"{line}: {self.detail}" if self.detail else line

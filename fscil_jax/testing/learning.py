@@ -135,6 +135,7 @@ def findings(settings: Settings) -> Iterator[Finding]:
         "added classes are predicted", novel >= LEAST_NOVEL, f"{novel:.0f} % of their images"
     )
     yield _reloads(model, params, tasks, last)
+    yield _padding_is_harmless(model, params, tasks[0])
     yield _repeats("a stopped run resumes", model, history, devices.local_count())
     if devices.local_count() == 1:
         yield Finding("one device equals several", None, "this process has one")
@@ -156,7 +157,9 @@ def _only_trainable_leaves_move(model: Model, history: list[_Taught]) -> Finding
     for taught in history:
         free = ["method", "head", *model.method.rewrites]
         for stage in taught.recorder.stages:
-            free += [*stage.trainable, *stage.carry, *["batch_stats"] * stage.update_statistics]
+            free += [*stage.trainable, *stage.carry]
+            if stage.update_statistics:
+                free.append("batch_stats")
         before, after = (
             partition.split(params, free)[1] for params in (taught.before, taught.after)
         )
@@ -177,6 +180,18 @@ def _reloads(model: Model, params: Tree, tasks: list[Task], figures: Tree) -> Fi
         return Finding(check, False, repr(error))
 
 
+def _padding_is_harmless(model: Model, params: Tree, task: Task) -> Finding:
+    check = "padded class tables give the same scores"
+    if not model.head.class_tables:
+        return Finding(check, None, "the head names none, so it is compiled for each class count")
+    (features,), found = model.extractor.stream(params, task.test[:4]), []
+    for spare in (0, 4):
+        model.reserve(model.class_count(params) + spare)
+        found.append(model.scorer(params)(features))
+    same = jax.tree.map(lambda a, b: np.abs(a - b).max() <= 1e-3 * np.abs(a).max(), *found)
+    return Finding(check, jax.tree.all(same))
+
+
 def _repeats(check: str, model: _Watched, history: list[_Taught], device_count: int) -> Finding:
     """Whether an epoch of each stage comes out the same, from the checkpoint before it."""
     model.device_count, drifts = device_count, []
@@ -195,9 +210,9 @@ def _repeats(check: str, model: _Watched, history: list[_Taught], device_count: 
     if not drifts:
         return Finding(check, None, "nothing trains")
     drift, where = max(drifts)
-    detail = f"an epoch's change differs by {drift:.2%}" + f", most at {where}" * (
-        drift > MOST_DRIFT
-    )
+    detail = f"an epoch's change differs by {drift:.2%}"
+    if drift > MOST_DRIFT:
+        detail += f", most at {where}"
     return Finding(check, drift <= MOST_DRIFT, detail)
 
 

@@ -113,8 +113,8 @@ class Trainer:
         devices.check_batch_sizes({"A stage's batch size": self.order.rows})
         memory.check_accumulation(self.order.batch_size, stage.training.accumulation)
         memory.check_fits("The input of a step", _BATCHES_HELD * self._batch_bytes)
-        measures = self.cached is None and stage.update_statistics
-        carried, others = partition.split(params, [*stage.carry, *["batch_stats"] * measures])
+        measured = ["batch_stats"] if self.cached is None and stage.update_statistics else []
+        carried, others = partition.split(params, [*stage.carry, *measured])
         trainable, frozen = partition.split(partition.merge(others), stage.trainable)
         step = make_step(stage, optimiser, self.network, self.embed, self.loader.view)
         # Beside them are at least a gradient, an optimiser's state and a snapshot of each.

@@ -102,6 +102,18 @@ def test_a_program_is_compiled_once_for_all_reserved_classes():
     assert len(names) == 1
 
 
+@pytest.mark.parametrize("head", ["comp", pytest.param("comp_plus", marks=pytest.mark.slow)])
+def test_four_sessions_compile_as_many_programs_as_one(photos, finished, tmp_path, head):
+    def compiled(name, sessions):
+        fields = {"protocol__sessions": sessions, "protocol__way": 1, "comp_plus__axes": 4}
+        with compilations() as names:
+            run(photos, tmp_path / name, f"head={head}", init_from=finished, **fields)
+        return sorted(names)
+
+    compiled("first", 1)  # Some programs stay compiled from run to run.
+    assert compiled("four", 4) == compiled("one", 1) != []
+
+
 @pytest.mark.parametrize("head", ["comp", "comp_plus"])
 def test_adding_classes_compiles_nothing_more(photos, finished, tmp_path, head):
     if head != "comp":

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+import jax
 import numpy as np
 import pytest
 from pydantic import PrivateAttr
@@ -100,6 +101,17 @@ def test_learning_no_new_class_fails():
             return {"prototypes": rows * (np.arange(len(rows)) < session.class_counts[0])[:, None]}
 
     assert failures(Deaf) == {"added classes are predicted"}
+
+
+@pytest.mark.slow
+def test_padding_that_changes_scores_fails():
+    class Shares(PrototypeHead):
+        class_tables = ("prototypes",)
+
+        def scores(self, head, features):
+            return {"prototype": jax.nn.softmax(super().scores(head, features)["prototype"])}
+
+    assert failures(Shares) == {"padded class tables give the same scores"}
 
 
 @pytest.mark.slow

@@ -1,11 +1,14 @@
 """Base sessions on few images, or of few steps."""
 
+import os
 from functools import cache
+from pathlib import Path
 
 import jax
 import numpy as np
 import pytest
 
+import fscil_jax
 from fscil_jax.config import read_config
 from fscil_jax.config.settings import Settings
 from fscil_jax.data.dataset import Decoded, Examples
@@ -78,6 +81,28 @@ def test_a_base_session_of_one_step_still_tells_its_classes_from_novel_ones(phot
 def test_own_images_get_the_best_head_unless_one_is_chosen(spec, fields, method, head):
     settings = Settings.of(read_config(spec, fields))
     assert (settings.method, settings.head) == (method, head)
+
+
+@pytest.mark.long
+def test_ten_classes_of_ten_real_images_beat_the_untrained_network(tmp_path):
+    """Its test images are others of CIFAR-100's training split."""
+    cifar = Path(os.environ.get("FSCIL_DATA", "data")) / "cifar100/train"
+    if not cifar.is_dir():
+        pytest.skip(f"needs CIFAR-100's class folders in {cifar}")
+    classes = [sorted(folder.iterdir()) for folder in sorted(cifar.iterdir())[:10]]
+    train, test = (
+        [(file, label) for label, files in enumerate(classes) for file in files[part]]
+        for part in (slice(10), slice(400, 450))
+    )
+    trained, untrained = (
+        fscil_jax.run(
+            read_config("folder:backbone=resnet20", fields), tmp_path / name, train=train, test=test
+        )["sessions"]
+        for name, fields in (("trained", {}), ("untrained", {"train.epochs": 0}))
+    )
+    assert trained[0]["accuracy"] > untrained[0]["accuracy"]
+    assert trained[-1]["accuracy"] >= untrained[-1]["accuracy"]
+    assert trained[-1]["base_accuracy"] > 10
 
 
 def test_own_images_get_a_schedule_that_suits_them():

@@ -71,6 +71,7 @@ def test_these_need_no_epochs_on_a_frozen_backbone(method):
             for method in ("clom", "fact", "savc", "nc_fscil", "finetune", "softnet", "closer")
         ),
         ("demo:method=closer", {"view.augment": "none"}, "makes them all alike"),
+        (FROZEN, UNFROZEN, "Set train.epochs too"),
         (f"{FROZEN},method=alice", {}, "change no score"),
         (f"{FROZEN},method=clom,head=prototype", {}, "change no score"),
         (f"{FROZEN},method=fsc,head=teen", {}, "change no score"),

@@ -82,7 +82,9 @@ class CompTraining(BaseOnly):
         }
 
     def stage(self, session: Session) -> Stage:
-        learnt = ["method/weights", "method/primitives"] + ["method/scale"] * self.learn_scale
+        learnt = ["method/weights", "method/primitives"]
+        if self.learn_scale:
+            learnt.append("method/scale")
         return replace(super().stage(session), trainable=("backbone", *learnt))
 
     def finish(self, params: Tree, session: Session) -> Tree:
