@@ -52,12 +52,9 @@ def main() -> int:
         parser.error("JAX sees no GPU")
     speed_ups = step.compare(list(step.RECIPES))
     checks = [
-        (
-            f"{recipe}: 3x the release's way",
-            speed_ups.get(recipe, 0.0),
-            speed_ups.get(recipe, 0) >= 3,
-        )
-        for recipe in step.RECIPES
+        (f"{recipe}: {least}x {peer} PyTorch", found[peer], found[peer] >= least)
+        for recipe, found in speed_ups.items()
+        for peer, least in (("reference", 3), ("compiled", 1))
     ]
     Path("runs").mkdir(exist_ok=True)
     # A new folder, as a finished run would take no time.

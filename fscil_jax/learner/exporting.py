@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Callable, Sequence
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +13,6 @@ from jax.extend.core import jaxpr_as_fun
 from jaxtyping import Array, Float, UInt8
 
 from fscil_jax import paths
-from fscil_jax.backbones.portability import portable
 from fscil_jax.errors import UserError
 from fscil_jax.interface import Network, Tree
 from fscil_jax.learner.embedder import embed_for_head
@@ -51,11 +49,11 @@ def export(
         description["jaxexport"] = {"jax": jax.__version__, "lifetime": _LIFETIME}
     paths.check_writable(path)
     shape = model.settings.view.size, model.settings.view.size, 3
-    of_one = _scoring_one(model, params)
-    contents, run = _FORMATS[kind](_portable_scoring(of_one, shape), shape)
+    portable = _scoring_one(model, params, platform="export")
+    contents, run = _FORMATS[kind](_mapped(portable, shape), shape)
     sample = np.random.default_rng(0).integers(256, size=(2, *shape), dtype=np.uint8)
     with devices.full_precision():
-        expected = np.stack(list(map(jax.jit(of_one), sample)))
+        expected = np.stack(list(map(jax.jit(_scoring_one(model, params)), sample)))
     gap, allowed = np.abs(run(sample) - expected).max(), _TOLERANCE * max(1, abs(expected).max())
     if not gap <= allowed:  # NaN too.
         raise UserError(
@@ -66,7 +64,8 @@ def export(
     files.write(epath.Path(path), contents)
 
 
-def _scoring_one(model: Model, params: Tree) -> ScoringOne:
+def _scoring_one(model: Model, params: Tree, platform: str | None = None) -> ScoringOne:
+    backbone = model.backbone.clone(platform=platform)
     embed = embed_for_head(model.settings)
     mean, deviation = model.settings.view.mean_and_deviation.astype(np.float32)[:, None, None, None]
 
@@ -74,9 +73,7 @@ def _scoring_one(model: Model, params: Tree) -> ScoringOne:
         images = (pixels[None].astype(jnp.float32) / 255 - mean) / deviation
 
         def features(weights: Tree) -> Any:
-            return embed(
-                arrays | {"backbone": weights}, Network(model.backbone, model.outline), images
-            )
+            return embed(arrays | {"backbone": weights}, Network(backbone, model.outline), images)
 
         others = {name: features(w) for name, w in model.head.other_backbones(arrays).items()}
         scores = model.head.scores(arrays["head"], features(arrays["backbone"]), **others)
@@ -86,11 +83,10 @@ def _scoring_one(model: Model, params: Tree) -> ScoringOne:
     return of_one
 
 
-def _portable_scoring(of_one: ScoringOne, shape: tuple[int, ...]) -> Scoring:
+def _mapped(of_one: ScoringOne, shape: tuple[int, ...]) -> Scoring:
     """Traced for one image and then mapped, so that no part needs to cope with a symbolic batch."""
-    with portable(), devices.full_precision():
-        # As a new function, or JAX would reuse this trace for the scores that check it.
-        traced = jax.make_jaxpr(partial(of_one))(jax.ShapeDtypeStruct(shape, np.uint8))
+    with devices.full_precision():
+        traced = jax.make_jaxpr(of_one)(jax.ShapeDtypeStruct(shape, np.uint8))
     return jax.vmap(lambda pixels: jaxpr_as_fun(traced)(pixels)[0])
 
 

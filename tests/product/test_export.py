@@ -13,8 +13,6 @@ from packaging.requirements import Requirement
 
 import fscil_jax
 from fscil_jax import UserError
-from fscil_jax.backbones import pooling
-from fscil_jax.backbones.portability import portable
 from fscil_jax.heads.prototype import PrototypeHead
 from fscil_jax.plugins import register
 from fscil_jax.registry import REGISTRY
@@ -151,11 +149,3 @@ def test_a_head_that_onnx_cannot_hold_gets_a_message(photos, finished, tmp_path,
     with pytest.raises(UserError, match=r"no ONNX form.*callback"):
         fscil_jax.load(tmp_path / "run").export(tmp_path / "model.onnx")
     assert not list(tmp_path.glob("model.*"))
-
-
-@pytest.mark.parametrize("pool", [pooling.overlapping_max, pooling.halve])
-def test_portable_pooling_is_the_same(pool):
-    x = np.random.default_rng(0).normal(size=(2, 7, 6, 3)).astype(np.float32)
-    with portable():
-        exported = pool(x)
-    np.testing.assert_array_equal(exported, pool(x))

@@ -13,7 +13,6 @@ import pytest
 
 import fscil_jax
 from fscil_jax import UserError, backbones, machine, paths
-from fscil_jax.backbones import channels
 from fscil_jax.cli import tuning
 from fscil_jax.data import pipeline
 from fscil_jax.data.order import Order
@@ -271,20 +270,6 @@ def test_ten_steps_a_dispatch_are_the_steps_one_by_one(request, monkeypatch):
     assert [count for _, count in made.groups(range(13))] == [10, 3]
     assert_close(made.run(params), expected)
     np.testing.assert_allclose(logged[13:], logged[:13], rtol=1e-4)
-
-
-def test_a_gpus_paired_sums_are_the_plain_ones(monkeypatch):
-    y, gain = np.random.default_rng(0).standard_normal((2, 4, 3, 3, 5), np.float32)
-
-    def ours(y, gain):
-        return jnp.sin(channels.affine(y, gain, channels.moments(y).prod(axis=0))).sum()
-
-    def plain(y, gain):
-        shift = y.mean(axis=(0, 1, 2)) * jnp.square(y).mean(axis=(0, 1, 2))
-        return jnp.sin(y * gain + shift).sum()
-
-    monkeypatch.setattr(jax.lax, "platform_dependent", lambda *a, cuda, default: cuda(*a))
-    assert_close(*(jax.value_and_grad(f, (0, 1))(y, gain[0, 0, 0]) for f in (ours, plain)))
 
 
 def test_training_goes_on_while_a_snapshot_is_written_and_hears_if_that_fails(

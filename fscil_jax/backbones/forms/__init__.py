@@ -8,13 +8,10 @@ import jax
 
 from fscil_jax.backbones.forms import cpu, export, gpu
 from fscil_jax.backbones.forms.plain import Forms
-from fscil_jax.backbones.portability import is_portable
 
 _BY_PLATFORM = {"cpu": cpu.FORMS, "gpu": gpu.FORMS, "export": export.FORMS}
 
 
 def for_platform(platform: str | None) -> Forms:
     """Give a platform's forms, by default this machine's. Any other gets the plain ones."""
-    if is_portable():
-        return export.FORMS
     return _BY_PLATFORM.get(platform or jax.default_backend(), Forms())
