@@ -8,6 +8,7 @@ from jaxtyping import Array, ArrayLike, Float
 
 from fscil_jax.scores.chunking import in_chunks
 from fscil_jax.scores.pooled import cosine
+from fscil_jax.scores.precision import product_precision
 from fscil_jax.scores.transforms import centre, inverse_norm, power_transform
 
 Contraction = Literal["cross", "gram"]
@@ -43,7 +44,7 @@ def composition_score(
     if contraction not in _CONTRACTIONS:
         raise ValueError(f"contraction must be 'cross' or 'gram', got {contraction!r}.")
     x, z = centre(power_transform(x, power)), centre(z)
-    with jax.default_matmul_precision("highest"):  # Accelerators round float32 products otherwise.
+    with jax.default_matmul_precision(product_precision()):
         if contraction == "gram" and x.shape[-1] <= _GRAM_BLOCK:
             # The matrices are small enough to hold whole, and the score is their cosine.
             return cosine(*(_second_moments(sets).reshape(len(sets), -1) for sets in (x, z)))
@@ -52,12 +53,14 @@ def composition_score(
 
 
 def cheaper_contraction(patches: tuple[int, ...], primitives: tuple[int, ...]) -> Contraction:
-    """The contraction with fewer multiply-adds, given shapes `[B, n, d]` and `[C, N, d]`."""
+    """Choose the faster contraction, given shapes `[B, n, d]` and `[C, N, d]`."""
     (images, n, d), (classes, per_class, _) = patches, primitives
     cross = images * n * classes * per_class * d
     gram = (images * n + classes * per_class + images * classes) * _gram_entries(d)
     # The Gram form's many thin products run at about half the speed of the cross form's one.
-    return "gram" if 2 * gram < cross else "cross"
+    # On tensor cores its blocks cost more again: with a quarter of the work, it was still slower.
+    slowness = 8 if d > _GRAM_BLOCK and product_precision() == "high" else 2
+    return "gram" if slowness * gram < cross else "cross"
 
 
 def _at_least_float32(x: ArrayLike) -> Array:
@@ -77,13 +80,13 @@ def _cross(x: Float[Array, "B n d"], z: Float[Array, "C N d"]) -> Float[Array, "
 
 @jax.custom_jvp
 def _second_moments(sets: Float[Array, "S m d"]) -> Float[Array, "S d d"]:
-    return jnp.einsum("smd,sme->sde", sets, sets, precision="highest")
+    return jnp.einsum("smd,sme->sde", sets, sets, precision=product_precision())
 
 
 @_second_moments.defjvp
 def _second_moments_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
     # By symmetry, one product serves where automatic differentiation would take two.
-    half = jnp.einsum("smd,sme->sde", *primals, *tangents, precision="highest")
+    half = jnp.einsum("smd,sme->sde", *primals, *tangents, precision=product_precision())
     return _second_moments(*primals), half + half.mT
 
 

@@ -3,11 +3,12 @@
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float
 
+from fscil_jax.scores.precision import product_precision
 from fscil_jax.scores.transforms import normalise
 
 
 def cosine(x: Float[ArrayLike, "B d"], w: Float[ArrayLike, "C d"]) -> Float[Array, "B C"]:
-    return jnp.matmul(normalise(x), normalise(w).T, precision="highest")
+    return jnp.matmul(normalise(x), normalise(w).T, precision=product_precision())
 
 
 def squared_distance(x: Float[Array, "B d"], w: Float[Array, "C d"]) -> Float[Array, "B C"]:

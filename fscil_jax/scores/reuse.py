@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from fscil_jax.scores.chunking import RowFunction, in_chunks
+from fscil_jax.scores.precision import product_precision
 from fscil_jax.scores.transforms import centre
 
 # Applies a row-wise function to all rows, dividing the work as it likes.
@@ -30,7 +31,7 @@ def reuse_among(
 
     def rebuild(owners: Array) -> Array:
         logits = _attention_logits(keys[owners], keys.reshape(-1, d), sharpness)
-        own = (jnp.arange(classes * per_class) // per_class)[:, None] == owners.repeat(per_class)
+        own = jnp.arange(classes).repeat(per_class)[:, None] == owners.repeat(per_class)
         rebuilt = _attend(jnp.where(own, -jnp.inf, logits), values.reshape(-1, d))
         return rebuilt.reshape(-1, per_class, d)
 
@@ -57,7 +58,7 @@ def _attention_logits(
 ) -> Float[Array, "K C*N"]:
     # Keys come first, so that the backward pass need not transpose the weights.
     flat = queries.reshape(-1, queries.shape[-1])
-    products = jnp.einsum("kd,qd->kq", 2 * sharpness * keys, flat, precision="highest")
+    products = jnp.einsum("kd,qd->kq", 2 * sharpness * keys, flat, precision=product_precision())
     # The query's own length is the same for every key, so the softmax does not see it.
     return products - sharpness * jnp.square(keys).sum(axis=-1, keepdims=True)
 
@@ -66,5 +67,5 @@ def _attend(logits: Float[Array, "K Q"], values: Float[Array, "K d"]) -> Float[A
     gaps = logits - jax.lax.stop_gradient(logits.max(axis=0, keepdims=True))
     # Weights under e^-40 change nothing, and their products are denormals, which CPUs crawl on.
     weights = jnp.where(gaps < -40, 0, jnp.exp(gaps))
-    total = jnp.matmul(values.T, weights, precision="highest")
+    total = jnp.matmul(values.T, weights, precision=product_precision())
     return (total / weights.sum(axis=0, keepdims=True)).T
