@@ -14,13 +14,15 @@ from fscil_jax.config import Recipe
 def get_config(keys: str = "") -> ConfigDict:
     # Our best head is that of `comp_plus`. A head that is named goes on `comp`, as in every config.
     method = "comp" if Recipe.parse(keys, backbone="dinov2_small").head else "comp_plus"
+    recipe = Recipe.parse(keys, backbone="dinov2_small", method=method)
     # These serve the backbones that train from scratch; a pretrained one brings its own.
-    return Recipe.parse(keys, backbone="dinov2_small", method=method).config(
+    return recipe.config(
         {
             "view": {"size": 84},
             "train": dict.fromkeys(
                 ("epochs", "batch_size", "warmup_steps", "learning_rate"), "auto"
             ),
             "calibration": {"held_out": 0.15},
-        }
+        },
+        {"train": {"zero_residuals": recipe.backbone in ("resnet18", "resnet20")}},
     )

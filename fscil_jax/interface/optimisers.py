@@ -52,6 +52,9 @@ class Training(Options):
     stochastic_depth: BelowOne = 0.0
     """The chance that the last block skips its residual branch for an image. It rises linearly with
     depth."""
+    zero_residuals: bool = False
+    """Start each residual branch of a ResNet at zero, if it trains from scratch (Goyal 2017).
+    Otherwise a short training does little more than undo the noise of those random branches."""
     views: Annotated[int, Field(ge=1, le=64)] = 1
     """How many times each image is in its batch, each augmented separately."""
     precision: Literal["auto", "float32", "bfloat16"] = "auto"

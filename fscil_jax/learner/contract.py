@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from fscil_jax.backbones.convnets import ResNet
 from fscil_jax.backbones.outline import Outline
 from fscil_jax.config.settings import Settings
 from fscil_jax.errors import UserError
@@ -53,6 +54,8 @@ def check_fields_apply(stage: Stage, settings: Settings, outline: Outline) -> No
         field, reason = "train.views", "the method has its own"
     elif settings.train.stochastic_depth and not outline.drops_residuals:
         field, reason = "train.stochastic_depth", "the backbone has no residual branch to drop"
+    elif settings.train.zero_residuals and not isinstance(outline.backbone, ResNet):
+        field, reason = "train.zero_residuals", "the backbone is no ResNet of basic blocks"
     else:
         return
     raise UserError(f"{field} would have no effect, as {reason}. Leave it out.")

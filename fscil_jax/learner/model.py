@@ -85,7 +85,12 @@ class Model:
         return self.settings.backbone.frozen and not (method.has_own_embed or method.rewrites)
 
     def random_params(self) -> Tree:
-        return self._embedder.random_params(self._key("backbone"))
+        params, train = self._embedder.random_params(self._key("backbone")), self.settings.train
+        if train.zero_residuals and train.epochs:
+            for block in params["backbone"].values():
+                if "layer2" in block:
+                    block["layer2"]["scale"] = np.zeros_like(block["layer2"]["scale"])
+        return params
 
     def session(
         self, class_names: Sequence[Sequence[str]], own: Examples, earlier: Sequence[Examples] = ()

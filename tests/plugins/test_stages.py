@@ -258,7 +258,12 @@ def test_the_optimisers_are_pytorchs(fields, name, options):
 
 @pytest.mark.parametrize(
     ("field", "value"),
-    [("view.transforms", "cutout"), ("train.views", 4), ("train.stochastic_depth", 0.1)],
+    [
+        ("view.transforms", "cutout"),
+        ("train.views", 4),
+        ("train.stochastic_depth", 0.1),
+        ("train.zero_residuals", True),
+    ],
 )
 def test_a_field_that_a_stage_would_ignore_is_refused(field, value):
     model, own = model_of(**{field: value}), {"views": 2, "augment": augmentations("greyscale")}

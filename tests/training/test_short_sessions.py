@@ -49,6 +49,18 @@ def test_a_short_stage_ends_with_the_statistics_of_its_last_weights(fields):
         assert_identical(after["batch_stats"]["stem"], start_params()["batch_stats"]["stem"])
 
 
+def test_a_block_whose_residual_starts_at_zero_passes_its_input_on():
+    model = model_of(**{"train.zero_residuals": True})
+    net = Network(model.backbone, model.outline)
+
+    @jax.jit
+    def change(params):
+        stem, block = (net(params, IMAGES, until=layer) for layer in net.layers[:2])
+        return abs(block - stem).max()
+
+    assert change(model.random_params()) == 0 and change(start_params()) > 0.1
+
+
 def test_settling_changes_only_the_statistics():
     fresh, running = after_one_step(), after_one_step(**{"train.settle": False})
     assert_identical(fresh["backbone"], running["backbone"])
@@ -108,7 +120,7 @@ def test_ten_classes_of_ten_real_images_beat_the_untrained_network(tmp_path):
 def test_own_images_get_a_schedule_that_suits_them():
     train = Settings.of(read_config("folder:backbone=resnet20")).suited_to(48, 2).train
     assert (train.epochs, train.batch_size, train.warmup_steps) == (15, 16, 4)
-    assert train.learning_rate == pytest.approx(0.025)
+    assert train.learning_rate == pytest.approx(0.025) and train.zero_residuals
 
 
 @pytest.mark.parametrize(("base", "each"), [(1, 1), (1, 3), (2, 1), (4, 1)])
