@@ -30,7 +30,7 @@ class EditedError(UserError):
 
 @dataclass(frozen=True)
 class Stored:
-    """A run that has saved some work, and that a command may continue."""
+    """A run that has begun, and that a command may continue."""
 
     settings: Settings
     plan: Plan
@@ -53,10 +53,18 @@ def folder_for(settings: Settings, workdir: str | os.PathLike[str] | None = None
 
 def stored_run(request: Settings, folder: RunFolder, reused: LastUsed) -> Stored | None:
     """The folder's run, if it is the one requested; None if it is free. Any other is refused."""
-    if not folder.holds_work:
-        if not folder.holds_run:
-            folder.check_vacant()
+    if not folder.holds_run:
+        folder.check_vacant()
         return None
+    try:
+        return _as_requested(request, folder, reused)
+    except UserError:
+        if folder.holds_work:
+            raise
+        return None  # It has saved nothing, so it gives way to a corrected command.
+
+
+def _as_requested(request: Settings, folder: RunFolder, reused: LastUsed) -> Stored:
     settings, manifest = stored_settings(request, folder), folder.read_manifest()
     stored = Settings.of(manifest.config)
     reading = stored.differences(settings)
