@@ -8,7 +8,7 @@ Published for Comp-FSCIL, first and last session (the paper picks its epoch on t
     resnet18             80.93 -> 56.71
     resnet20             76.00 -> 51.61
 
-`:backbone=resnet20,method=comp_plus` has a recipe of its own, which docs/comp-plus.md describes.
+`:backbone=resnet20,method=comp_plus` has a recipe of its own, which docs/composition.md describes.
 With `:method=fsc` or one of its baselines, the default backbone is their paper's ResNet-18.
 """
 

@@ -1,6 +1,6 @@
 """The head of `comp_plus`: a class is its images' mean moments, in a whitened space.
 
-docs/comp-plus.md derives it.
+docs/composition.md derives it.
 """
 
 from functools import partial

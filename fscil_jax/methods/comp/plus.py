@@ -1,6 +1,6 @@
 """Our own method: a whitened, closed-form head, and a training with closeness in place of reuse.
 
-docs/comp-plus.md derives it.
+docs/composition.md derives it.
 """
 
 from collections.abc import Mapping

@@ -1,6 +1,6 @@
 """Comp-FSCIL (Zou et al., ICML 2024): a class is a set of primitives, matched to patches by CKA.
 
-The defaults are the authors' release for CIFAR-100 with ResNet-20. docs/comp-fscil.md has the
+The defaults are the authors' release for CIFAR-100 with ResNet-20. docs/composition.md has the
 maths, and says where the release and the paper differ.
 """
 

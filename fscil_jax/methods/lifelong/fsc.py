@@ -1,6 +1,6 @@
 """Feature Space Composition (Zhao et al. 2020): a frozen base space beside the lifelong one.
 
-docs/fsc.md has the maths, and marks what is inferred.
+docs/composition.md has the maths, and marks what is inferred.
 """
 
 import jax.numpy as jnp

@@ -1,6 +1,6 @@
 """TOPIC (Tao et al. 2020), from its description: its neural gas was never released.
 
-Row i of the memory is the image closest to node i. docs/fsc.md lists what we had to choose.
+Row i of the memory is the image closest to node i. docs/methods.md lists what we had to choose.
 """
 
 import jax
