@@ -4,8 +4,8 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from fscil_jax.errors import UserError
-    from fscil_jax.experiment.loop import run
+    from fscil_jax.core.errors import UserError
+    from fscil_jax.experiment.running import run
     from fscil_jax.learner.learner import Learner, load
     from fscil_jax.scores.composition import composition_score
 
@@ -13,10 +13,10 @@ __all__ = ["Learner", "UserError", "composition_score", "load", "run"]
 
 _HOMES = {
     "Learner": "learner.learner",
-    "UserError": "errors",
+    "UserError": "core.errors",
     "composition_score": "scores.composition",
     "load": "learner.learner",
-    "run": "experiment.loop",
+    "run": "experiment.running",
 }
 
 

@@ -60,7 +60,7 @@ def fscil(capsys):
 def registry(monkeypatch):
     """Forgets afterwards what the test registers."""
     import fscil_jax.config  # noqa: F401
-    from fscil_jax.registry import REGISTRY
+    from fscil_jax.core.registry import REGISTRY
 
     built_in = {role: dict(parts) for role, parts in REGISTRY._parts.items()}
 

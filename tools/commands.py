@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 from fscil_jax.cli import fscil
-from fscil_jax.text import as_markdown
+from fscil_jax.core.text import as_markdown
 
 
 def define_env(env: Any) -> None:

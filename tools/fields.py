@@ -10,8 +10,8 @@ from itertools import pairwise
 from typing import Any
 
 from fscil_jax.config.settings import Common
-from fscil_jax.options import STORED_ONLY, Affects, Options, affects, marks
-from fscil_jax.registry import REGISTRY
+from fscil_jax.core.options import STORED_ONLY, Affects, Options, affects, marks
+from fscil_jax.core.registry import REGISTRY
 
 
 def define_env(env: Any) -> None:

@@ -11,10 +11,10 @@ import tempfile
 from pathlib import Path
 
 import fscil_jax
-from fscil_jax.resources import ZOO
+from fscil_jax.core.resources import ZOO
+from fscil_jax.core.trees import Tree
 from fscil_jax.storage import files
 from fscil_jax.storage.run_folder import RunFolder
-from fscil_jax.trees import Tree
 
 MOST_BYTES = 5_000_000
 

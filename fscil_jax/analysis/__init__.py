@@ -18,7 +18,7 @@ from fscil_jax.analysis.studies.patches import activation_maps, important_patche
 from fscil_jax.analysis.studies.reuse import primitive_grid, replaced_primitives, reused_classes
 from fscil_jax.analysis.studies.set_scores import compare_set_scores
 from fscil_jax.analysis.studies.spaces import current_session, lifelong_share, space_view
-from fscil_jax.analysis.sweeps.sweeping import sweep
+from fscil_jax.analysis.sweeping import sweep
 from fscil_jax.analysis.tables import Gallery, Table
 
 __all__ = [

@@ -12,9 +12,9 @@ from matplotlib.ticker import MaxNLocator
 from PIL import Image
 
 from fscil_jax.analysis.tables import Gallery, Table
-from fscil_jax.errors import UserError
+from fscil_jax.core.errors import UserError
+from fscil_jax.core.text import for_matplotlib
 from fscil_jax.learner.explanation import Explanation
-from fscil_jax.text import for_matplotlib
 
 _WIDTH = 5.4  # Inches. Narrow, so that the text is still legible on a phone.
 _CELL = 72  # Pixels on the side of a gallery's picture.

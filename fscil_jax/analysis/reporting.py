@@ -10,14 +10,14 @@ from typing import Any
 import jinja2
 from markupsafe import Markup
 
-from fscil_jax import paths, text
 from fscil_jax.analysis import exporting
 from fscil_jax.analysis.figures import plot
 from fscil_jax.analysis.run import Run
 from fscil_jax.analysis.studies import accuracy, patches, reuse, set_scores, spaces
 from fscil_jax.analysis.tables import Gallery, Table
-from fscil_jax.console import progress, warn
-from fscil_jax.errors import UserError
+from fscil_jax.core import paths, text
+from fscil_jax.core.console import progress, warn
+from fscil_jax.core.errors import UserError
 from fscil_jax.storage import files
 
 Finding = Table | Gallery

@@ -8,14 +8,14 @@ from typing import Any
 import numpy as np
 from jaxtyping import Float, Int, UInt8
 
-from fscil_jax import console
 from fscil_jax.backbones import Features
+from fscil_jax.core import console
+from fscil_jax.core.errors import UserError
 from fscil_jax.data.dataset import Examples
 from fscil_jax.data.identity import pixel_fingerprint
 from fscil_jax.data.plan import make_plan
 from fscil_jax.data.protocol import Task
 from fscil_jax.data.sources.opening import Data
-from fscil_jax.errors import UserError
 from fscil_jax.experiment.identity import has_images_of
 from fscil_jax.interface import Tree, tables
 from fscil_jax.learner.learner import Learner, restore

@@ -7,8 +7,8 @@ from typing import Any, Literal
 import numpy as np
 from jaxtyping import Float, UInt8
 
-from fscil_jax import text
-from fscil_jax.errors import look_up
+from fscil_jax.core import text
+from fscil_jax.core.errors import look_up
 
 Style = Literal["published", "companion"]
 

@@ -7,8 +7,8 @@ from fscil_jax.backbones import pretrained
 from fscil_jax.backbones.base import Backbone, Features, Images, Pretrained
 from fscil_jax.backbones.convnets import ConvNet5, ResNet, ResNet12, ResNet20
 from fscil_jax.backbones.transformers import Swin, ViT
-from fscil_jax.errors import UserError
-from fscil_jax.registry import REGISTRY
+from fscil_jax.core.errors import UserError
+from fscil_jax.core.registry import REGISTRY
 
 __all__ = ["Architecture", "Backbone", "Features", "Images", "Pretrained", "build", "from_scratch"]
 

@@ -10,8 +10,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from fscil_jax.errors import UserError
-from fscil_jax.registry import REGISTRY
+from fscil_jax.core.errors import UserError
+from fscil_jax.core.registry import REGISTRY
 
 Images = Float[Array, "B H W 3"]
 Layers = Iterator[tuple[str, Callable[[Array], Array]]]

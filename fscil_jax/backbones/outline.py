@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 
 from fscil_jax.backbones.base import Backbone, Features
-from fscil_jax.errors import UserError
-from fscil_jax.trees import Tree
+from fscil_jax.core.errors import UserError
+from fscil_jax.core.trees import Tree
 
 
 class _Trace(NamedTuple):

@@ -8,8 +8,8 @@ from typing import Any
 import click
 
 from fscil_jax.cli import tuning
-from fscil_jax.errors import UserError
-from fscil_jax.text import printable_lines
+from fscil_jax.core.errors import UserError
+from fscil_jax.core.text import printable_lines
 
 POSITIVE = click.IntRange(min=1)
 
@@ -47,7 +47,7 @@ class Command(click.Command):
             sys.stdout.reconfigure(errors="backslashreplace")
         try:
             import fscil_jax.plugins  # noqa: F401 (It registers the built-in parts.)
-            from fscil_jax.registry import REGISTRY
+            from fscil_jax.core.registry import REGISTRY
             from fscil_jax.training import signals
 
             with signals.immediate():

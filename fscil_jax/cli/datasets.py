@@ -5,7 +5,7 @@ from pathlib import Path
 import click
 
 from fscil_jax.cli.command import CommandWithFields
-from fscil_jax.errors import UserError
+from fscil_jax.core.errors import UserError
 
 
 @click.command(cls=CommandWithFields)
@@ -19,10 +19,10 @@ def data(
     path: str | None, config: str, overrides: dict[str, str], opening: bool, sheet: str | None
 ) -> None:
     """Show how the data set at PATH will be read, before any training."""
-    from fscil_jax import machine
     from fscil_jax.cli import outputs, survey
     from fscil_jax.config import read_config
     from fscil_jax.config.settings import Settings
+    from fscil_jax.core import machine
     from fscil_jax.data.plan import make_plan
 
     if sheet:
@@ -44,12 +44,12 @@ def prepare(source: str, out: str, overrides: dict[str, str]) -> None:
 
     SOURCE is what data.path takes, or the name of a data source, such as cifar100.
     """
-    from fscil_jax import paths
     from fscil_jax.config import read_config
     from fscil_jax.config.settings import Settings
-    from fscil_jax.console import say
+    from fscil_jax.core import paths
+    from fscil_jax.core.console import say
+    from fscil_jax.core.registry import REGISTRY
     from fscil_jax.data.sources import opening, records
-    from fscil_jax.registry import REGISTRY
 
     by_name = source in REGISTRY.parts("data source") and not Path(source).exists()
     config = read_config("folder", overrides | {"data.name" if by_name else "data.path": source})

@@ -6,8 +6,8 @@ import click
 
 import fscil_jax
 from fscil_jax.cli.command import Command, run_argument, session_option
-from fscil_jax.console import say
-from fscil_jax.paths import check_writable, expanded
+from fscil_jax.core.console import say
+from fscil_jax.core.paths import check_writable, expanded
 
 _out_option = click.option("--out", required=True, metavar="NEW", help="A new folder.")
 

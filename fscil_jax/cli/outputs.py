@@ -6,8 +6,8 @@ from pathlib import Path
 
 from etils import epath
 
-from fscil_jax import paths
-from fscil_jax.errors import UserError
+from fscil_jax.core import paths
+from fscil_jax.core.errors import UserError
 from fscil_jax.storage import files
 
 

@@ -9,8 +9,8 @@ import click
 
 import fscil_jax
 from fscil_jax.cli.command import POSITIVE, Command, layout_options, run_argument, session_option
-from fscil_jax.errors import UserError
-from fscil_jax.text import printable
+from fscil_jax.core.errors import UserError
+from fscil_jax.core.text import printable
 
 _images_argument = click.argument("images", metavar="IMAGE...", nargs=-1, required=True)
 

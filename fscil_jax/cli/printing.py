@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from jaxtyping import Float
 
+from fscil_jax.core.text import aligned, as_csv, printable
 from fscil_jax.learner.explanation import Explanation
-from fscil_jax.text import aligned, as_csv, printable
 
 _COLUMNS = {
     "accuracy": "accuracy*",

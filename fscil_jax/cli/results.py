@@ -5,7 +5,7 @@ from itertools import takewhile
 import click
 
 from fscil_jax.cli.command import Command, layout_options, session_option
-from fscil_jax.errors import UserError
+from fscil_jax.core.errors import UserError
 
 
 class _TableCommand(Command):
@@ -73,7 +73,8 @@ def report(
     session: int | None,
 ) -> None:
     """Write one self-contained HTML page about some runs."""
-    from fscil_jax import analysis, paths
+    from fscil_jax import analysis
+    from fscil_jax.core import paths
     from fscil_jax.training import devices
 
     if data and not paths.locate(data).exists():

@@ -5,8 +5,8 @@ from typing import Any
 import click
 
 from fscil_jax.cli.command import POSITIVE, CommandWithFields, config_option, workdir_option
-from fscil_jax.errors import UserError
-from fscil_jax.text import printable
+from fscil_jax.core.errors import UserError
+from fscil_jax.core.text import printable
 
 
 @click.command(cls=CommandWithFields)
@@ -35,7 +35,7 @@ def run(
     from fscil_jax.config import read_config
     from fscil_jax.config.idle import refuse_idle_flags
     from fscil_jax.config.settings import Settings
-    from fscil_jax.experiment import loop
+    from fscil_jax.experiment import running
     from fscil_jax.training import devices, signals
 
     refuse_idle_flags(settings := Settings.of(fields := read_config(config, overrides)))
@@ -49,7 +49,7 @@ def run(
     if multihost or named:
         devices.join_hosts(coordinator, hosts, host_id)
     with signals.immediate():  # Joining replaces the handler of SIGTERM.
-        results = loop.run(fields, workdir)
+        results = running.run(fields, workdir)
     if devices.is_primary():
         print(format_results(results))
 
@@ -94,7 +94,7 @@ def sweep(config: str, overrides: dict[str, str], **options: Any) -> None:
     import math
 
     from fscil_jax import analysis
-    from fscil_jax.analysis.sweeps import grids
+    from fscil_jax.experiment.sweeps import grids
     from fscil_jax.training import devices
 
     cells = grids.make_cells(config, grids.parse_axes(options["axes"]), overrides, seeds=1, draws=1)

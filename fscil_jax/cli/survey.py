@@ -6,11 +6,11 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageDraw, ImageOps
 
+from fscil_jax.core.errors import UserError
+from fscil_jax.core.text import aligned, printable
 from fscil_jax.data import inspection
 from fscil_jax.data.dataset import Examples
 from fscil_jax.data.plan import Plan, used_images
-from fscil_jax.errors import UserError
-from fscil_jax.text import aligned, printable
 
 _LISTED = 20
 _SIDE, _CAPTION, _MOST_ROWS = 80, 14, 24

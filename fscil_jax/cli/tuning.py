@@ -11,7 +11,7 @@ import resource
 from importlib.metadata import version
 from importlib.util import find_spec
 
-from fscil_jax.machine import cache_folder
+from fscil_jax.core.machine import cache_folder
 
 # XLA otherwise times many kernels for each product, for about 6 s a program on an H100.
 QUICK_GPU_TUNING = (

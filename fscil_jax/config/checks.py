@@ -1,7 +1,7 @@
 """Refusing a new run whose training could not do what its config says."""
 
 from fscil_jax.config.settings import Settings
-from fscil_jax.errors import UserError
+from fscil_jax.core.errors import UserError
 
 _UNFREEZING = "--config.backbone.frozen=False --config.backbone.trained_blocks=2"
 

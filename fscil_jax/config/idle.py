@@ -5,10 +5,10 @@ from collections.abc import Iterable
 from typing import Any
 
 from fscil_jax.config.settings import Settings
-from fscil_jax.errors import UserError
+from fscil_jax.core.errors import UserError
+from fscil_jax.core.options import Affects, affects
+from fscil_jax.core.registry import REGISTRY
 from fscil_jax.interface import Head, Method
-from fscil_jax.options import Affects, affects
-from fscil_jax.registry import REGISTRY
 
 _HOOKS = {"begin", "stages", "finish", "start_session", "end_session"}
 _READ_WITHOUT_EPOCHS = "train.epochs", "train.precision", "train.rematerialise"

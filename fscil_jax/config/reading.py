@@ -12,11 +12,11 @@ from etils import epath
 from flax.traverse_util import flatten_dict
 from ml_collections import ConfigDict
 
-from fscil_jax import paths
 from fscil_jax.config.recipes import defaults, ensure_training
 from fscil_jax.config.settings import default_fields, field_names
-from fscil_jax.errors import UserError, unknown, users_code
-from fscil_jax.resources import CONFIGS
+from fscil_jax.core import paths
+from fscil_jax.core.errors import UserError, unknown, users_code
+from fscil_jax.core.resources import CONFIGS
 from fscil_jax.storage.run_folder import parse_manifest
 
 _DATA_SUFFIXES = (".json", ".yaml", ".yml")

@@ -8,9 +8,9 @@ from ml_collections import ConfigDict
 from fscil_jax.backbones import Pretrained
 from fscil_jax.backbones.transformers import ViT
 from fscil_jax.config.settings import default_fields
-from fscil_jax.errors import UserError, look_up, unknown
+from fscil_jax.core.errors import UserError, look_up, unknown
+from fscil_jax.core.registry import REGISTRY
 from fscil_jax.interface.method import Method, RecipeChoice
-from fscil_jax.registry import REGISTRY
 
 _OPEN = {"view": dict.fromkeys(("fit", "interpolation", "normalisation"), "auto")}
 

@@ -9,16 +9,16 @@ import pydantic
 from flax.traverse_util import flatten_dict, unflatten_dict
 from ml_collections import ConfigDict
 
+from fscil_jax.core.errors import UserError, unknown
+from fscil_jax.core.options import Affects, Incidental, Options, Seed, affects, is_batch_size
+from fscil_jax.core.registry import REGISTRY, Role
 from fscil_jax.data.augment import Augmentation
 from fscil_jax.data.held_out import HeldOut
 from fscil_jax.data.protocol import Protocol
 from fscil_jax.data.sources.opening import Data
 from fscil_jax.data.views import View
-from fscil_jax.errors import UserError, unknown
 from fscil_jax.interface.optimisers import Training
 from fscil_jax.methods import Head, Method
-from fscil_jax.options import Affects, Incidental, Options, Seed, affects, is_batch_size
-from fscil_jax.registry import REGISTRY, Role
 
 T = TypeVar("T", bound=Options)
 

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from jaxtyping import Int, Shaped
 
-from fscil_jax.paths import temporary_space
+from fscil_jax.core.paths import temporary_space
 
 
 class Rows:

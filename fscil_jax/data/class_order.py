@@ -6,10 +6,10 @@ from dataclasses import replace
 
 import numpy as np
 
+from fscil_jax.core.errors import UserError, unknown
+from fscil_jax.core.seeds import generator
 from fscil_jax.data.dataset import Dataset, Examples
 from fscil_jax.data.sources.entries import canonical
-from fscil_jax.errors import UserError, unknown
-from fscil_jax.seeds import generator
 
 ClassOrder = str | tuple[str | int, ...]
 

@@ -7,11 +7,11 @@ import weakref
 
 import numpy as np
 
-from fscil_jax.console import progress
+from fscil_jax.core.console import progress
+from fscil_jax.core.errors import UserError
 from fscil_jax.data import images
 from fscil_jax.data.dataset import Decoded, Examples, ImageStore, Joined, Listed
 from fscil_jax.data.pipeline import for_each_row
-from fscil_jax.errors import UserError
 
 # By a source's identity, by what was hashed, and by row.
 _CACHE: dict[int, dict[object, dict[int, bytes]]] = {}

@@ -4,8 +4,8 @@ import numpy as np
 from jaxtyping import Bool, UInt64
 from pydantic import Field
 
+from fscil_jax.core.options import Options
 from fscil_jax.data.dataset import Examples
-from fscil_jax.options import Options
 
 FEWEST = 50  # The accuracy of so many images is known to about 7 points.
 _MOST = 500

@@ -10,8 +10,8 @@ import numpy as np
 from etils import epath
 from PIL import ExifTags, Image, PngImagePlugin
 
-from fscil_jax import paths
-from fscil_jax.errors import UserError
+from fscil_jax.core import paths
+from fscil_jax.core.errors import UserError
 
 ImageLike = str | os.PathLike[str] | Image.Image | np.ndarray
 

@@ -5,9 +5,9 @@ from pathlib import Path
 import numpy as np
 from jaxtyping import Bool
 
+from fscil_jax.core.errors import UserError
 from fscil_jax.data.dataset import Examples, Listed
 from fscil_jax.data.pipeline import for_each_row
-from fscil_jax.errors import UserError
 
 
 def unreadable(examples: Examples) -> dict[int, str]:

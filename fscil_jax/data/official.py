@@ -6,13 +6,13 @@ from pathlib import Path
 
 import numpy as np
 
+from fscil_jax.core.errors import UserError
 from fscil_jax.data import class_order
 from fscil_jax.data.dataset import Dataset, Examples
 from fscil_jax.data.shot_lists import MismatchError, file_key
 from fscil_jax.data.sources import downloads, spreadsheets
 from fscil_jax.data.sources.benchmarks import BENCHMARKS
 from fscil_jax.data.sources.opening import Data
-from fscil_jax.errors import UserError
 
 _OR_RANDOM = "or split this one at random with data.official_split=False and protocol.shots=seeded."
 

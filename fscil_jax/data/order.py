@@ -7,8 +7,8 @@ from functools import lru_cache
 import numpy as np
 from jaxtyping import Int
 
-from fscil_jax.errors import UserError
-from fscil_jax.seeds import generator
+from fscil_jax.core.errors import UserError
+from fscil_jax.core.seeds import generator
 
 Draw = Callable[[np.random.Generator, int], Int[np.ndarray, " B"]]
 

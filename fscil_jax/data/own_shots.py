@@ -4,12 +4,12 @@ from dataclasses import replace
 
 import numpy as np
 
-from fscil_jax import paths
+from fscil_jax.core import paths
+from fscil_jax.core.errors import UserError
 from fscil_jax.data.dataset import Dataset, Examples, Listed
 from fscil_jax.data.protocol import Task
 from fscil_jax.data.sources import spreadsheets
 from fscil_jax.data.sources.entries import canonical
-from fscil_jax.errors import UserError
 
 
 def read(given: str, dataset: Dataset) -> set[str]:

@@ -13,15 +13,15 @@ import numpy as np
 from jaxtyping import Int, UInt8
 from PIL import Image
 
-from fscil_jax import machine
-from fscil_jax.console import progress, warn
+from fscil_jax.core import machine
+from fscil_jax.core.console import progress, warn
+from fscil_jax.core.seeds import generator
 from fscil_jax.data import shrunk
 from fscil_jax.data.augment import Transform
 from fscil_jax.data.cache import RowCache
 from fscil_jax.data.dataset import Decoded, Examples, Joined
 from fscil_jax.data.order import Order
 from fscil_jax.data.views import View
-from fscil_jax.seeds import generator
 
 T = TypeVar("T")
 

@@ -5,15 +5,15 @@ from typing import Literal
 
 import numpy as np
 
-from fscil_jax.caching import LastUsed
-from fscil_jax.console import warn
+from fscil_jax.core.caching import LastUsed
+from fscil_jax.core.console import warn
+from fscil_jax.core.errors import UserError
 from fscil_jax.data import class_order, copies, official, own_shots, protocol, shot_lists
 from fscil_jax.data.dataset import Dataset, Examples
 from fscil_jax.data.protocol import Protocol, Task
 from fscil_jax.data.sources.benchmarks import BENCHMARKS
 from fscil_jax.data.sources.layout import names_in
 from fscil_jax.data.sources.opening import Data, open_dataset
-from fscil_jax.errors import UserError
 
 
 @dataclass(frozen=True)

@@ -7,13 +7,13 @@ from typing import Annotated, Literal
 import numpy as np
 from pydantic import Field, NonNegativeInt, PositiveInt
 
+from fscil_jax.core.errors import UserError
+from fscil_jax.core.options import Options, Seed
+from fscil_jax.core.seeds import generator
 from fscil_jax.data import copies
 from fscil_jax.data.class_order import ClassOrder
 from fscil_jax.data.dataset import Dataset, Examples
 from fscil_jax.data.sources.opening import Data
-from fscil_jax.errors import UserError
-from fscil_jax.options import Options, Seed
-from fscil_jax.seeds import generator
 
 
 class Protocol(Options):

@@ -9,12 +9,12 @@ from pathlib import Path
 
 import numpy as np
 
+from fscil_jax.core.errors import UserError
+from fscil_jax.core.resources import THIRD_PARTY
 from fscil_jax.data.protocol import Task
 from fscil_jax.data.sources import downloads, spreadsheets
 from fscil_jax.data.sources.benchmarks import cifar_id
 from fscil_jax.data.sources.columns import is_image_name
-from fscil_jax.errors import UserError
-from fscil_jax.resources import THIRD_PARTY
 
 CIFAR_SHOTS = THIRD_PARTY / "cifar100_shots.csv"
 

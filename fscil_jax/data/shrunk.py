@@ -10,8 +10,8 @@ import numpy as np
 from jaxtyping import Int
 from PIL import Image
 
+from fscil_jax.core.paths import temporary_space
 from fscil_jax.data import images
-from fscil_jax.paths import temporary_space
 
 
 @dataclass(frozen=True)

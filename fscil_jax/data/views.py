@@ -13,7 +13,7 @@ from jaxtyping import Float, Int
 from PIL import Image
 from pydantic import BeforeValidator, Field, PositiveFloat, model_validator
 
-from fscil_jax.options import Options
+from fscil_jax.core.options import Options
 
 SHIFT = 4  # Pixels of black padding on each side before a random crop.
 _LEAST_DECODED = 320  # Pixels. So only photos of twice this are decoded smaller.

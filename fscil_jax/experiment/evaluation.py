@@ -7,13 +7,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fscil_jax import metrics
 from fscil_jax.backbones import Features
+from fscil_jax.core.errors import UserError
 from fscil_jax.data.dataset import Examples
 from fscil_jax.data.protocol import Task
-from fscil_jax.errors import UserError
 from fscil_jax.interface import Tree
 from fscil_jax.learner.model import Model
+from fscil_jax.scores import metrics
 from fscil_jax.training import devices
 from fscil_jax.training.features import Extractor
 

@@ -6,14 +6,14 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from fscil_jax import paths
-from fscil_jax.caching import LastUsed
 from fscil_jax.config.settings import Settings
+from fscil_jax.core import paths
+from fscil_jax.core.caching import LastUsed
+from fscil_jax.core.errors import UserError
 from fscil_jax.data.identity import content_fingerprint, fingerprint, same_pictures
 from fscil_jax.data.plan import Plan, make_plan
 from fscil_jax.data.protocol import Task
 from fscil_jax.data.sources.layout import Layout
-from fscil_jax.errors import UserError
 from fscil_jax.experiment import sharing
 from fscil_jax.learner import provenance
 from fscil_jax.storage.run_folder import Manifest, RunFolder

@@ -5,19 +5,19 @@ from enum import Enum, auto
 
 from fscil_jax import backbones
 from fscil_jax.backbones import Architecture
-from fscil_jax.caching import LastUsed
+from fscil_jax.backbones.weights import loading, matching
 from fscil_jax.config.settings import Settings
-from fscil_jax.console import say, warn
+from fscil_jax.core.caching import LastUsed
+from fscil_jax.core.console import say, warn
+from fscil_jax.core.errors import UserError
+from fscil_jax.core.trees import Tree
 from fscil_jax.data.identity import fingerprint, pixel_fingerprint
 from fscil_jax.data.plan import Plan
-from fscil_jax.errors import UserError
 from fscil_jax.experiment import sharing
 from fscil_jax.experiment.identity import IF_HARMLESS, has_images_of
 from fscil_jax.learner import provenance
 from fscil_jax.storage.run_folder import Manifest, RunFolder
 from fscil_jax.training.partition import complete
-from fscil_jax.trees import Tree
-from fscil_jax.weights import loading, matching
 
 
 class Work(Enum):

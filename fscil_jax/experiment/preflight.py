@@ -12,18 +12,18 @@ import jax
 import numpy as np
 import optax
 
-from fscil_jax import machine
-from fscil_jax.caching import LastUsed
 from fscil_jax.config.settings import Settings
-from fscil_jax.errors import UserError
-from fscil_jax.experiment import loop, origins
+from fscil_jax.core import machine
+from fscil_jax.core.caching import LastUsed
+from fscil_jax.core.errors import UserError
+from fscil_jax.core.trees import Tree
+from fscil_jax.experiment import origins, running
 from fscil_jax.experiment.identity import folder_for
 from fscil_jax.experiment.resolving import resolve
 from fscil_jax.learner.model import Model
 from fscil_jax.training import devices
 from fscil_jax.training.memory import memory_advice
 from fscil_jax.training.trainer import Observer, Trainer
-from fscil_jax.trees import Tree
 
 TIMED_SECONDS = 5.0
 _SAMPLED_BATCHES = 8
@@ -44,7 +44,7 @@ def findings(request: Settings, workdir: str | None) -> Iterator[Line]:
     precision, free = devices.precision(request.train.precision), machine.shared_memory()
     yield Line("Devices", f"{devices.describe()}, training in {precision}")
     folder = folder_for(request, workdir)
-    loop.check(resolved := resolve(request, folder, LastUsed()), folder)
+    running.check(resolved := resolve(request, folder, LastUsed()), folder)
     yield Line("Run folder", f"{folder} can be written")
     settings, plan, origin = resolved.settings, resolved.plan, resolved.origin
     yield from (Line(*line.split(": ", 1)) for line in plan.describe().splitlines())

@@ -4,9 +4,9 @@ from dataclasses import dataclass, replace
 
 import jax
 
-from fscil_jax.caching import LastUsed
 from fscil_jax.config.checks import check_trains
 from fscil_jax.config.settings import Settings
+from fscil_jax.core.caching import LastUsed
 from fscil_jax.data.identity import content_fingerprint, fingerprint
 from fscil_jax.data.plan import Plan, make_plan
 from fscil_jax.experiment import origins

@@ -9,16 +9,16 @@ from collections.abc import Sequence
 import numpy as np
 from jaxtyping import Bool
 
-from fscil_jax.console import say
+from fscil_jax.core.console import say
+from fscil_jax.core.errors import UserError
+from fscil_jax.core.seeds import generator
 from fscil_jax.data.dataset import Examples
 from fscil_jax.data.held_out import FEWEST
 from fscil_jax.data.protocol import Task
-from fscil_jax.errors import UserError
 from fscil_jax.interface import Tree
 from fscil_jax.learner import calibrating
 from fscil_jax.learner.model import Model
 from fscil_jax.learner.seen import digests
-from fscil_jax.seeds import generator
 from fscil_jax.storage.run_folder import Calibration, Manifest, RunFolder
 from fscil_jax.training.partition import complete
 

@@ -8,7 +8,7 @@ from functools import cached_property, partial
 import numpy as np
 from jaxtyping import Bool
 
-from fscil_jax import console
+from fscil_jax.core import console
 from fscil_jax.data.dataset import Examples
 from fscil_jax.data.held_out import HeldOut
 from fscil_jax.data.protocol import Task

@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 
 from fscil_jax.config.settings import Settings
-from fscil_jax.errors import UserError
+from fscil_jax.core.errors import UserError
+from fscil_jax.core.options import Affects
 from fscil_jax.interface import BaseOnly
-from fscil_jax.options import Affects
 
 # With any of these changed, the stored weights would not mean what they meant.
 _MUST_MATCH = (

@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from importlib.util import find_spec
 
-from fscil_jax import machine
 from fscil_jax.config.settings import Settings, Wandb
-from fscil_jax.errors import UserError
+from fscil_jax.core import machine
+from fscil_jax.core.errors import UserError
 from fscil_jax.storage.run_folder import RunFolder
 
 Log = Callable[[str, int, Mapping[str, float]], None]

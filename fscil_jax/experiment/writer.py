@@ -9,8 +9,8 @@ from functools import partial
 import numpy as np
 
 from fscil_jax.config.settings import Settings
-from fscil_jax.console import say
-from fscil_jax.errors import UserError
+from fscil_jax.core.console import say
+from fscil_jax.core.errors import UserError
 from fscil_jax.experiment import tracking
 from fscil_jax.interface import Tree
 from fscil_jax.storage import lock

@@ -6,9 +6,9 @@ from jaxtyping import Array, Float
 from pydantic import PositiveFloat
 
 from fscil_jax.backbones import Features
+from fscil_jax.core.options import Proportion, SessionField
 from fscil_jax.heads import teen
 from fscil_jax.interface import Head, Session, Tree, tables
-from fscil_jax.options import Proportion, SessionField
 from fscil_jax.scores.chunking import in_chunks
 from fscil_jax.scores.transforms import normalise
 

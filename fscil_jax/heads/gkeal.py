@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 from pydantic import Field, PositiveFloat
 
+from fscil_jax.core.options import SessionField
 from fscil_jax.heads.ridge import Pooled, RidgeHead
 from fscil_jax.interface import Tree
-from fscil_jax.options import SessionField
 
 
 class Gkeal(RidgeHead):

@@ -10,9 +10,9 @@ from pydantic import PositiveFloat
 from scipy import linalg
 
 from fscil_jax.backbones import Features
-from fscil_jax.errors import UserError
+from fscil_jax.core.errors import UserError
+from fscil_jax.core.options import SessionField
 from fscil_jax.interface import Head, Session, Tree
-from fscil_jax.options import SessionField
 
 Pooled = Float[np.ndarray, "k d"]
 Labels = Int[np.ndarray, " k"]

@@ -5,9 +5,9 @@ from jaxtyping import Float
 from pydantic import PositiveFloat
 from scipy.special import softmax
 
+from fscil_jax.core.options import Proportion, SessionField
 from fscil_jax.heads.prototype import PrototypeHead
 from fscil_jax.interface import Session, Tree, tables
-from fscil_jax.options import Proportion, SessionField
 from fscil_jax.scores.pooled import cosine
 from fscil_jax.scores.transforms import normalise
 

@@ -13,12 +13,12 @@ from pydantic import Field, NonNegativeFloat, PositiveFloat
 from scipy import linalg
 
 from fscil_jax.backbones import Features
-from fscil_jax.console import warn
-from fscil_jax.estimators import whitening
+from fscil_jax.core.console import warn
+from fscil_jax.core.options import HeadField
 from fscil_jax.interface import Head, Session, Tree, tables
-from fscil_jax.options import HeadField
 from fscil_jax.scores import moments
 from fscil_jax.scores.attribution import Terms
+from fscil_jax.scores.estimators import whitening
 from fscil_jax.scores.transforms import inverse_norm, normalise, power_transform
 
 _IMAGES_FOR_AXES = 512

@@ -4,6 +4,7 @@ Parameters are one tree of dicts with up to four branches: `backbone` and its `b
 `method` (whatever the method keeps, a second network or a memory of images included) and `head`.
 """
 
+from fscil_jax.core.trees import Tree
 from fscil_jax.interface.base_only import BaseOnly
 from fscil_jax.interface.batch import Batch, cross_entropy
 from fscil_jax.interface.head import Head
@@ -11,7 +12,6 @@ from fscil_jax.interface.method import Method
 from fscil_jax.interface.network import Network
 from fscil_jax.interface.session import FeatureStream, Session
 from fscil_jax.interface.stage import Scalars, Stage
-from fscil_jax.trees import Tree
 
 __all__ = [
     "BaseOnly",

@@ -4,12 +4,12 @@ from abc import abstractmethod
 
 from jaxtyping import Array, Float
 
+from fscil_jax.core.registry import REGISTRY, wrong_signature
+from fscil_jax.core.trees import Tree
 from fscil_jax.interface.batch import Batch
 from fscil_jax.interface.method import Method
 from fscil_jax.interface.session import Session
 from fscil_jax.interface.stage import Scalars, Stage
-from fscil_jax.registry import REGISTRY, wrong_signature
-from fscil_jax.trees import Tree
 
 
 @REGISTRY.base_class(

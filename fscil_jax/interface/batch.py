@@ -9,9 +9,9 @@ import optax
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from fscil_jax.backbones import Features
+from fscil_jax.core.trees import Tree
 from fscil_jax.interface.network import Network
 from fscil_jax.scores.reuse import MapRows, on_one_device
-from fscil_jax.trees import Tree
 
 Labels = Int[Array, " B"] | Float[Array, "B C"]
 

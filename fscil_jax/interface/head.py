@@ -7,13 +7,13 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from fscil_jax.backbones import Features
-from fscil_jax.errors import UserError
+from fscil_jax.core.errors import UserError
+from fscil_jax.core.options import Options
+from fscil_jax.core.registry import REGISTRY, wrong_signature
+from fscil_jax.core.trees import Tree
 from fscil_jax.interface import tables
 from fscil_jax.interface.method import Method
 from fscil_jax.interface.session import Session
-from fscil_jax.options import Options
-from fscil_jax.registry import REGISTRY, wrong_signature
-from fscil_jax.trees import Tree
 
 
 def _breach(part: type["Head"]) -> str | None:

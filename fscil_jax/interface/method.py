@@ -8,15 +8,15 @@ import numpy as np
 from jaxtyping import Bool
 
 from fscil_jax.backbones import Backbone, Features, Images, Pretrained
+from fscil_jax.core.errors import UserError
+from fscil_jax.core.options import Options
+from fscil_jax.core.registry import REGISTRY, wrong_signature
+from fscil_jax.core.trees import Tree
 from fscil_jax.data.views import View
-from fscil_jax.errors import UserError
 from fscil_jax.interface.network import Network
 from fscil_jax.interface.optimisers import Training
 from fscil_jax.interface.session import Session
 from fscil_jax.interface.stage import Stage
-from fscil_jax.options import Options
-from fscil_jax.registry import REGISTRY, wrong_signature
-from fscil_jax.trees import Tree
 
 
 @dataclass(frozen=True)

@@ -14,8 +14,8 @@ from jaxtyping import Array, PRNGKeyArray
 
 from fscil_jax.backbones import Backbone, Features, Images
 from fscil_jax.backbones.outline import Outline
-from fscil_jax.errors import UserError, unknown
-from fscil_jax.trees import Tree
+from fscil_jax.core.errors import UserError, unknown
+from fscil_jax.core.trees import Tree
 
 Keys = dict[str, PRNGKeyArray]
 Wrapper = Callable[[str, Callable[[Array], Array], Array], Array]

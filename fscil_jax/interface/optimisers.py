@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import optax
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
-from fscil_jax.options import BatchSize, Fraction, Incidental, Options
+from fscil_jax.core.options import BatchSize, Fraction, Incidental, Options
 
 BelowOne = Annotated[float, Field(ge=0, lt=1)]
 

@@ -9,12 +9,12 @@ import numpy as np
 from jaxtyping import Float, Int, PRNGKeyArray
 
 from fscil_jax.backbones import Backbone, Features, Images
+from fscil_jax.core.trees import Tree
 from fscil_jax.data.dataset import Examples
 from fscil_jax.data.pipeline import Loader
 from fscil_jax.interface.network import Network
 from fscil_jax.interface.optimisers import Training
 from fscil_jax.interface.stage import Stage
-from fscil_jax.trees import Tree
 
 FeatureStream = Iterator[tuple[Features, Int[np.ndarray, " B"]]]
 OfBatch = Callable[[Tree, Network, Images, Any], Tree]  # The last argument is the labels.

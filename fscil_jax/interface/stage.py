@@ -7,14 +7,14 @@ from typing import Any, TypeAlias
 import optax
 from jaxtyping import Array, Float
 
+from fscil_jax.core.errors import UserError
+from fscil_jax.core.trees import Tree
 from fscil_jax.data.augment import Transform
 from fscil_jax.data.dataset import Examples
 from fscil_jax.data.order import Draw
-from fscil_jax.errors import UserError
 from fscil_jax.interface.batch import Batch
 from fscil_jax.interface.network import Network
 from fscil_jax.interface.optimisers import Training
-from fscil_jax.trees import Tree
 
 Scalars = dict[str, Float[Array, ""]]
 Optimiser: TypeAlias = optax.GradientTransformation

@@ -9,8 +9,8 @@ import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from fscil_jax.backbones import Features
+from fscil_jax.core.trees import Tree
 from fscil_jax.interface.session import FeatureStream
-from fscil_jax.trees import Tree
 
 _LEAST_ROWS = 8
 

@@ -5,12 +5,12 @@ from collections.abc import Collection
 import jax
 import numpy as np
 
+from fscil_jax.backbones.weights.files import names_a_file
 from fscil_jax.data.dataset import Examples
-from fscil_jax.estimators import calibration
 from fscil_jax.interface import Tree
 from fscil_jax.learner.model import Model
+from fscil_jax.scores.estimators import calibration
 from fscil_jax.storage.run_folder import Calibration, Manifest
-from fscil_jax.weights.files import names_a_file
 
 _MOST_CHANGE = 0.25
 

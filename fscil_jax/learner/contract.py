@@ -9,7 +9,7 @@ import numpy as np
 from fscil_jax.backbones.convnets import ResNet
 from fscil_jax.backbones.outline import Outline
 from fscil_jax.config.settings import Settings
-from fscil_jax.errors import UserError
+from fscil_jax.core.errors import UserError
 from fscil_jax.interface import Head, Method, Stage, Tree
 from fscil_jax.training.partition import BRANCHES
 

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from jaxtyping import Bool
 
+from fscil_jax.core.errors import UserError
 from fscil_jax.data.dataset import Examples
-from fscil_jax.errors import UserError
 from fscil_jax.interface import Tree, tables
 from fscil_jax.learner.model import Model
 from fscil_jax.storage.run_folder import SessionRecord

@@ -11,9 +11,9 @@ from fscil_jax import backbones
 from fscil_jax.backbones import Architecture
 from fscil_jax.backbones.outline import Outline
 from fscil_jax.config.settings import Settings
+from fscil_jax.core.errors import UserError
 from fscil_jax.data.cache import RowCache
 from fscil_jax.data.pipeline import Loader
-from fscil_jax.errors import UserError
 from fscil_jax.interface import Network, Tree
 from fscil_jax.interface.network import Embed, blended, mirrored
 from fscil_jax.training import memory, partition

@@ -12,7 +12,7 @@ import numpy as np
 from jaxtyping import Float, UInt8
 
 from fscil_jax.backbones import Backbone, Features
-from fscil_jax.errors import UserError
+from fscil_jax.core.errors import UserError
 from fscil_jax.interface import Head, Tree
 from fscil_jax.scores.attribution import Terms, nearest_primitives
 

@@ -12,8 +12,8 @@ from etils import epath
 from jax.extend.core import jaxpr_as_fun
 from jaxtyping import Array, Float, UInt8
 
-from fscil_jax import paths
-from fscil_jax.errors import UserError
+from fscil_jax.core import paths
+from fscil_jax.core.errors import UserError
 from fscil_jax.interface import Network, Tree
 from fscil_jax.learner.embedder import embed_for_head
 from fscil_jax.learner.model import Model

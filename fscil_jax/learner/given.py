@@ -7,11 +7,11 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
+from fscil_jax.core.errors import UserError
 from fscil_jax.data.dataset import Examples, Listed
 from fscil_jax.data.images import ImageLike
 from fscil_jax.data.sources.entries import canonical
 from fscil_jax.data.sources.tree import images_below
-from fscil_jax.errors import UserError
 
 Images = ImageLike | Iterable[ImageLike]
 

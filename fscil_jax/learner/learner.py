@@ -10,11 +10,12 @@ from jaxtyping import Float
 from scipy.special import softmax
 
 from fscil_jax.config.settings import Settings
-from fscil_jax.console import warn
+from fscil_jax.core.console import warn
+from fscil_jax.core.errors import UserError, look_up
+from fscil_jax.core.resources import ZOO
 from fscil_jax.data.dataset import Examples
 from fscil_jax.data.held_out import FEWEST
 from fscil_jax.data.images import ImageLike
-from fscil_jax.errors import UserError, look_up
 from fscil_jax.interface import Tree
 from fscil_jax.learner import calibrating, editing, exporting, given, provenance, seen
 from fscil_jax.learner.explanation import (
@@ -26,7 +27,6 @@ from fscil_jax.learner.explanation import (
 )
 from fscil_jax.learner.given import Images
 from fscil_jax.learner.model import Model
-from fscil_jax.resources import ZOO
 from fscil_jax.storage import lock
 from fscil_jax.storage.run_folder import (
     FORMAT,

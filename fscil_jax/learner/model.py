@@ -15,14 +15,14 @@ from jaxtyping import Float
 
 from fscil_jax.backbones import Architecture, Features
 from fscil_jax.config.settings import Settings
+from fscil_jax.core.errors import UserError
+from fscil_jax.core.seeds import generator
 from fscil_jax.data.dataset import Examples
 from fscil_jax.data.pipeline import RawImages
-from fscil_jax.errors import UserError
 from fscil_jax.interface import FeatureStream, Head, Network, Session, Stage, Tree, tables
 from fscil_jax.interface.session import Extract, OfBatch
 from fscil_jax.learner import contract
 from fscil_jax.learner.embedder import Embedder
-from fscil_jax.seeds import generator
 from fscil_jax.training import devices, memory, partition, pixels
 from fscil_jax.training.features import Extractor, with_labels
 from fscil_jax.training.trainer import Observer, Trainer

@@ -8,10 +8,10 @@ from functools import cache
 from pathlib import Path
 
 from fscil_jax.backbones import Architecture
-from fscil_jax.errors import UserError
-from fscil_jax.registry import ADVICE, REGISTRY, Role
+from fscil_jax.core.errors import UserError
+from fscil_jax.core.registry import ADVICE, REGISTRY, Role
+from fscil_jax.core.trees import Tree
 from fscil_jax.storage.run_folder import Manifest, RunFolder
-from fscil_jax.trees import Tree
 
 
 def code_hashes(config: Tree, architecture: Architecture) -> dict[str, str]:

@@ -6,10 +6,10 @@ from pathlib import Path
 import numpy as np
 from jaxtyping import UInt64
 
-from fscil_jax.console import muted, progress
+from fscil_jax.core.console import muted, progress
+from fscil_jax.core.errors import UserError
 from fscil_jax.data.dataset import Examples
 from fscil_jax.data.sources.opening import open_dataset
-from fscil_jax.errors import UserError
 from fscil_jax.learner import given
 from fscil_jax.learner.model import Model
 from fscil_jax.storage.run_folder import Manifest, Seen

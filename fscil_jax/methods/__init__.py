@@ -1,5 +1,6 @@
 """Methods and heads by name. Each name is also a section of the config, holding its fields."""
 
+from fscil_jax.core.registry import REGISTRY, register
 from fscil_jax.heads.deepemd import DeepEmd
 from fscil_jax.heads.fecam import Fecam
 from fscil_jax.heads.frn import Frn
@@ -29,7 +30,6 @@ from fscil_jax.methods.vit.aper import Aper
 from fscil_jax.methods.vit.asp import Asp
 from fscil_jax.methods.vit.sec_prompt import SecPrompt
 from fscil_jax.methods.warp import Warp
-from fscil_jax.registry import REGISTRY, register
 
 __all__ = ["Batch", "Head", "Method", "Session", "Stage", "register"]
 

@@ -8,6 +8,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
+from fscil_jax.core.options import HeadField
 from fscil_jax.data.augment import augmentations
 from fscil_jax.heads.prototype import PrototypeHead
 from fscil_jax.interface import (
@@ -21,7 +22,6 @@ from fscil_jax.interface import (
     Tree,
     tables,
 )
-from fscil_jax.options import HeadField
 from fscil_jax.scores.pooled import cosine
 
 VIEWS = 2

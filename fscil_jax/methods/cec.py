@@ -10,8 +10,8 @@ from jaxtyping import Array, Bool, Float, PRNGKeyArray
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 
 from fscil_jax.backbones import Features
+from fscil_jax.core.errors import UserError
 from fscil_jax.data.views import View
-from fscil_jax.errors import UserError
 from fscil_jax.interface import Batch, Head, Method, Network, Scalars, Session, Stage, Tree, tables
 from fscil_jax.interface.optimisers import Training
 from fscil_jax.methods.prototype import CosineTraining, Prototype

@@ -8,8 +8,8 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 from pydantic import Field, NonNegativeFloat, PositiveFloat
 
+from fscil_jax.core.errors import UserError
 from fscil_jax.data.views import View
-from fscil_jax.errors import UserError
 from fscil_jax.interface import Batch, Scalars, Session, Stage, Tree
 from fscil_jax.interface.optimisers import Training
 from fscil_jax.methods.prototype import CosineTraining

@@ -11,9 +11,9 @@ from jaxtyping import Array, Float, Int
 from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
 
 from fscil_jax.backbones import Features
+from fscil_jax.core.options import HeadField, Proportion
 from fscil_jax.interface import Batch, Head, Network, Scalars, Session, Stage, Tree, tables
 from fscil_jax.methods.prototype import CosineTraining
-from fscil_jax.options import HeadField, Proportion
 from fscil_jax.scores.pooled import cosine
 
 Logits = Float[Array, "B rows"]

@@ -10,10 +10,10 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 from pydantic import Field, NonNegativeInt, PositiveFloat, model_validator
 
 from fscil_jax.backbones import Features
-from fscil_jax.errors import UserError
+from fscil_jax.core.errors import UserError
+from fscil_jax.core.options import Proportion, SessionField
 from fscil_jax.interface import BaseOnly, Batch, Head, Scalars, Session, Tree, tables
 from fscil_jax.interface.optimisers import Training, descend
-from fscil_jax.options import Proportion, SessionField
 from fscil_jax.scores.transforms import normalise
 
 Pooled = Float[Array, "B d"]

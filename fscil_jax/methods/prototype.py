@@ -6,10 +6,10 @@ import numpy as np
 from jaxtyping import Array, Float
 from pydantic import PositiveFloat
 
-from fscil_jax.errors import UserError
+from fscil_jax.core.errors import UserError
+from fscil_jax.core.options import HeadField
 from fscil_jax.heads.prototype import PrototypeHead
 from fscil_jax.interface import BaseOnly, Batch, Method, Scalars, Session, Tree, tables
-from fscil_jax.options import HeadField
 from fscil_jax.scores.pooled import cosine
 from fscil_jax.scores.transforms import normalise
 

@@ -12,10 +12,10 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 from pydantic import BeforeValidator, Field, PositiveInt
 
 from fscil_jax.backbones import Features, Images
+from fscil_jax.core.options import Fraction, Proportion
 from fscil_jax.data.augment import augmentations
 from fscil_jax.interface import Batch, Head, Network, Scalars, Session, Stage, Tree, tables
 from fscil_jax.methods.prototype import CosineTraining
-from fscil_jax.options import Fraction, Proportion
 from fscil_jax.scores.pooled import cosine
 from fscil_jax.scores.transforms import normalise
 

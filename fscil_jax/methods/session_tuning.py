@@ -11,10 +11,10 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 from jaxtyping import Array, Float
 from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 
+from fscil_jax.core.errors import UserError
+from fscil_jax.core.options import SessionField
 from fscil_jax.data.dataset import Examples
-from fscil_jax.errors import UserError
 from fscil_jax.interface import BaseOnly, Batch, Scalars, Session, Stage, Tree, tables
-from fscil_jax.options import SessionField
 from fscil_jax.scores.pooled import cosine
 
 Kernels = dict[tuple[str, ...], Array]  # By their keys in the backbone's branch.

@@ -9,10 +9,10 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 from jaxtyping import Array
 from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 
+from fscil_jax.core.options import Fraction, SessionField
 from fscil_jax.data.dataset import Examples
 from fscil_jax.interface import Batch, Network, Session, Stage, Tree, tables
 from fscil_jax.methods.session_tuning import Kernels, SessionTuning, kernels, with_kernels
-from fscil_jax.options import Fraction, SessionField
 
 
 class SoftNet(SessionTuning):

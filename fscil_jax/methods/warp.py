@@ -10,10 +10,10 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 from jaxtyping import Array, Float
 
 from fscil_jax.backbones import Images
+from fscil_jax.core.options import Fraction
 from fscil_jax.heads.prototype import PrototypeHead
 from fscil_jax.interface import Batch, Head, Method, Network, Session, Stage, Tree
 from fscil_jax.methods.session_tuning import Kernels, SessionTuning, with_kernels
-from fscil_jax.options import Fraction
 
 IMAGES_FOR_BASES, BASE_BATCH = 2560, 60
 

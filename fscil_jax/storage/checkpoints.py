@@ -19,7 +19,7 @@ import orbax.checkpoint as ocp
 from etils import epath
 from flax.traverse_util import flatten_dict, unflatten_dict
 
-from fscil_jax.errors import UserError
+from fscil_jax.core.errors import UserError
 from fscil_jax.storage import files
 
 _CHECKSUMS = "checksums.json"

@@ -10,8 +10,8 @@ from typing import Any
 
 from etils import epath
 
-from fscil_jax.errors import UserError
-from fscil_jax.paths import is_remote
+from fscil_jax.core.errors import UserError
+from fscil_jax.core.paths import is_remote
 
 PARTIAL = ".partial"
 

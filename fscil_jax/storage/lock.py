@@ -9,9 +9,9 @@ from contextlib import contextmanager, suppress
 import filelock
 from etils import epath
 
-from fscil_jax import paths
-from fscil_jax.console import say
-from fscil_jax.errors import UserError
+from fscil_jax.core import paths
+from fscil_jax.core.console import say
+from fscil_jax.core.errors import UserError
 from fscil_jax.storage import files
 
 NAME = ".lock"

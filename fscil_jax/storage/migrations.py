@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from fscil_jax.trees import Tree
+from fscil_jax.core.trees import Tree
 
 # By section, what a field was before its default changed, or in effect before it existed.
 FORMER_DEFAULTS: dict[str, dict[str, Any]] = {

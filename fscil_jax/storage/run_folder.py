@@ -13,13 +13,14 @@ import pydantic
 from etils import epath
 from jaxtyping import UInt64
 
-from fscil_jax import metrics, paths
-from fscil_jax.console import warn
-from fscil_jax.errors import UserError, look_up
-from fscil_jax.options import Options
-from fscil_jax.resources import ZOO
+from fscil_jax.core import paths
+from fscil_jax.core.console import warn
+from fscil_jax.core.errors import UserError, look_up
+from fscil_jax.core.options import Options
+from fscil_jax.core.resources import ZOO
+from fscil_jax.core.trees import Tree
+from fscil_jax.scores import metrics
 from fscil_jax.storage import checkpoints, files, migrations
-from fscil_jax.trees import Tree
 
 FORMAT = 3
 ZOO_PREFIX = "zoo:"

@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
-from fscil_jax import console
-from fscil_jax.errors import UserError
-from fscil_jax.registry import REGISTRY, Role
+from fscil_jax.core import console
+from fscil_jax.core.errors import UserError
+from fscil_jax.core.registry import REGISTRY, Role
 from fscil_jax.testing import learning, parts
 from fscil_jax.testing.finding import Finding
 from fscil_jax.training import devices

@@ -10,17 +10,17 @@ from typing import Any
 import jax
 import numpy as np
 
-from fscil_jax import paths
 from fscil_jax.backbones.transformers import ViT
 from fscil_jax.config import Recipe
 from fscil_jax.config.reading import override
 from fscil_jax.config.settings import Settings
+from fscil_jax.core import paths
+from fscil_jax.core.registry import Role
 from fscil_jax.data.protocol import Task
 from fscil_jax.experiment import origins
 from fscil_jax.experiment.evaluation import Evaluator
 from fscil_jax.interface import Session, Stage, Tree
 from fscil_jax.learner.model import Model
-from fscil_jax.registry import Role
 from fscil_jax.storage import checkpoints
 from fscil_jax.testing import textures
 from fscil_jax.testing.finding import Finding

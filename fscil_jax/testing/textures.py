@@ -7,9 +7,9 @@ outweigh the textures in untrained features. Novel classes are new pairs of the 
 import numpy as np
 from jaxtyping import UInt8
 
+from fscil_jax.core.seeds import generator
 from fscil_jax.data.dataset import Decoded, Examples
 from fscil_jax.data.protocol import Task
-from fscil_jax.seeds import generator
 
 SESSIONS = (
     ((0, 1), (1, 2), (2, 3), (3, 4), (4, 5), (0, 5), (0, 3), (1, 4)),

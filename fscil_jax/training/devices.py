@@ -17,8 +17,8 @@ from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array, Shaped
 
-from fscil_jax import machine
-from fscil_jax.errors import UserError
+from fscil_jax.core import machine
+from fscil_jax.core.errors import UserError
 from fscil_jax.scores.chunking import RowFunction, join_rows, split_rows
 from fscil_jax.training import memory
 

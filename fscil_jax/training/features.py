@@ -11,11 +11,11 @@ import numpy as np
 from jaxtyping import Int
 
 from fscil_jax.backbones import Features
-from fscil_jax.console import progress
+from fscil_jax.core.console import progress
+from fscil_jax.core.errors import UserError
 from fscil_jax.data.cache import RowCache, Rows
 from fscil_jax.data.dataset import Examples
 from fscil_jax.data.pipeline import Loader, RawImages
-from fscil_jax.errors import UserError
 from fscil_jax.interface import FeatureStream, Network, Tree
 from fscil_jax.interface.network import Embed
 from fscil_jax.training import devices, partition, pixels

@@ -7,8 +7,8 @@ from typing import Any
 
 import jax
 
-from fscil_jax import machine
-from fscil_jax.errors import UserError
+from fscil_jax.core import machine
+from fscil_jax.core.errors import UserError
 
 _SMALLER = "Lower the size that you set: view.size, a batch size, or a width or count of a part."
 _LEANER_STEP = (

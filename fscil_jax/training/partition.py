@@ -5,8 +5,8 @@ from typing import Any
 
 from flax.traverse_util import flatten_dict, unflatten_dict
 
-from fscil_jax.errors import unknown
-from fscil_jax.trees import Tree
+from fscil_jax.core.errors import unknown
+from fscil_jax.core.trees import Tree
 
 Leaves = dict[str, Any]  # By path, such as "backbone/stem/kernel".
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from fscil_jax.errors import UserError
+from fscil_jax.core.errors import UserError
 from fscil_jax.training import devices
 from fscil_jax.training.dispatch import Terms
 

@@ -11,9 +11,9 @@ from flax.traverse_util import flatten_dict
 from jaxtyping import Array, Float, Int, UInt32
 
 from fscil_jax.backbones import Features
+from fscil_jax.core.errors import UserError
 from fscil_jax.data.pipeline import RawImages
 from fscil_jax.data.views import View
-from fscil_jax.errors import UserError
 from fscil_jax.interface import Batch, Network, Scalars, Stage, Tree
 from fscil_jax.interface.network import Embed
 from fscil_jax.training import devices, partition, pixels

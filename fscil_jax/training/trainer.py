@@ -11,14 +11,14 @@ import jax
 import numpy as np
 import optax
 
-from fscil_jax.console import progress
+from fscil_jax.core.console import progress
+from fscil_jax.core.seeds import generator
 from fscil_jax.data.augment import Chain, Transform
 from fscil_jax.data.order import Balanced, Order
 from fscil_jax.data.pipeline import Loader, prefetched
 from fscil_jax.interface import Network, Stage, Tree
 from fscil_jax.interface.network import Embed
 from fscil_jax.interface.optimisers import summing_squares
-from fscil_jax.seeds import generator
 from fscil_jax.training import devices, dispatch, memory, partition, signals
 from fscil_jax.training.features import CachedFeatures
 from fscil_jax.training.readings import Readings, diverged

@@ -11,7 +11,7 @@ import pytest
 from scipy import stats
 
 from fscil_jax import UserError, analysis
-from fscil_jax.analysis.sweeps import grids
+from fscil_jax.experiment.sweeps import grids
 from tests.support import TINY
 
 LASTS = {"comp": [[60, 62], [65, 65], [70, 66]], "my_own & 100%": [[59, 59], [61, 63], [66, 64]]}

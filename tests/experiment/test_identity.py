@@ -9,10 +9,10 @@ import pytest
 
 import fscil_jax
 from fscil_jax import UserError, analysis
-from fscil_jax.caching import LastUsed
-from fscil_jax.code_identity import code_hash
 from fscil_jax.config import read_config
 from fscil_jax.config.settings import Settings
+from fscil_jax.core.caching import LastUsed
+from fscil_jax.core.code_identity import code_hash
 from fscil_jax.experiment.resolving import resolve
 from fscil_jax.storage.run_folder import RunFolder
 from tests.support import TINY, contents, picture, run, save

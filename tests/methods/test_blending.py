@@ -12,11 +12,11 @@ from fscil_jax.backbones.convnets import ConvNet5, ResNet, ResNet12, ResNet20
 from fscil_jax.backbones.outline import Outline
 from fscil_jax.config import read_config
 from fscil_jax.config.settings import Settings
+from fscil_jax.core.registry import REGISTRY
 from fscil_jax.heads.whitened import CompPlusHead
 from fscil_jax.interface import Network
 from fscil_jax.interface.network import blended
 from fscil_jax.plugins import register
-from fscil_jax.registry import REGISTRY
 from tests.support import TINY, picture, run
 
 IMAGES = np.stack([picture(label, 500) for label in (1, 6)])

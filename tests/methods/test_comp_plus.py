@@ -9,12 +9,12 @@ import pytest
 from pytest import approx
 
 from fscil_jax.backbones import Features
-from fscil_jax.estimators import whitening
 from fscil_jax.heads.whitened import CompPlusHead
 from fscil_jax.learner.explanation import base_sources, of_class
 from fscil_jax.methods import Batch
 from fscil_jax.methods.comp.plus import CompPlus
 from fscil_jax.methods.comp.sessions import Comp
+from fscil_jax.scores.estimators import whitening
 from tests.methods.arrays import classes, features_of, taught, unit
 
 BASE, NOVEL = classes(4, 30), [*classes(2, 5, seed=1), *classes(1, 1, seed=2)]

@@ -9,10 +9,10 @@ import pytest
 import fscil_jax
 from fscil_jax.config import read_config
 from fscil_jax.config.settings import Settings
+from fscil_jax.core.registry import REGISTRY
 from fscil_jax.heads.prototype import PrototypeHead
 from fscil_jax.learner.model import Model
 from fscil_jax.plugins import Features, register
-from fscil_jax.registry import REGISTRY
 from tests.support import TINY, picture, run
 
 CLASSES, PATCHES, D = 3, 4, 6

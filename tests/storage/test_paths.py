@@ -12,8 +12,8 @@ import fscil_jax
 from fscil_jax import UserError, analysis
 from fscil_jax.storage import checkpoints
 from fscil_jax.storage.run_folder import RunFolder
+from tests.experiment.test_resuming import damage
 from tests.support import assert_identical, assert_same_checkpoints, picture, run
-from tests.training.test_resuming import damage
 
 PIECES = [*"[]*?{}%#|:&;'\"\\ ~$=,\n\té猫", "[v1]", "%20", ".orbax-checkpoint-tmp", "\udce9"]
 TREE = {"a": {"b": np.arange(3.0)}}

@@ -12,8 +12,10 @@ import numpy as np
 import pytest
 
 import fscil_jax
-from fscil_jax import UserError, backbones, machine, paths
+from fscil_jax import UserError, backbones
+from fscil_jax.backbones.weights import loading
 from fscil_jax.cli import tuning
+from fscil_jax.core import machine, paths
 from fscil_jax.data import pipeline
 from fscil_jax.data.order import Order
 from fscil_jax.data.pipeline import Loader
@@ -23,7 +25,6 @@ from fscil_jax.experiment.writer import RunWriter
 from fscil_jax.storage.run_folder import RunFolder
 from fscil_jax.training import devices, trainer
 from fscil_jax.training.readings import Readings
-from fscil_jax.weights import loading
 from tests.support import FIXTURES, TINY, flax_variables, picture, run
 from tests.training.steps import EXAMPLES, PLAIN, start_params, trained, trainer_of
 

@@ -5,7 +5,8 @@ import jax.numpy as jnp
 import psutil
 import pytest
 
-from fscil_jax import UserError, machine
+from fscil_jax import UserError
+from fscil_jax.core import machine
 from fscil_jax.training import memory
 from tests.support import run
 

@@ -15,8 +15,8 @@ from fscil_jax.analysis.paper.grouping import Estimate, Group, estimate, finishe
 from fscil_jax.analysis.paper.layouts import PaperTable, Row
 from fscil_jax.analysis.run import Run
 from fscil_jax.analysis.studies import accuracy
-from fscil_jax.console import warn
-from fscil_jax.errors import look_up
+from fscil_jax.core.console import warn
+from fscil_jax.core.errors import look_up
 
 _SUMMARY = {"Average": "average_accuracy", "Drop": "performance_drop", "Harmonic": "harmonic_mean"}
 

@@ -7,10 +7,10 @@ from typing import Any
 from flax.traverse_util import flatten_dict
 
 from fscil_jax.config.settings import Common
-from fscil_jax.errors import UserError
-from fscil_jax.options import Affects, Options, affects
+from fscil_jax.core.errors import UserError
+from fscil_jax.core.options import Affects, Options, affects
+from fscil_jax.core.text import aligned, printable
 from fscil_jax.storage.run_folder import Manifest, RunFolder
-from fscil_jax.text import aligned, printable
 
 _TRAINED = "train", "backbone", "view", "calibration"
 _COLUMNS = {

@@ -9,9 +9,9 @@ from typing import Any
 
 from fscil_jax.analysis.paper.comparing import deciding_fields, split_keys
 from fscil_jax.analysis.run import Run
-from fscil_jax.analysis.sweeps.sweeping import mean_and_interval
-from fscil_jax.console import warn
-from fscil_jax.errors import UserError
+from fscil_jax.analysis.sweeping import mean_and_interval
+from fscil_jax.core.console import warn
+from fscil_jax.core.errors import UserError
 from fscil_jax.storage.run_folder import Manifest, RunFolder
 
 Repeat = tuple[int, str]  # The base session's seed, and the split's hash.

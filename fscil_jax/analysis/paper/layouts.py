@@ -4,8 +4,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from fscil_jax import text
 from fscil_jax.analysis.paper.grouping import Estimate
+from fscil_jax.core import text
 
 
 class Row(NamedTuple):

@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from fscil_jax import metrics
 from fscil_jax.analysis.paper.comparing import data_notes, split_keys, training_notes
 from fscil_jax.analysis.run import Run
 from fscil_jax.analysis.tables import Style, Table
+from fscil_jax.core.errors import UserError
+from fscil_jax.core.resources import THIRD_PARTY
 from fscil_jax.data.sources.benchmarks import BENCHMARKS
-from fscil_jax.errors import UserError
-from fscil_jax.resources import THIRD_PARTY
+from fscil_jax.scores import metrics
 
 
 def overview(*runs: Run) -> Table:

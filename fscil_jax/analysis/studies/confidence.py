@@ -5,7 +5,7 @@ from scipy.special import softmax
 
 from fscil_jax.analysis.run import Run
 from fscil_jax.analysis.tables import Table
-from fscil_jax.estimators.calibration import expected_error
+from fscil_jax.scores.estimators.calibration import expected_error
 
 
 def calibration(run: Run) -> Table:

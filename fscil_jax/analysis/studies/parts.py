@@ -10,8 +10,8 @@ from jaxtyping import Bool, Float, Int
 from fscil_jax.analysis.run import Run
 from fscil_jax.analysis.studies.patches import own_terms
 from fscil_jax.analysis.tables import Table
+from fscil_jax.core.errors import UserError
 from fscil_jax.data.views import View
-from fscil_jax.errors import UserError
 from fscil_jax.learner.explanation import explained_score
 
 Present = Bool[np.ndarray, "images n kinds"]  # Which kinds of part lie in each patch.

@@ -10,11 +10,11 @@ from jaxtyping import Array, Float, Int, UInt8
 from fscil_jax.analysis.run import Positions, Run
 from fscil_jax.analysis.tables import Gallery, Table, percent
 from fscil_jax.backbones import Features
-from fscil_jax.errors import UserError, look_up
+from fscil_jax.core.errors import UserError, look_up
+from fscil_jax.core.seeds import generator
 from fscil_jax.interface import Tree
 from fscil_jax.learner.explanation import as_grid, contributions, explained_score, of_class
 from fscil_jax.scores.chunking import in_chunks
-from fscil_jax.seeds import generator
 
 _SEARCHED_PER_CLASS = 50  # Test images.
 

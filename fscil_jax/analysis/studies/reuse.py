@@ -10,13 +10,13 @@ from fscil_jax.analysis.run import Run
 from fscil_jax.analysis.studies.patches import crops, labels_of, own_terms, spread_labels
 from fscil_jax.analysis.tables import Gallery, Table, percent
 from fscil_jax.backbones import Features
-from fscil_jax.errors import UserError
+from fscil_jax.core.errors import UserError
+from fscil_jax.core.seeds import generator
 from fscil_jax.learner.explanation import base_sources, by_base_class
 from fscil_jax.scores import sets
 from fscil_jax.scores.attribution import importance, likeness, nearest_primitives
 from fscil_jax.scores.composition import composition_score
 from fscil_jax.scores.transforms import normalise, power_transform
-from fscil_jax.seeds import generator
 
 Primitives = Float[np.ndarray, "C N d"]
 Rows = Float[np.ndarray, "rows d"]

@@ -10,7 +10,7 @@ from jaxtyping import Array
 from fscil_jax.analysis.run import Run
 from fscil_jax.analysis.tables import Table, percent
 from fscil_jax.backbones import Features
-from fscil_jax.console import progress
+from fscil_jax.core.console import progress
 from fscil_jax.scores import sets
 from fscil_jax.scores.composition import composition_score
 from fscil_jax.scores.transforms import power_transform

@@ -8,7 +8,7 @@ from fscil_jax.analysis.run import Run
 from fscil_jax.analysis.studies.accuracy import by_session
 from fscil_jax.analysis.studies.patches import labels_of, spread_labels
 from fscil_jax.analysis.tables import Table, percent
-from fscil_jax.errors import UserError
+from fscil_jax.core.errors import UserError
 from fscil_jax.methods.lifelong.embedding import embed
 
 SHARES = tuple(step / 10 for step in range(11))

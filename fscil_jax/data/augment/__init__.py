@@ -2,10 +2,10 @@
 
 from typing import Any
 
+from fscil_jax.core.registry import REGISTRY
 from fscil_jax.data.augment.base import Augmentation, Chain, Transform
 from fscil_jax.data.augment.policies import AutoAugment, RandAugment
 from fscil_jax.data.augment.simple import ColourJitter, Cutout, Greyscale
-from fscil_jax.registry import REGISTRY
 
 __all__ = ["Augmentation", "Chain", "Transform", "augmentations"]
 

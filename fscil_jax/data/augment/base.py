@@ -7,9 +7,9 @@ from dataclasses import dataclass
 import numpy as np
 from PIL import Image
 
-from fscil_jax.errors import UserError
-from fscil_jax.options import Options
-from fscil_jax.registry import REGISTRY, wrong_signature
+from fscil_jax.core.errors import UserError
+from fscil_jax.core.options import Options
+from fscil_jax.core.registry import REGISTRY, wrong_signature
 
 Transform = Callable[[Image.Image, np.random.Generator], Image.Image | np.ndarray]
 

@@ -6,8 +6,8 @@ import numpy as np
 from PIL import Image, ImageEnhance
 from pydantic import Field
 
+from fscil_jax.core.options import Proportion
 from fscil_jax.data.augment.base import Augmentation
-from fscil_jax.options import Proportion
 
 GREY = (128, 128, 128)
 

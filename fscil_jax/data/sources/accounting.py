@@ -11,11 +11,11 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 
+from fscil_jax.core.errors import UserError
 from fscil_jax.data.sources import roles, spreadsheets, tree
 from fscil_jax.data.sources.entries import Entry
 from fscil_jax.data.sources.lists import Index
 from fscil_jax.data.sources.tree import Folder
-from fscil_jax.errors import UserError
 
 STATE_THEM = "State the splits with data.train_path and data.test_path"
 _OR_CLASSES = "or set data.class_depth=any if these folders are classes."

@@ -10,13 +10,13 @@ from typing import Any
 
 import numpy as np
 
-from fscil_jax.console import warn
+from fscil_jax.core.console import warn
+from fscil_jax.core.errors import UserError
 from fscil_jax.data import images
 from fscil_jax.data.dataset import Dataset
 from fscil_jax.data.sources import base, roles
 from fscil_jax.data.sources.base import Sample
 from fscil_jax.data.sources.layout import Layout
-from fscil_jax.errors import UserError
 
 _KINDS = {
     "images": {"x", "images", "image", "imgs", "data"},

@@ -9,14 +9,14 @@ from typing import ClassVar, Literal, NamedTuple
 import numpy as np
 from etils import epath
 
-from fscil_jax import paths
+from fscil_jax.core import paths
+from fscil_jax.core.errors import UserError
+from fscil_jax.core.options import Options
+from fscil_jax.core.registry import REGISTRY, wrong_signature
 from fscil_jax.data.dataset import Dataset, Examples, Listed
 from fscil_jax.data.images import ImageLike
 from fscil_jax.data.sources.entries import canonical
 from fscil_jax.data.sources.layout import Layout
-from fscil_jax.errors import UserError
-from fscil_jax.options import Options
-from fscil_jax.registry import REGISTRY, wrong_signature
 
 
 class Sample(NamedTuple):

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from fscil_jax.core.errors import UserError
 from fscil_jax.data.dataset import Dataset, Decoded, Examples, Listed
 from fscil_jax.data.sources import mini_imagenet, spreadsheets
-from fscil_jax.errors import UserError
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -4,12 +4,12 @@ from pathlib import Path
 
 from etils import epath
 
-from fscil_jax.console import warn
+from fscil_jax.core.console import warn
+from fscil_jax.core.errors import UserError
 from fscil_jax.data.dataset import Listed
 from fscil_jax.data.images import ImageLike
 from fscil_jax.data.sources import opening, roles, tree
 from fscil_jax.data.sources.layout import Layout
-from fscil_jax.errors import UserError
 
 
 def images_by_class(path: Path, *, held_out: bool = False) -> dict[str, list[ImageLike]]:

@@ -3,10 +3,10 @@
 import re
 from pathlib import Path
 
+from fscil_jax.core.errors import UserError, unknown
 from fscil_jax.data.images import EXTENSIONS
 from fscil_jax.data.sources import roles, tree
 from fscil_jax.data.sources.layout import Layout
-from fscil_jax.errors import UserError, unknown
 
 Rows = list[tuple[int, list[str]]]  # Each with the number of its line.
 Columns = dict[str, int]

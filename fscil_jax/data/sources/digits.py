@@ -8,8 +8,8 @@ from itertools import combinations
 import numpy as np
 from jaxtyping import Int, UInt8
 
+from fscil_jax.core.seeds import generator
 from fscil_jax.data.dataset import Dataset, Decoded, Examples
-from fscil_jax.seeds import generator
 
 CANVAS, DIGIT = 32, 8
 _CLASSES, _TRAIN_PER_CLASS, _TEST_PER_CLASS = 100, 160, 30

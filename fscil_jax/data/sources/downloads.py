@@ -12,11 +12,11 @@ from urllib.parse import urlsplit
 import filelock
 import requests
 
-from fscil_jax.console import progress, say
-from fscil_jax.errors import UserError
-from fscil_jax.machine import cache_folder
-from fscil_jax.paths import expanded
-from fscil_jax.resources import THIRD_PARTY
+from fscil_jax.core.console import progress, say
+from fscil_jax.core.errors import UserError
+from fscil_jax.core.machine import cache_folder
+from fscil_jax.core.paths import expanded
+from fscil_jax.core.resources import THIRD_PARTY
 
 TRIES = 5  # In a row that bring nothing new.
 FIRST_WAIT_SECONDS = 1.0

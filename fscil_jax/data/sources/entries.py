@@ -6,10 +6,10 @@ from collections.abc import Collection, Iterable
 from dataclasses import replace
 from typing import NamedTuple
 
-from fscil_jax.console import warn
+from fscil_jax.core.console import warn
+from fscil_jax.core.errors import UserError
 from fscil_jax.data.dataset import Dataset, Examples, Listed
 from fscil_jax.data.sources import roles
-from fscil_jax.errors import UserError
 
 
 class Entry(NamedTuple):

@@ -4,7 +4,8 @@ import os
 from collections.abc import Iterable
 from pathlib import Path
 
-from fscil_jax.console import warn
+from fscil_jax.core.console import warn
+from fscil_jax.core.errors import UserError
 from fscil_jax.data.dataset import Dataset
 from fscil_jax.data.sources import accounting, labelling, lists, roles, splits, tree
 from fscil_jax.data.sources.columns import is_image_name
@@ -13,7 +14,6 @@ from fscil_jax.data.sources.layout import Layout, names_in
 from fscil_jax.data.sources.splits import Split
 from fscil_jax.data.sources.spreadsheets import Table
 from fscil_jax.data.sources.tree import Folder
-from fscil_jax.errors import UserError
 
 _MASKS = ("masks", "segmentations", "annotations")
 

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
+from fscil_jax.core.errors import UserError
 from fscil_jax.data.sources import accounting, lists, roles, splits
 from fscil_jax.data.sources.accounting import STATE_THEM
 from fscil_jax.data.sources.entries import Entry
@@ -13,7 +14,6 @@ from fscil_jax.data.sources.layout import Layout
 from fscil_jax.data.sources.lists import Description
 from fscil_jax.data.sources.spreadsheets import Table
 from fscil_jax.data.sources.tree import Folder
-from fscil_jax.errors import UserError
 
 
 class Labelled(NamedTuple):

@@ -4,7 +4,7 @@ from typing import Literal
 
 from pydantic import PositiveInt
 
-from fscil_jax.options import Incidental, Options
+from fscil_jax.core.options import Incidental, Options
 
 Names = str | tuple[str, ...] | None
 

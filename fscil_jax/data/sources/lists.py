@@ -6,14 +6,14 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from fscil_jax import paths
+from fscil_jax.core import paths
+from fscil_jax.core.errors import UserError
 from fscil_jax.data.sources import roles, spreadsheets, tree
 from fscil_jax.data.sources.columns import is_image_name
 from fscil_jax.data.sources.entries import Entry
 from fscil_jax.data.sources.layout import Layout, names_in
 from fscil_jax.data.sources.spreadsheets import Table
 from fscil_jax.data.sources.tree import Folder
-from fscil_jax.errors import UserError
 
 _MOST_LISTS = 12  # In one folder. More are annotations, one an image.
 _SUBMISSION = re.compile(r"submission|^sample(?!s)", re.IGNORECASE)

@@ -9,15 +9,15 @@ from typing import Any, Literal
 from etils import epath
 from pydantic import Field, NonNegativeInt, PositiveInt
 
-from fscil_jax import paths
+from fscil_jax.core import paths
+from fscil_jax.core.errors import UserError
+from fscil_jax.core.options import Fraction, Incidental, Seed
+from fscil_jax.core.registry import REGISTRY
 from fscil_jax.data.dataset import Dataset
 from fscil_jax.data.sources import accounting, arrays, digits, downloads, folders, parquet, tree
 from fscil_jax.data.sources.base import DataSource
 from fscil_jax.data.sources.benchmarks import BENCHMARKS
 from fscil_jax.data.sources.layout import Layout, Names, names_in
-from fscil_jax.errors import UserError
-from fscil_jax.options import Fraction, Incidental, Seed
-from fscil_jax.registry import REGISTRY
 
 
 class Files(DataSource):

@@ -15,7 +15,9 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from fscil_jax.console import warn
+from fscil_jax.core.console import warn
+from fscil_jax.core.errors import UserError, unknown
+from fscil_jax.core.paths import temporary_space
 from fscil_jax.data import images
 from fscil_jax.data.dataset import Dataset, Examples
 from fscil_jax.data.sources import accounting, base, roles
@@ -23,8 +25,6 @@ from fscil_jax.data.sources.columns import is_image_name
 from fscil_jax.data.sources.entries import Entry
 from fscil_jax.data.sources.layout import Layout
 from fscil_jax.data.sources.tree import Folder
-from fscil_jax.errors import UserError, unknown
-from fscil_jax.paths import temporary_space
 
 _WITHHELD = {None, -1}
 

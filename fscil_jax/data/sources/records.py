@@ -16,13 +16,13 @@ from etils import epath
 from PIL import Image
 from tensorflow_datasets.proto import tf_example_pb2
 
-from fscil_jax import paths
-from fscil_jax.console import progress, say
+from fscil_jax.core import paths
+from fscil_jax.core.console import progress, say
+from fscil_jax.core.errors import UserError
+from fscil_jax.core.machine import cache_folder
 from fscil_jax.data import images
 from fscil_jax.data.dataset import Dataset, Examples
 from fscil_jax.data.sources import roles
-from fscil_jax.errors import UserError
-from fscil_jax.machine import cache_folder
 
 FORMAT = 1
 INFO = "dataset_info.json"

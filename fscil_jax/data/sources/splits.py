@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass
 
+from fscil_jax.core.errors import UserError
 from fscil_jax.data.sources import roles
 from fscil_jax.data.sources.accounting import STATE_THEM
 from fscil_jax.data.sources.tree import Folder
-from fscil_jax.errors import UserError
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 import charset_normalizer
 
+from fscil_jax.core.errors import UserError
 from fscil_jax.data.sources import roles
 from fscil_jax.data.sources.columns import (
     Columns,
@@ -28,7 +29,6 @@ from fscil_jax.data.sources.columns import (
 )
 from fscil_jax.data.sources.entries import Entry
 from fscil_jax.data.sources.layout import Layout
-from fscil_jax.errors import UserError
 
 _SEPARATORS = ",;\t|"
 _ROWS_ABOVE_THE_HEADER = 50

@@ -7,9 +7,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path, PurePath
 
-from fscil_jax.console import warn
+from fscil_jax.core.console import warn
+from fscil_jax.core.errors import UserError
 from fscil_jax.data.images import EXTENSIONS
-from fscil_jax.errors import UserError
 
 TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".jsonl")
 

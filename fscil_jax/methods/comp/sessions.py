@@ -17,12 +17,12 @@ from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat
 from scipy.special import logsumexp
 
 from fscil_jax.backbones import Features
+from fscil_jax.core.options import SessionField
 from fscil_jax.interface import Head, Method, Session, Tree, tables
 from fscil_jax.interface.method import RecipeChoice
 from fscil_jax.interface.optimisers import dampened_sgd, descend
 from fscil_jax.methods.comp import primitives
 from fscil_jax.methods.comp.training import CompTraining, Logits
-from fscil_jax.options import SessionField
 from fscil_jax.scores.attribution import Terms, composition_terms
 from fscil_jax.scores.composition import composition_score
 from fscil_jax.scores.reuse import reuse_from

@@ -7,10 +7,10 @@ import optax
 from jaxtyping import Array, Float
 from pydantic import PositiveFloat
 
+from fscil_jax.core.options import SessionField
 from fscil_jax.interface import Batch, Scalars, Session, Stage, Tree
 from fscil_jax.methods.lifelong.finetune import columns, logits_of_all, previous_logits
 from fscil_jax.methods.lifelong.memory import Rehearsal
-from fscil_jax.options import SessionField
 
 TEMPERATURE = 2
 

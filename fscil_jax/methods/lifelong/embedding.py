@@ -18,11 +18,11 @@ from pydantic import (
     model_validator,
 )
 
-from fscil_jax.errors import UserError
+from fscil_jax.core.errors import UserError
+from fscil_jax.core.options import BatchSize, SessionField
 from fscil_jax.interface import Batch, Method, Scalars, Session, Stage, Tree
 from fscil_jax.methods.lifelong.finetune import Finetune
 from fscil_jax.methods.lifelong.softmax import Softmax, copy_of_layers, linear
-from fscil_jax.options import BatchSize, SessionField
 from fscil_jax.scores.embeddings import Mining, drift, triplet_loss
 from fscil_jax.scores.transforms import normalise
 

@@ -10,6 +10,7 @@ from jaxtyping import Array, Float, Int
 from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 
 from fscil_jax.backbones import Features
+from fscil_jax.core.options import BatchSize, SessionField
 from fscil_jax.data.dataset import Examples
 from fscil_jax.interface import (
     Batch,
@@ -21,7 +22,6 @@ from fscil_jax.interface import (
     tables,
 )
 from fscil_jax.methods.lifelong.softmax import Softmax, copy_of_layers, linear, random_classifier
-from fscil_jax.options import BatchSize, SessionField
 from fscil_jax.scores.attribution import Terms, linear_terms
 
 _ROWS_AT_ONCE = 256

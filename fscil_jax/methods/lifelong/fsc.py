@@ -8,10 +8,10 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from fscil_jax.backbones import Features
-from fscil_jax.estimators import pca
+from fscil_jax.core.options import Proportion
 from fscil_jax.interface import Session, Tree
 from fscil_jax.methods.lifelong.embedding import Embedding, Embeddings, embed, embed_all, network
-from fscil_jax.options import Proportion
+from fscil_jax.scores.estimators import pca
 from fscil_jax.scores.pooled import squared_distance
 
 

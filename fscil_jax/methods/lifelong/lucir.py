@@ -7,10 +7,10 @@ from jaxtyping import Array, Float, Int
 from pydantic import PositiveFloat
 
 from fscil_jax.backbones import Features
+from fscil_jax.core.options import SessionField
 from fscil_jax.interface import Batch, Scalars, Session, Tree
 from fscil_jax.methods.lifelong.finetune import columns, previous_pooled, without_padding
 from fscil_jax.methods.lifelong.memory import Rehearsal
-from fscil_jax.options import SessionField
 from fscil_jax.scores.attribution import Terms, cosine_terms
 from fscil_jax.scores.pooled import cosine
 from fscil_jax.scores.transforms import normalise

@@ -4,10 +4,10 @@ import numpy as np
 from jaxtyping import Float, Int
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt
 
+from fscil_jax.core.options import BatchSize, SessionField
 from fscil_jax.data.dataset import Examples
 from fscil_jax.interface import Session, Tree, tables
 from fscil_jax.methods.lifelong.finetune import Finetune
-from fscil_jax.options import BatchSize, SessionField
 from fscil_jax.scores.transforms import normalise
 
 

@@ -10,13 +10,13 @@ import optax
 from jaxtyping import Array, Bool, Float, Int
 from pydantic import NonNegativeFloat, PositiveFloat
 
-from fscil_jax.estimators import neural_gas
-from fscil_jax.estimators.neural_gas import Nodes, Points
+from fscil_jax.core.options import SessionField
 from fscil_jax.interface import Batch, Scalars, Session, Tree, tables
 from fscil_jax.methods.lifelong.finetune import columns, logits_of_all, previous_pooled
 from fscil_jax.methods.lifelong.memory import Rehearsal, stored
-from fscil_jax.options import SessionField
 from fscil_jax.scores.embeddings import distance
+from fscil_jax.scores.estimators import neural_gas
+from fscil_jax.scores.estimators.neural_gas import Nodes, Points
 
 _NODES_AT_ONCE = 512  # Their tables are padded, so that sessions share a compiled program.
 _TINY = 1e-6

@@ -12,10 +12,10 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
 
 from fscil_jax.backbones import Features, Images
+from fscil_jax.core.options import Proportion, SessionField
 from fscil_jax.interface import Batch, Network, Scalars, Session, Stage, Tree
 from fscil_jax.interface.method import RecipeChoice
 from fscil_jax.methods.vit.tuning import VitTuning, depth, for_each, with_prompts
-from fscil_jax.options import Proportion, SessionField
 from fscil_jax.scores.transforms import normalise
 
 Prompts = Float[Array, "B blocks tokens d"]

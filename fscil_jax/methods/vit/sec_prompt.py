@@ -9,10 +9,10 @@ from jaxtyping import Array, Bool, Float
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from fscil_jax.backbones import Features, Images
-from fscil_jax.errors import UserError
+from fscil_jax.core.errors import UserError
+from fscil_jax.core.options import BatchSize, SessionField
 from fscil_jax.interface import Batch, Network, Scalars, Session, Stage, Tree, tables
 from fscil_jax.methods.vit.tuning import Tokens, VitTuning, depth, with_prompts
-from fscil_jax.options import BatchSize, SessionField
 from fscil_jax.scores.pooled import cosine
 from fscil_jax.scores.transforms import normalise
 

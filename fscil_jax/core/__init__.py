@@ -1,0 +1,1 @@
+"""What every other package uses: errors, paths, seeds, options and the registry."""

@@ -1,0 +1,131 @@
+"""From a config to its results."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from ml_collections import ConfigDict
+
+from fscil_jax.config import read_config
+from fscil_jax.config.settings import Settings
+from fscil_jax.core import console, paths
+from fscil_jax.core.caching import LastUsed
+from fscil_jax.core.errors import UserError
+from fscil_jax.data.sources.opening import FromPython
+from fscil_jax.experiment import tracking
+from fscil_jax.experiment.evaluation import Evaluator
+from fscil_jax.experiment.identity import folder_for, stored_settings
+from fscil_jax.experiment.origins import Work
+from fscil_jax.experiment.resolving import Resolved, resolve
+from fscil_jax.experiment.sessions import Experiment
+from fscil_jax.experiment.writer import RunWriter
+from fscil_jax.learner.embedder import Embedder
+from fscil_jax.learner.model import Model
+from fscil_jax.storage.run_folder import RunFolder
+from fscil_jax.training import devices
+from fscil_jax.training.memory import check_accumulation
+
+
+def run(
+    config: ConfigDict | Mapping[str, Any] | str | os.PathLike[str],
+    workdir: str | os.PathLike[str] | None = None,
+    *,
+    train: Any = None,
+    test: Any = None,
+) -> dict[str, Any]:
+    """Run every session of `config`, or whatever is left of them, and return `results.json`.
+
+    Args:
+        config: a config, the `config` of a run.json, or what `--config` takes, such as
+            `"demo:method=prototype"`.
+        workdir: the run folder, local or `gs://`. The default is a named folder under `runs/`.
+        train: in place of the config's data, `(images, labels)` or a sequence of `(image, label)`.
+        test: the same. Without it, a part of `train` is held out.
+    """
+    settings = Settings.of(read_config(config) if isinstance(config, str | os.PathLike) else config)
+    if train is not None:
+        given = {
+            "name": "python",
+            "path": None,
+            "train_path": None,
+            "test_path": None,
+            "configured": FromPython.of(train, test),
+        }
+        settings = settings.model_copy(update={"data": settings.data.model_copy(update=given)})
+    elif test is not None:
+        raise UserError("test needs train too.")
+    return run_in(folder_for(settings, workdir), settings, LastUsed())
+
+
+def run_in(folder: RunFolder, request: Settings, reused: LastUsed) -> dict[str, Any]:
+    """Resolve the config, check all that can fail, and only then write to the folder."""
+    if not devices.is_primary():
+        console.mute()
+    results = folder.finished_results()
+    if results and _data_has_gone(request, folder):
+        stored_settings(request, folder)
+        return results
+    resolved = resolve(request, folder, reused)
+    console.say(f"{resolved.plan.describe()}\nRunning on {devices.describe()}, in {folder}")
+    if results and resolved.saved + 1 == len(resolved.plan.tasks):
+        console.say("This run is finished.")
+        return results
+    return train(resolved, prepare(resolved, folder, reused))
+
+
+def check(resolved: Resolved, folder: RunFolder) -> None:
+    """What can be refused without opening an image."""
+    settings = resolved.settings
+    paths.check_writable(folder.path)
+    tracking.check(settings.wandb)
+    settings.chosen_head.check_room(resolved.plan.classes)
+    devices.check_batch_sizes(settings.batch_sizes(base_session=resolved.origin.work is Work.TRAIN))
+    check_accumulation(settings.train.batch_size, settings.train.accumulation)
+
+
+def prepare(resolved: Resolved, folder: RunFolder, reused: LastUsed) -> Experiment:
+    """Build the model and open every image, so that bad input fails before any training."""
+    check(resolved, folder)
+    settings, origin = resolved.settings, resolved.origin
+    alike = Embedder.key(settings, origin.architecture)
+    model = reused.get("model", alike, lambda: Model(settings, origin.architecture))
+    model = model.with_settings(settings)
+    model.outline.check()
+    model.reserve(resolved.plan.classes)
+    needs_base_images = origin.work is Work.TRAIN or model.method.needs_old_data
+    tasks = [
+        replace(task, train=model.loader.preload(task.train, model.cache))
+        if index or needs_base_images
+        else task
+        for index, task in enumerate(resolved.plan.tasks)
+    ]
+    tests = alike, [(task.class_names, task.test.ids.tolist()) for task in tasks]
+    evaluator = reused.get("evaluator", tests, lambda: Evaluator(model, tasks)).with_model(model)
+    manifest = resolved.stored or resolved.new_manifest(reused)
+    return Experiment(model, tasks, evaluator, RunWriter(folder), manifest)
+
+
+def train(resolved: Resolved, experiment: Experiment) -> dict[str, Any]:
+    writer, folder = experiment.writer, experiment.writer.folder
+    results = folder.read_results() if resolved.saved >= 0 else None
+    tested = results["sessions"] if results else []
+
+    def begin() -> None:
+        if resolved.stored:
+            return
+        if folder.holds_work:
+            raise UserError(f"Another command has just written to {folder}. Repeat this one.")
+        folder.begin(experiment.manifest)
+
+    # This also holds the first write back until every host has read the folder.
+    writer.check_same_everywhere(resolved.saved, len(tested))
+    with writer.claimed(begin, resolved.settings):
+        return experiment.finish(resolved.origin, resolved.saved, tested)
+
+
+def _data_has_gone(request: Settings, folder: RunFolder) -> bool:
+    """From where the run had it. A finished run then has nothing to be compared with."""
+    data = request.data
+    same_path = folder.read_manifest().config["data"]["path"] == data.path
+    return same_path and not (data.generated or data.location.exists())

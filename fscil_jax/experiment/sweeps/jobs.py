@@ -1,0 +1,101 @@
+"""Which of a sweep's runs take their base session from which."""
+
+import shlex
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from fscil_jax.config.checks import check_trains
+from fscil_jax.config.settings import Settings
+from fscil_jax.core import console
+from fscil_jax.core.caching import LastUsed
+from fscil_jax.core.errors import UserError
+from fscil_jax.data.identity import fingerprint
+from fscil_jax.data.plan import make_plan
+from fscil_jax.experiment import origins, sharing
+from fscil_jax.experiment.identity import EditedError, stored_run
+from fscil_jax.experiment.sweeps.grids import Cell
+from fscil_jax.learner import provenance
+from fscil_jax.storage.run_folder import RunFolder
+
+
+@dataclass(frozen=True)
+class Job:
+    """Jobs of one `family` take from one another, and so belong to one shard."""
+
+    cell: Cell
+    folder: RunFolder
+    settings: Settings
+    family: str
+    from_given: bool  # Its base session is that of the sweep's `init_from`.
+
+
+def plan_jobs(
+    cells: Sequence[Cell], unswept: Settings, root: RunFolder, reused: LastUsed
+) -> list[Job]:
+    """Also meets every cell's mistakes before any training."""
+
+    def base_images(settings: Settings) -> str:
+        with console.muted():  # Each run will give its own warnings.
+            plan = make_plan(settings.data, settings.protocol, settings.shot_seed, reused)
+        settings.chosen_head.check_room(plan.classes)
+        return fingerprint(plan.tasks[:1])
+
+    given = RunFolder(unswept.init_from) if unswept.init_from else None
+    trained, given_base = (
+        (origins.donor_settings(given), base_images(unswept)) if given else (None, None)
+    )
+    jobs, donors = [], defaultdict[str, list[Job]](list)
+    for cell in cells:
+        folder, settings = RunFolder(root.path / cell.name), cell.settings
+        candidates = donors[base := base_images(settings)]
+        source, family, offered = None, cell.name, None
+        if given and trained and base == given_base and _can_take(cell, trained):
+            if cell.seed == unswept.seed:
+                settings = origins.with_training_of(given, trained, settings)
+                offered = sharing.compare(settings, trained).saving
+            elif not folder.holds_work:
+                raise UserError(
+                    f"{given} is one base session, and each further seed would train another. For "
+                    "more draws of the shots on it, use --draws. To train, leave out init_from."
+                )
+        savings = [sharing.compare(settings, job.settings).exact_saving or () for job in candidates]
+        best = max(savings, default=())
+        if offered and offered >= best:
+            source = unswept.init_from
+        elif best:
+            donor = candidates[savings.index(best)]
+            source, family = str(donor.folder), donor.family
+        if folder.holds_work:  # The sweep may have been moved or widened since.
+            source = folder.read_manifest().config["init_from"]
+        elif not source:
+            check_trains(settings)
+        settings = settings.model_copy(update={"init_from": source})
+        jobs.append(Job(cell, folder, settings, family, bool(offered)))
+        if best[:2] != (True, True):  # Otherwise it has nothing to give that its donor has not.
+            candidates.append(jobs[-1])
+    _check_stored(jobs, reused)
+    return jobs
+
+
+def _can_take(cell: Cell, trained: Settings) -> bool:
+    """Not if one of its axes asks for another training."""
+    shared = sharing.compare(cell.settings.following(trained), trained)
+    return not shared.refusal and not set(shared.unlike) & set(cell.swept)
+
+
+def _check_stored(jobs: Sequence[Job], reused: LastUsed) -> None:
+    edited = []
+    for job in jobs:
+        try:
+            with console.muted():
+                stored_run(job.settings, job.folder, reused)
+        except EditedError:
+            edited.append(job.folder)
+    if edited:
+        parts = provenance.edited_parts(edited[0].read_manifest())
+        raise UserError(
+            f"{provenance.describe_edits(parts, edited[0])} Choose another --workdir, or remove "
+            "the runs of the earlier code and repeat the sweep:\n"
+            + shlex.join(["rm", "-r", *map(str, edited)])
+        )
