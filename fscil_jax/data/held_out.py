@@ -14,7 +14,7 @@ _MOST = 500
 class HeldOut(Options):
     """How a run that trains keeps images for calibrating its probabilities."""
 
-    held_out: float = Field(0.0, ge=0, le=0.5)
+    held_out: float = Field(default=0.0, ge=0, le=0.5)
     """The share of each base class that is enrolled but not trained on, up to 500 images in all.
     If that gives fewer than 50, all are trained on. `folder` sets 0.15."""
 

@@ -10,7 +10,7 @@ from PIL import Image
 import fscil_jax
 from fscil_jax import UserError
 from fscil_jax.storage.run_folder import RunFolder
-from tests.support import FIXTURES, assert_identical, contents, picture, run
+from tests.support import FIXTURES, assert_identical, contents, picture, run, save
 
 
 @pytest.fixture(scope="module")
@@ -92,10 +92,10 @@ def test_an_unfinished_run_opens_only_at_a_session_that_is_named(finished, tmp_p
 
 def test_snapshots_stay_until_every_checkpoint_has_been_read_back(finished, photos, tmp_path):
     folder = tmp_path / "run"
-    save = RunFolder.save_session
+    save_well = RunFolder.save_session
 
     def save_badly(self, session, params):
-        save(self, session, params)
+        save_well(self, session, params)
         (folder / "snapshots").mkdir(exist_ok=True)
         if session == 1:
             (folder / "checkpoints/session_01/_METADATA").write_text("")
@@ -107,6 +107,14 @@ def test_snapshots_stay_until_every_checkpoint_has_been_read_back(finished, phot
         run(photos, folder, init_from=str(finished))
     assert (folder / "snapshots").exists()
     assert len(json.loads((folder / "results.json").read_text())["sessions"]) == 2
+
+
+def test_a_run_that_gives_every_image_one_class_says_so(photos, tmp_path, capsys):
+    shutil.copytree(photos, data := tmp_path / "data")
+    for file in data.glob("test/*/*"):
+        save(picture(0, 500), file)
+    run(data, tmp_path / "run", protocol__sessions=0, train__epochs=1)
+    assert "100 % of the test images get one class" in capsys.readouterr().err
 
 
 def test_format_1_still_opens(tmp_path):
