@@ -26,6 +26,19 @@ def test_the_interval_is_students():
     assert sweeping.mean_and_interval([7]) == (7, None)
 
 
+@pytest.mark.parametrize(
+    ("listed", "values"),
+    [
+        ("0.10, 1e-3,no,", ["0.10", "1e-3", "no"]),
+        ("(0.4, 0.7),[0.5,0.8],()", ["(0.4, 0.7)", "[0.5,0.8]", "()"]),
+        ("None, (1,2)", ["None", "(1,2)"]),
+        ("gs://a/b,photos (1),'c, d'", ["gs://a/b", "photos (1)", "c, d"]),
+    ],
+)
+def test_an_axis_keeps_its_values_as_typed(listed, values):
+    assert list(grids.parse_axes([f"field={listed}"])["field"]) == values
+
+
 def test_draws_from_a_base_session_are_the_runs_one_would_make(finished, photos, tmp_path):
     fields = {"data.path": photos, "init_from": finished}
     table = analysis.sweep(TINY, ["protocol.shot=1,3"], tmp_path / "sweep", draws=2, fields=fields)
@@ -127,6 +140,7 @@ def test_a_run_of_another_method_lends_its_first_stage(finished, photos, tmp_pat
         (["comp.powr=1,2"], {}, "Did you mean 'comp.power'"),
         (["comp.power=1,-1"], {}, "cannot be '-1'"),
         (["comp.power="], {}, "lists no values"),
+        (["train.milestones=(1,2"], {}, "is not a list"),
         (["fsc.a=0,1"], {}, "no effect under method=comp"),
         (["power", "comp.power=1"], {}, "Two axes set"),
         (["data.path=a,b"], {}, "both swept and set"),

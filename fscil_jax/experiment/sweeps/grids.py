@@ -8,6 +8,8 @@ from dataclasses import dataclass, fields
 from itertools import product
 from typing import Any
 
+import yaml
+
 from fscil_jax.config import Recipe, read_config
 from fscil_jax.config.idle import refuse_idle_flags, without_effect
 from fscil_jax.config.reading import split_spec
@@ -19,7 +21,6 @@ Axis = dict[str, Fields]  # A label for each step, and the fields or recipe keys
 
 MAX_RUNS = 10_000
 _RECIPE_KEYS = {field.name for field in fields(Recipe)}
-_VALUE = re.compile(r"(?:[(\[][^)\]]*[)\]]|[^,])+")  # Commas inside brackets belong to a tuple.
 _SEEDS = {"seed": "--seeds", "protocol.seed": "--draws"}
 
 
@@ -59,7 +60,7 @@ def parse_axes(specs: Sequence[str]) -> dict[str, Axis]:
     axes: dict[str, Axis] = {}
     for spec in (spec for spec in specs if spec != "draws"):
         name, equals, listed = (part.strip() for part in spec.partition("="))
-        values = [value.strip() for value in _VALUE.findall(listed) if value.strip()]
+        values = parse_values(listed)
         if not equals and name not in READY:
             advice = "An axis of your own is written FIELD=A,B."
             raise UserError(f"{unknown('ready sweep', name, [*READY, 'draws'])} {advice}")
@@ -72,6 +73,23 @@ def parse_axes(specs: Sequence[str]) -> dict[str, Axis]:
             raise UserError(f"Two axes set {twice[0]}. Leave one out.")
         axes[name] = axis
     return axes
+
+
+def parse_values(listed: str) -> list[str]:
+    """The items of a YAML list. A tuple stays as it was typed, since that names its folder."""
+    typed = text = f"[{listed}]"
+    if ",(" in f",{listed}".replace(" ", ""):
+        text = typed.replace("(", "[").replace(")", "]")
+    try:
+        items = yaml.compose(text, yaml.BaseLoader).value
+    except yaml.YAMLError as error:
+        raise UserError(f"{listed!r} is not a list, such as a,b or (1,2),(3,4).") from error
+    return [
+        item.value
+        if isinstance(item, yaml.ScalarNode)
+        else typed[item.start_mark.index : item.end_mark.index]
+        for item in items
+    ]
 
 
 def make_cells(
