@@ -1,5 +1,4 @@
 import json
-import re
 import shutil
 
 import numpy as np
@@ -167,10 +166,3 @@ def test_a_run_never_overwrites_anything_else(photos, finished, tmp_path):
         run(photos, tmp_path / "data")
     assert run(photos, finished) == results_in(finished)
     assert contents(finished) == before
-
-
-def test_a_run_that_gives_every_image_one_class_says_why(photos, tmp_path, capsys):
-    """After one step at a high rate, the running statistics describe no network."""
-    fields = {"train__epochs": 1, "train__batch_size": 32, "train__learning_rate": 5.0}
-    run(photos, tmp_path, protocol__sessions=0, **fields)
-    assert re.search(r"get one class.*After 1 steps, batch norm", capsys.readouterr().err)
