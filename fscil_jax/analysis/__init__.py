@@ -1,4 +1,4 @@
-"""Studies of saved runs. Each returns data, which `plot` draws. docs/analysis.md is the guide."""
+"""Tables, figures and studies of saved runs. A study returns data, which `plot` draws."""
 
 from fscil_jax.analysis.figures import plot
 from fscil_jax.analysis.paper.building import table

@@ -22,7 +22,11 @@ _LONGEST_LABEL = 36
 
 
 def plot(finding: Table | Gallery | Explanation) -> Figure:
-    """A matplotlib figure. Its `savefig` writes PDF, PNG or SVG."""
+    """Draw a study's table or gallery, or an explanation.
+
+    Returns:
+        A matplotlib figure, whose `savefig` writes PDF, PNG or SVG.
+    """
     if isinstance(finding, Explanation):
         return _explanation(finding)
     if isinstance(finding, Gallery):
@@ -84,7 +88,7 @@ def _matrix(table: Table) -> Figure:
     figure.colorbar(cells, label=table.unit, shrink=0.7)
     ticks = range(0, len(values), -(-len(values) // 25))
     columns = _labels([table.columns[i + 1] for i in ticks])
-    axes.set_xticks(ticks, columns, rotation=90 * (max(map(len, columns)) > 2), fontsize=8)
+    axes.set_xticks(ticks, columns, rotation=90 if max(map(len, columns)) > 2 else 0, fontsize=8)
     axes.set_yticks(ticks, _labels([table.rows[i][0] for i in ticks]), fontsize=8)
     axes.set(xlabel=table.across, ylabel=table.columns[0])
     if len(values) <= 12:
@@ -166,7 +170,7 @@ def _explanation(why: Explanation) -> Figure:
         axes.imshow(picture)
         axes.set_axis_off()
     top = np.argsort(-why.primitives, kind="stable")[:8]
-    like = [f", like {source.class_name}" * (not source.weak) for source in why.sources]
+    like = ["" if source.weak else f", like {source.class_name}" for source in why.sources]
     like = like or [""] * len(why.primitives)
     if why.linear_primitive is not None:
         like[why.linear_primitive] = " (linear)" + like[why.linear_primitive]

@@ -1,7 +1,7 @@
 """One self-contained page about some runs."""
 
 import os
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
@@ -12,7 +12,7 @@ from markupsafe import Markup
 
 from fscil_jax.analysis import exporting
 from fscil_jax.analysis.figures import plot
-from fscil_jax.analysis.run import Run
+from fscil_jax.analysis.run import Run, RunLike, named_apart
 from fscil_jax.analysis.studies import accuracy, patches, reuse, set_scores, spaces
 from fscil_jax.analysis.tables import Gallery, Table
 from fscil_jax.core import paths, text
@@ -37,22 +37,22 @@ class _Study:
 
 
 def report(
-    *runs: Run | PathLike,
+    *runs: RunLike,
     out: PathLike | None = None,
     export: PathLike | None = None,
     studies: bool = False,
 ) -> str:
-    """Write the page, by default as `report.html` in the first run's folder, and return its path.
+    """Write one self-contained HTML page about some runs, and return its path.
 
     Args:
-        runs: all share the curves and activation maps. The rest is of the first.
-        out: an HTML file, or a folder for `report.html`.
-        export: a folder for each figure as PDF and PNG, and each table as CSV and LaTeX.
-        studies: whether to add the slow ones: top patches, replaced primitives and set scores.
+        runs: They all share the curves and activation maps. The rest is of the first.
+        out: An HTML file, or a folder for `report.html`. By default it is the first run's.
+        export: A folder for each figure as PDF and PNG, and each table as CSV and LaTeX.
+        studies: Whether to add the slow ones: top patches, replaced primitives and set scores.
     """
     if not runs:
         raise UserError("A report needs at least one run.")
-    opened = _named_apart([run if isinstance(run, Run) else Run(run) for run in runs])
+    opened = named_apart([run if isinstance(run, Run) else Run(run) for run in runs])
     first = opened[0].folder
     page = paths.locate(out or ("." if first.shipped else first.path))
     if page.suffix.lower() in (".pdf", ".png", ".svg", ".csv", ".tex") and not page.is_dir():
@@ -134,17 +134,6 @@ def _section(study: _Study, finding: Finding, export: PathLike | None) -> dict[s
         "svg": figure and Markup(exporting.as_inline_svg(figure, study.name)),
         "table": None if large else table,
     }
-
-
-def _named_apart(runs: list[Run]) -> list[Run]:
-    names = Counter(run.name for run in runs)
-    for run in runs:
-        if names[run.name] > 1:
-            run.name = f"{run.folder.path.parent.name}/{run.name}"
-    names = Counter(run.name for run in runs)
-    for number, run in enumerate(runs, start=1):
-        run.name += f" ({number})" * (names[run.name] > 1)
-    return runs
 
 
 def _template() -> jinja2.Template:

@@ -1,16 +1,20 @@
 """A run folder, opened for analysis together with its data."""
 
 import os
-from collections.abc import Callable, Iterator
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
 from typing import Any
 
 import numpy as np
+from flax.traverse_util import flatten_dict
 from jaxtyping import Float, Int, UInt8
 
 from fscil_jax.backbones import Features
+from fscil_jax.config.settings import Common
 from fscil_jax.core import console
 from fscil_jax.core.errors import UserError
+from fscil_jax.core.options import Affects, Options, affects
 from fscil_jax.data.dataset import Examples
 from fscil_jax.data.identity import pixel_fingerprint
 from fscil_jax.data.plan import make_plan
@@ -26,12 +30,26 @@ from fscil_jax.training.features import Extractor, with_labels
 
 Positions = Int[np.ndarray, " k"]
 
+_TRAINED = "train", "backbone", "view", "calibration"  # As the base session's run had them.
+
 
 class Run:
-    """A run as it was after `session`, by default the last that was tested.
+    """A run folder, opened for analysis.
 
     The checkpoint and the data are opened when a study first needs them, and each test image
-    passes through the backbone once. `data` replaces the run's `data.path`.
+    passes through the backbone once.
+
+    Args:
+        path: The run's folder.
+        session: The run is opened as it was after this session, by default the last one tested.
+        data: Where the data is now, if it has moved. It must hold the images that the run used.
+
+    Attributes:
+        name: What tables and figures call the run. It starts as the folder's name.
+        class_names: The classes so far, in the order of the scores.
+        base_classes: How many of those the base session taught.
+        sessions: Each session's figures, as `results.json` has them.
+        summary: The figures of the whole run.
     """
 
     def __init__(
@@ -56,8 +74,29 @@ class Run:
         self.class_names = [name for session in taught for name in session.class_names]
         self.base_classes = len(taught[0].class_names)
 
+    @cached_property
+    def fields(self) -> dict[str, Any]:
+        """The fields and code that decide its result. A plug-in need not be loaded for this."""
+        trained = self.manifest.base_config or self.manifest.config
+        config = self.manifest.config | {name: trained.get(name, {}) for name in _TRAINED}
+        common = Common.model_validate({k: config[k] for k in Common.model_fields if k in config})
+        fields = flatten_dict(config | common.model_dump(mode="json"), sep=".")
+        for name, section in common:
+            if isinstance(section, Options):
+                for field, _ in section:
+                    if affects(type(section), field) is Affects.NOTHING:
+                        fields.pop(f"{name}.{field}", None)
+        return fields | {f"code of the {k}": code for k, code in self.manifest.plugins.items()}
+
+    @property
+    def training(self) -> dict[str, Any]:
+        """Those of the `fields` that say how it was trained, whatever its method."""
+        prefixes = *(f"{section}." for section in _TRAINED), "code of "
+        return {name: value for name, value in self.fields.items() if name.startswith(prefixes)}
+
     @property
     def learner(self) -> Learner:
+        """The learner that `fscil_jax.load` gives for this session."""
         return Learner(*self._restored, self.folder.read_calibration())
 
     @property
@@ -103,7 +142,7 @@ class Run:
 
     @cached_property
     def test(self) -> Examples:
-        """The test images of every class so far. Positions below are among these."""
+        """The test images of every class so far. Positions count among these."""
         return self.model.loader.preload(self.originals, self.model.cache)
 
     @cached_property
@@ -112,28 +151,36 @@ class Run:
         return Examples.joined(*(task.test for task in self.tasks))
 
     def sample(self, per_class: int | None = None, classes: range | None = None) -> Positions:
-        """The first test images of each class."""
+        """Give the positions of each class's first test images.
+
+        Args:
+            per_class: How many to take of each. By default all are taken.
+            classes: The labels to take them from, by default all.
+        """
         return _first_of_each(self.test, per_class, classes)
 
     @cached_property
     def tested_labels(self) -> list[int]:
-        """Of the classes that have test images."""
+        """The labels of the classes that have test images."""
         return list(self.test.positions_by_class())
 
     def labels(self, positions: Positions) -> Positions:
+        """Give these test images' labels, which index `class_names`."""
         return self.test.labels[positions]
 
     def pictures(self, positions: Positions) -> UInt8[np.ndarray, "k H W 3"]:
+        """Give these test images as the backbone saw them."""
         (batch,) = self.model.loader.single_pass(self.test[positions], len(positions))
         return batch.pixels
 
     def features(self, positions: Positions) -> Features:
+        """Give these test images' `patches` and `pooled` features, as the head sees them."""
         return self.model.extractor.cached(self.params, self.test)[positions]
 
     def apply(
         self, function: Callable[[Any, Features], Any], shared: Any, positions: Positions
     ) -> Iterator[tuple[Any, Positions]]:
-        """`function(shared, features)` on the devices, a batch at a time, with its labels."""
+        """Yield `function(shared, features)` from the devices, with each batch's labels."""
         size, shared = self.model.scoring_batch, devices.place(shared)
         compiled = devices.data_parallel(function, size // devices.local_count())
         for start in range(0, len(positions), size):
@@ -141,7 +188,7 @@ class Run:
             yield compiled(shared, self.features(batch)), self.labels(batch)
 
     def scores(self) -> Iterator[tuple[dict[str, Float[np.ndarray, "B C"]], Positions]]:
-        """The head's scores of all test images, a batch at a time, with its labels."""
+        """Yield the head's scores of all test images, with each batch's labels."""
         size = self.model.scoring_batch
 
         def read(extractor: Extractor, weights: Tree) -> Iterator[Features]:
@@ -158,6 +205,44 @@ class Run:
         stream = with_labels(self.model.extractor.stream(self.params, examples), examples)
         means = tables.class_means(stream, lambda f: {"maps": f.patches.sum(axis=0)})
         return tables.stacked(means)["maps"]
+
+
+RunLike = Run | str | os.PathLike[str]
+
+
+def finished_runs(given: Iterable[RunLike]) -> list[Run]:
+    """These runs, and those in these folders. The second level holds the cells of any sweeps."""
+    runs = []
+    for path in given:
+        if isinstance(path, Run):
+            runs.append(path)
+            continue
+        folder = RunFolder(path)
+        cells = [folder] if folder.holds_run else folder.runs_within(depth=2)
+        if not cells:
+            raise UserError(f"{folder} is neither a run folder nor a sweep's.")
+        for cell in cells:
+            if cell.finished_results():
+                runs.append(Run(str(cell)))
+            elif cell is folder:
+                raise UserError(f"{cell} has not been tested on every session, so it has no row.")
+            else:
+                console.warn(f"{cell} has not been tested on every session, and is left out.")
+    if not runs:
+        raise UserError("A table needs at least one finished run.")
+    return runs
+
+
+def named_apart(runs: list[Run]) -> list[Run]:
+    names = Counter(run.name for run in runs)
+    for run in runs:
+        if names[run.name] > 1:
+            run.name = f"{run.folder.path.parent.name}/{run.name}"
+    names = Counter(run.name for run in runs)
+    for number, run in enumerate(runs, start=1):
+        if names[run.name] > 1:
+            run.name += f" ({number})"
+    return runs
 
 
 def _first_of_each(

@@ -15,12 +15,17 @@ Style = Literal["published", "companion"]
 
 @dataclass(frozen=True, kw_only=True)
 class Table:
-    """Rows of text, numbers and None. `chart` says how `plot` draws them, if it can.
+    """The numbers that a study returns. `table[column]` gives a column as a list.
 
     Attributes:
-        unit: of the columns after the first.
-        across: what those columns stand for, in a matrix.
-        styles: by column, for lines: one that is `published`, or a `companion` of the one before.
+        title: What the table holds.
+        note: What a reader needs to know about its figures.
+        columns: The headings.
+        rows: Their cells are text, numbers and None.
+        chart: How `plot` draws it, or None if it is a table only.
+        unit: That of the columns after the first.
+        across: What those columns stand for, in a matrix.
+        styles: The columns whose lines are `published`, or a `companion` of the one before.
     """
 
     title: str
@@ -37,14 +42,16 @@ class Table:
         return [row[index] for row in self.rows]
 
     def __str__(self) -> str:
-        return f"{self.title}\n{text.aligned([self.columns, *self.rows])}\n{self.note}"
+        return text.printable_lines(
+            f"{self.title}\n{text.aligned([self.columns, *self.rows])}\n{self.note}"
+        )
 
     def to_csv(self) -> str:
-        """Numbers in full."""
+        """Give CSV text with the numbers in full."""
         return text.as_csv([self.columns, *self.rows])
 
     def to_latex(self) -> str:
-        """A `tabular` that needs no package. Beyond ASCII, a comment says which engine it needs."""
+        """Give a `tabular` that needs no package. A comment says if it needs another engine."""
         head, *rows = (
             [text.for_latex(text.shown(cell)) for cell in row] for row in (self.columns, *self.rows)
         )
@@ -57,7 +64,17 @@ class Table:
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Gallery:
-    """A grid of pictures, each with an optional number or heat map."""
+    """The grid of pictures that a study returns. `plot` draws it.
+
+    Attributes:
+        title: What the pictures show.
+        note: How they were chosen.
+        rows: A label for each row.
+        columns: A label for each column.
+        pictures: Their pixels, by row and column.
+        values: A number for each picture, or None.
+        heat_maps: A map to lay over each picture, or None.
+    """
 
     title: str
     note: str

@@ -44,9 +44,10 @@ def table(
 @click.argument("folders", metavar="RUN...", nargs=-1, required=True)
 def compare(folders: tuple[str, ...]) -> None:
     """List finished runs side by side, and say how their images or their training differ."""
-    from fscil_jax.analysis.paper.comparing import comparison
+    from fscil_jax.analysis.run import finished_runs, named_apart
+    from fscil_jax.analysis.studies.accuracy import overview
 
-    print(comparison(folders))
+    print(overview(*named_apart(finished_runs(folders))))
 
 
 @click.command(cls=Command)

@@ -73,7 +73,7 @@ def test_unlike_rows_are_named_apart_and_warned_of(finished, sweep, tmp_path, ca
     other = write_run(finished, tmp_path / "other", "comp", 0, 0, 50.0, view={"size": 32})
     found = analysis.table(sweep, other, baseline="my_own & 100%")
     assert [row.name for row in found.rows[::2]] == ["comp (view.size=16)", "comp (view.size=32)"]
-    assert "different backbones" in capsys.readouterr().err and "1 of the 1 runs" in found.note
+    assert "view.size is 16" in capsys.readouterr().err and "1 of the 1 runs" in found.note
     with pytest.raises(UserError, match="No published curve"):
         analysis.table(sweep, published=True)
     with pytest.raises(UserError, match="neither a run folder nor a sweep"):

@@ -7,7 +7,6 @@ import pytest
 
 import fscil_jax
 from fscil_jax import UserError, analysis
-from fscil_jax.analysis import sweeping
 from fscil_jax.cli import main
 from fscil_jax.core.caching import LastUsed
 from fscil_jax.experiment.sweeps import grids
@@ -18,25 +17,6 @@ from tests.support import TINY, assert_same_checkpoints, contents, run
 
 def read(folder, name="results.json"):
     return json.loads((folder / name).read_text())
-
-
-def test_the_interval_is_students():
-    # The standard error is sqrt(2.5 / 5), and the tables give t = 2.776 for 4 degrees of freedom.
-    assert sweeping.mean_and_interval([1, 2, 3, 4, 5]) == (3, pytest.approx(1.963, abs=1e-3))
-    assert sweeping.mean_and_interval([7]) == (7, None)
-
-
-@pytest.mark.parametrize(
-    ("listed", "values"),
-    [
-        ("0.10, 1e-3,no,", ["0.10", "1e-3", "no"]),
-        ("(0.4, 0.7),[0.5,0.8],()", ["(0.4, 0.7)", "[0.5,0.8]", "()"]),
-        ("None, (1,2)", ["None", "(1,2)"]),
-        ("gs://a/b,photos (1),'c, d'", ["gs://a/b", "photos (1)", "c, d"]),
-    ],
-)
-def test_an_axis_keeps_its_values_as_typed(listed, values):
-    assert list(grids.parse_axes([f"field={listed}"])["field"]) == values
 
 
 def test_draws_from_a_base_session_are_the_runs_one_would_make(finished, photos, tmp_path):

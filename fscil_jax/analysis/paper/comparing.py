@@ -1,58 +1,27 @@
 """How runs that stand side by side differ, other than in their method and head."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Mapping, Sequence
 
-from flax.traverse_util import flatten_dict
+from fscil_jax.analysis.run import Run
+from fscil_jax.storage.run_folder import Manifest
 
-from fscil_jax.config.settings import Common
-from fscil_jax.core.errors import UserError
-from fscil_jax.core.options import Affects, Options, affects
-from fscil_jax.core.text import aligned, printable
-from fscil_jax.storage.run_folder import Manifest, RunFolder
-
-_TRAINED = "train", "backbone", "view", "calibration"
-_COLUMNS = {
-    "score": "headline",
-    "first": "first_accuracy",
-    "last": "last_accuracy",
-    "average": "average_accuracy",
-    "harmonic": "harmonic_mean",
-    "forgetting": "forgetting",
-    "shots": "shots",
-    "split": "split_hash",
-}
+Rows = Mapping[str, Collection[Run]]  # By a row's name, runs that were all trained alike.
 
 
-def comparison(folders: Sequence[str]) -> str:
-    """What `fscil compare` prints."""
-    rows: list[list[Any]] = [["run", *_COLUMNS]]
-    manifests = {}
-    for name in folders:
-        manifests[name] = RunFolder(name).read_manifest()
-        if manifests[name].extended:
-            raise UserError(f"{name} is a saved learner, which has no test results to compare.")
-        if not (results := RunFolder(name).finished_results()):
-            raise UserError(
-                f"{name} has not been tested on every session, so it has nothing to compare."
-            )
-        rows.append([name, *(results["summary"][key] for key in _COLUMNS.values())])
-    notes = training_notes(manifests) + data_notes(list(manifests.values()))
-    if len(set(split_keys(list(manifests.values())))) > 1:
-        notes.insert(
-            0, "The splits differ: these runs did not learn from and test on the same images."
-        )
-    return "\n\n".join([aligned(rows), *map(printable, notes)])
+def caveats(rows: Rows, known: Collection[str] = ()) -> list[str]:
+    """A sentence for each thing that a reader must know. The rows' labels state `known` fields."""
+    manifests = [run.manifest for runs in rows.values() for run in runs]
+    return _of_splits(rows) + _of_training(rows, known) + _of_data(manifests)
 
 
-def split_keys(manifests: Sequence[Manifest], *, base: bool = False) -> list[str]:
+def split_keys(runs: Sequence[Run], *, base: bool = False) -> dict[Run, str]:
     """Equal for runs with the same images. One that knows only their names goes by those."""
 
     def hashes(run: Manifest) -> tuple[str, str]:
         return (run.base_names_hash, run.base_hash) if base else (run.names_hash, run.split_hash)
 
-    contents = dict(hashes(run) for run in reversed(manifests) if run.by_content)
+    contents = dict(hashes(run.manifest) for run in reversed(runs) if run.manifest.by_content)
 
     def key(run: Manifest) -> str:
         if base and run.base_pixel_hash:
@@ -60,49 +29,49 @@ def split_keys(manifests: Sequence[Manifest], *, base: bool = False) -> list[str
         names, own = hashes(run)
         return own if run.by_content else contents.get(names, own)
 
-    return list(map(key, manifests))
+    return {run: key(run.manifest) for run in runs}
 
 
-def deciding_fields(manifest: Manifest) -> dict[str, Any]:
-    """The fields and code that decide its result. A plug-in need not be loaded for this."""
-    trained = manifest.base_config or manifest.config
-    config = manifest.config | {name: trained.get(name, {}) for name in _TRAINED}
-    common = Common.model_validate({k: v for k, v in config.items() if k in Common.model_fields})
-    fields = flatten_dict(config | common.model_dump(mode="json"), sep=".")
-    for name, section in common:
-        if isinstance(section, Options):
-            for field, _ in section:
-                if affects(type(section), field) is Affects.NOTHING:
-                    fields.pop(f"{name}.{field}", None)
-    return fields | {f"code of the {part}": code for part, code in manifest.plugins.items()}
-
-
-def training_differences(rows: Mapping[str, Manifest]) -> dict[str, dict[str, Any]]:
+def training_differences(rows: Rows) -> dict[str, dict[str, str]]:
     """For each field of the training that is not the same in all rows, each row's value."""
-    values: dict[str, dict[str, Any]] = defaultdict(dict)
-    for row, manifest in rows.items():
-        for name, value in deciding_fields(manifest).items():
-            if name.partition(".")[0] in _TRAINED or name.startswith("code of "):
-                values[name][row] = value
-    return {
-        name: by_row for name, by_row in values.items() if len(set(map(repr, by_row.values()))) > 1
+    values: dict[str, dict[str, str]] = defaultdict(dict)
+    for row, (run, *_) in rows.items():
+        for name, value in run.training.items():
+            values[name][row] = str(value)
+    return {name: by_row for name, by_row in values.items() if len(set(by_row.values())) > 1}
+
+
+def _of_splits(rows: Rows) -> list[str]:
+    every = [run for runs in rows.values() for run in runs]
+    base_images, images = split_keys(every, base=True), split_keys(every)
+    causes: dict[str, Callable[[Run], object]] = {
+        "classes": lambda run: [session.class_names for session in run.manifest.sessions],
+        "base session's images": base_images.get,
+        "kind of shots, which are official in some and not in others": (
+            lambda run: run.manifest.shots == "official"
+        ),
+        "shots": lambda run: [session.shots for session in run.manifest.sessions],
+        "images": images.get,
     }
+    for cause, describe in causes.items():
+        if len({frozenset(str(describe(run)) for run in runs) for runs in rows.values()}) > 1:
+            return [f"The splits differ in their {cause}."]
+    return []
 
 
-def training_notes(rows: Mapping[str, Manifest], *, known: Sequence[str] = ()) -> list[str]:
-    """A sentence on those differences, unless they are `known` from the rows' names."""
+def _of_training(rows: Rows, known: Collection[str]) -> list[str]:
     clauses = []
     for name, by_row in training_differences(rows).items():
         sharing = defaultdict(list)
         for row, value in by_row.items():
-            sharing[str(value)].append(row)
+            sharing[value].append(row)
         if name not in known:
             listed = (f"{value} for {', '.join(names)}" for value, names in sharing.items())
             clauses.append(f"{name} is {' and '.join(listed)}")
     return [f"The rows were trained differently: {'; '.join(clauses)}."] if clauses else []
 
 
-def data_notes(manifests: Sequence[Manifest]) -> list[str]:
+def _of_data(manifests: Sequence[Manifest]) -> list[str]:
     """What keeps these runs' figures from standing beside published ones."""
     notes = [
         f"Runs here used the {copy} copy of the images, and published figures the full-size files."

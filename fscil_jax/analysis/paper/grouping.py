@@ -1,21 +1,20 @@
-"""Finding runs, and telling which are repeats of one experiment."""
+"""Telling which runs are repeats of one experiment, and averaging over them."""
 
-import os
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from statistics import fmean
+from statistics import fmean, stdev
 from typing import Any
 
-from fscil_jax.analysis.paper.comparing import deciding_fields, split_keys
-from fscil_jax.analysis.run import Run
-from fscil_jax.analysis.sweeping import mean_and_interval
-from fscil_jax.core.console import warn
-from fscil_jax.core.errors import UserError
-from fscil_jax.storage.run_folder import Manifest, RunFolder
+from scipy.special import stdtrit
 
-Repeat = tuple[int, str]  # The base session's seed, and the split's hash.
+from fscil_jax.analysis.paper.comparing import split_keys
+from fscil_jax.analysis.run import Run
+from fscil_jax.core.console import warn
+
+Repeat = tuple[int, str]  # The base session's seed, and what tells its draw from the others.
 Estimate = tuple[float, float | None]
+Measure = Callable[[Run], float | None]
 
 _OF_A_REPEAT = {"seed", "init_from", "name", "protocol.seed", "protocol.shots"}
 
@@ -25,12 +24,7 @@ class Group:
     name: str
     runs: dict[Repeat, Run]
 
-    @property
-    def manifest(self) -> Manifest:
-        """Of one of its runs, which were all trained alike."""
-        return next(iter(self.runs.values())).manifest
-
-    def values(self, measure: Callable[[Run], float | None]) -> dict[Repeat, float]:
+    def values(self, measure: Measure) -> dict[Repeat, float]:
         found = ((repeat, measure(run)) for repeat, run in self.runs.items())
         return {repeat: value for repeat, value in found if value is not None}
 
@@ -44,39 +38,25 @@ def estimate(values: Mapping[Repeat, float]) -> Estimate | None:
     return mean_and_interval(samples) if samples else None
 
 
-def finished_runs(paths: Iterable[str | os.PathLike[str]]) -> list[Run]:
-    runs = []
-    for path in paths:
-        folder = RunFolder(path)
-        # The second level holds the cells of any sweeps among the runs.
-        cells = folder.runs_within(depth=2)
-        if not (folder.holds_run or cells):
-            raise UserError(f"{folder} is neither a run folder nor a sweep's.")
-        for cell in [folder] if folder.holds_run else cells:
-            if cell.finished_results():
-                runs.append(Run(str(cell)))
-            elif folder.holds_run:
-                raise UserError(f"{cell} has not been tested on every session, so it has no row.")
-            else:
-                warn(f"{cell} has not been tested on every session, and is left out.")
-    if not runs:
-        raise UserError("A table needs at least one finished run.")
-    return runs
+def mean_and_interval(values: Sequence[float]) -> Estimate:
+    """The half-width is that of Student's 95 % interval, which one value does not have."""
+    if len(values) < 2:
+        return values[0], None
+    error = stdev(values) / len(values) ** 0.5
+    return fmean(values), float(stdtrit(len(values) - 1, 0.975)) * error
 
 
 def grouped(runs: Sequence[Run]) -> list[Group]:
     """Runs that differ only in their seeds. A group is named by what sets it apart."""
     experiments: list[tuple[dict[str, Any], dict[Repeat, Run]]] = []
-    manifests = [run.manifest for run in runs]
-    keys = zip(runs, split_keys(manifests, base=True), split_keys(manifests), strict=True)
-    for run, base_images, split in keys:
-        fields = deciding_fields(run.manifest)
-        fields = {name: fields[name] for name in sorted(fields.keys() - _OF_A_REPEAT)}
-        fields |= {"shots": run.summary["shots"], "base images": base_images}
+    base_images, images = split_keys(runs, base=True), split_keys(runs)
+    for run in runs:
+        fields = {name: run.fields[name] for name in sorted(run.fields.keys() - _OF_A_REPEAT)}
+        fields |= {"shots": run.summary["shots"], "base images": base_images[run]}
         repeats = next((found for other, found in experiments if other == fields), None)
         if repeats is None:
             experiments.append((fields, repeats := {}))
-        repeat = (run.manifest.base_config or run.manifest.config)["seed"], split
+        repeat = (run.manifest.base_config or run.manifest.config)["seed"], images[run]
         if repeats.setdefault(repeat, run).folder.path != run.folder.path:
             warn(
                 f"{run.folder} has the seed and shots of {repeats[repeat].folder}, and is left out."

@@ -15,6 +15,10 @@ class Row(NamedTuple):
     runs: int | None
     cells: Sequence[Estimate | None]
 
+    @property
+    def numbers(self) -> list[float | None]:
+        return [number for cell in self.cells for number in cell or (None, None)]
+
 
 class _Style(NamedTuple):
     escape: Callable[[str], str]
@@ -25,16 +29,36 @@ class _Style(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class PaperTable:
-    """The best measured figure of each column is bold. Published ones take no part in that.
+    """The table that `table` returns. Printing it gives aligned text.
+
+    The best measured figure of each column is bold. Published ones take no part in that.
 
     Attributes:
-        training: by row, the fields in which the rows were not trained alike.
+        columns: The headings of the figures.
+        rows: Each has a `name`, a number of `runs`, which is None if the row is a published one,
+            and `cells`. A cell is None, or a mean and the half-width of its interval.
+        caption: What the columns hold.
+        meaning: Sentences on how the figures were found.
+        caveats: Sentences on how the rows differ in their training or data.
+        training: For each field in which the rows were not trained alike, each row's value.
     """
 
     columns: Sequence[str]
     rows: Sequence[Row]
-    note: str
-    training: Mapping[str, str] = field(default_factory=dict)
+    caption: str = ""
+    meaning: Sequence[str] = ()
+    caveats: Sequence[str] = ()
+    training: Mapping[str, Mapping[str, str]] = field(default_factory=dict)
+
+    @property
+    def footnotes(self) -> list[str]:
+        """The sentences that belong below the table."""
+        return [*self.meaning, *self.caveats]
+
+    @property
+    def note(self) -> str:
+        """The caption and the footnotes, as one paragraph."""
+        return " ".join([self.caption, *self.footnotes])
 
     def __str__(self) -> str:
         cells = self._cells(_Style(text.printable, "{}", "*{}", " ± {}"))
@@ -43,12 +67,12 @@ class PaperTable:
         return f"{text.aligned(cells)}\n\n{text.printable(note)}"
 
     def to_markdown(self) -> str:
-        """A table with the note below it."""
+        """Give a Markdown table, with the note below it."""
         head, *rows = self._cells(_Style(text.for_markdown, "{}", "**{}**", " ± {}"))
         return f"{text.as_markdown(head, rows)}\n{text.for_markdown(self.note)}\n"
 
     def to_latex(self) -> str:
-        """A `tabular` that needs the package booktabs, with the note above it as a comment."""
+        """Give a `tabular` that needs the package booktabs, with the note as a comment."""
         style = _Style(text.for_latex, "${}$", r"\mathbf{{{}}}", r"{{\scriptsize$\,\pm\,{}$}}")
         head, *rows = self._cells(style)
         measured = sum(row.runs is not None for row in self.rows)
@@ -56,21 +80,17 @@ class PaperTable:
         return f"% {text.printable(self.note)}\n{text.as_latex(groups, sides, booktabs=True)}"
 
     def to_csv(self) -> str:
-        """Numbers in full, with each interval in a column of its own."""
+        """Give CSV text with the numbers in full, and each interval in a column of its own."""
         columns = [name + part for name in self.columns for part in ("", " interval")]
-        rows = [
-            [
-                name,
-                "measured" if runs else "published",
-                runs,
-                *(x for cell in cells for x in cell or (None, None)),
-            ]
-            for name, runs, cells in self.rows
-        ]
+        rows: list[list[object]] = [["Method", "Source", "Runs", *columns]]
+        for row in self.rows:
+            rows.append([row.name, "measured" if row.runs else "published", row.runs, *row.numbers])
         if self.training:
-            columns.append("Training")
-            rows = [[*cells, self.training.get(str(cells[0]))] for cells in rows]
-        return text.as_csv([["Method", "Source", "Runs", *columns], *rows])
+            rows[0].append("Training")
+            for cells, (name, *_) in zip(rows[1:], self.rows, strict=True):
+                fields = (f"{k}={by[name]}" for k, by in self.training.items() if name in by)
+                cells.append(", ".join(fields))
+        return text.as_csv(rows)
 
     def _cells(self, style: _Style) -> list[list[str]]:
         lines, best = (

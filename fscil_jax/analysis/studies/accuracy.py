@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from fscil_jax.analysis.paper.comparing import data_notes, split_keys, training_notes
+from fscil_jax.analysis.paper.comparing import caveats
 from fscil_jax.analysis.run import Run
 from fscil_jax.analysis.tables import Style, Table
 from fscil_jax.core.errors import UserError
@@ -15,35 +15,46 @@ from fscil_jax.core.resources import THIRD_PARTY
 from fscil_jax.data.sources.benchmarks import BENCHMARKS
 from fscil_jax.scores import metrics
 
+_SUMMARY = {
+    "first": "first_accuracy",
+    "last": "last_accuracy",
+    "average": "average_accuracy",
+    "harmonic": "harmonic_mean",
+    "forgetting": "forgetting",
+    "score": "headline",
+    "tested on": "tested_on",
+    "shots": "shots",
+    "split": "split_hash",
+}
+
 
 def overview(*runs: Run) -> Table:
-    rows = [
-        [
-            run.name,
-            *(run.manifest.config[part] for part in ("method", "head")),
-            run.manifest.config["backbone"]["name"],
-            f"{run.session} of {len(run.manifest.sessions) - 1}",
-            *(run.sessions[session]["accuracy"] for session in (0, -1)),
-            run.sessions[-1]["harmonic_mean"],
-            *(run.summary[key] for key in ("tested_on", "shots", "split_hash")),
-        ]
-        for run in runs
-    ]
-    columns = ["run", "method", "head", "backbone", "session", "first", "last", "harmonic mean"]
+    """What `fscil compare` prints, and the report begins with."""
+    rows = []
+    for run in runs:
+        parts = [run.fields[name] for name in ("method", "head", "backbone.name")]
+        summary = run.summary | metrics.summarise(run.sessions)
+        session = f"{run.session} of {len(run.manifest.sessions) - 1}"
+        rows.append([run.name, *parts, session, *(summary[key] for key in _SUMMARY.values())])
     return Table(
         title="Runs",
         note=f"Accuracies are in percent.{_caveats(runs)}",
-        columns=[*columns, "tested on", "shots", "split"],
+        columns=["run", "method", "head", "backbone", "session", *_SUMMARY],
         rows=rows,
     )
 
 
 def accuracy_by_session(*runs: Run, with_published: bool = True) -> Table:
-    """A column a run, and the published curves if all of the runs can be set beside them."""
+    """Give each run's accuracy after each session, in a column named after the run.
+
+    Args:
+        runs: The runs to set side by side.
+        with_published: Whether to add the papers' curves, if all the runs can stand beside them.
+    """
     curves = [(run.name, [s["accuracy"] for s in run.sessions]) for run in runs]
     note = f"On the images of every class so far.{_caveats(runs)}"
     try:
-        papers = [published(run) for run in runs * with_published]
+        papers = [published(run) for run in runs if with_published]
     except UserError as reason:
         papers, note = [], f"{note} {reason}"
     if papers and any(other.rows != papers[0].rows for other in papers):
@@ -55,7 +66,13 @@ def accuracy_by_session(*runs: Run, with_published: bool = True) -> Table:
 
 
 def published(run: Run) -> Table:
-    """The papers' curves for this run's data, protocol and backbone."""
+    """Give the papers' curves for this run's data, protocol and backbone.
+
+    Each is a column with a name such as `published: Comp-FSCIL`.
+
+    Raises:
+        UserError: No published curve is comparable with the run. The message says why.
+    """
     config, sessions = run.manifest.config, run.manifest.sessions
     data, backbone = config["data"], config["backbone"]
     benchmark = BENCHMARKS.get(data["name"])
@@ -96,6 +113,7 @@ def published(run: Run) -> Table:
 
 
 def base_and_novel(*runs: Run) -> Table:
+    """Give each run's accuracy on base and on novel classes, after each session."""
     curves = [
         (f"{run.name}: {kind}", [session[f"{kind}_accuracy"] for session in run.sessions])
         for run in runs
@@ -108,6 +126,7 @@ def base_and_novel(*runs: Run) -> Table:
 
 
 def forgetting(run: Run) -> Table:
+    """Give the accuracy on each session's classes (a column) after each session (a row)."""
     matrix = [session["accuracy_by_session"] for session in run.sessions]
     rows = [
         [f"after session {t}", *row, *[None] * (len(matrix) - len(row))]
@@ -127,7 +146,7 @@ def forgetting(run: Run) -> Table:
 
 
 def confusion(run: Run) -> Table:
-    """How many images of each class (a row) were given each class (a column)."""
+    """Count the test images of each class (a row) that were given each class (a column)."""
     names = run.class_names
     counts = np.zeros((len(names), len(names)), int)
     for scores, labels in run.scores():
@@ -184,7 +203,4 @@ def _budget(run: Run) -> str:
 
 
 def _caveats(runs: Sequence[Run]) -> str:
-    notes = training_notes({run.name: run.manifest for run in runs})
-    if len(set(split_keys([run.manifest for run in runs]))) > 1:
-        notes.insert(0, "These runs did not learn from and test on the same images.")
-    return "".join(f" {note}" for note in notes + data_notes([run.manifest for run in runs]))
+    return "".join(f" {note}" for note in caveats({run.name: [run] for run in runs}))

@@ -21,9 +21,13 @@ _PRIMITIVES = 3  # Of each class: those that carry most of its score.
 
 
 def part_locations(run: Run, folder: str | os.PathLike[str] | None = None) -> Table:
-    """How often the top patch holds a part, and how often a primitive's holds its usual one.
+    """Measure how often a top patch holds one of CUB's parts, beside CAM and chance.
 
-    `folder` has CUB's `images.txt` and `parts/`. By default it is the run's data.
+    The second column is how often it holds the kind of part that it usually does in that class.
+
+    Args:
+        run: A run on CUB-200, whose head has explanations.
+        folder: It has CUB's `images.txt` and `parts/`. By default it is the run's data.
     """
     explained_score(run.model.head, run.model.backbone)
     located = _located(Path(folder or run.data.location))

@@ -20,7 +20,14 @@ _SEARCHED_PER_CLASS = 50  # Test images.
 
 
 def activation_maps(*runs: Run, classes: Sequence[str] | None = None) -> Gallery:
-    """Each run's map of the true class, on the first test image of each of some classes."""
+    """Show each run's map of the true class, on the first test image of some classes.
+
+    This is Figure 3 of Comp-FSCIL. A head with primitives gives CF-CAM, and another its CAM.
+
+    Args:
+        runs: They must have been tested on the same images.
+        classes: Their names. By default four base and four novel ones are taken at even steps.
+    """
     first = runs[0]
     labels = labels_of(first, classes) if classes else spread_labels(first)
     positions = np.concatenate([first.sample(1, range(label, label + 1)) for label in labels])
@@ -43,7 +50,15 @@ def activation_maps(*runs: Run, classes: Sequence[str] | None = None) -> Gallery
 
 
 def important_patches(run: Run, classes: Sequence[str] | None = None, count: int = 5) -> Gallery:
-    """For each class, the `count` patches that add most to its score and those that add least."""
+    """Show the patches that add most to each class's score, and those that add least.
+
+    This is Figure 6 of Comp-FSCIL.
+
+    Args:
+        run: A run whose head has explanations.
+        classes: Their names, by default all.
+        count: How many patches of each kind to show for a class.
+    """
     if count < 1:
         raise UserError(f"count must be at least 1, not {count}.")
     labels = labels_of(run, classes) if classes else run.tested_labels
@@ -70,7 +85,14 @@ def important_patches(run: Run, classes: Sequence[str] | None = None, count: int
 
 
 def top_patches(run: Run, per_class: int | None = None) -> Table:
-    """Accuracy when each class is scored by only the k patches that add most to its score."""
+    """Measure accuracy when a class is scored by only its k largest patches, or k random ones.
+
+    This is Figure 5 of Comp-FSCIL.
+
+    Args:
+        run: A run whose head has explanations.
+        per_class: How many test images of each class to use, by default all.
+    """
     head, (n, _), positions = run.model.head, run.model.feature_shape, run.sample(per_class)
     name = explained_score(head, run.model.backbone)
     kept = np.unique(np.minimum(2 ** np.arange(n.bit_length() + 1), n))

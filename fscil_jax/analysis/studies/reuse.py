@@ -26,7 +26,12 @@ _SEARCHED_PER_CLASS = 30  # Test images.
 
 
 def reused_classes(run: Run, top: int = 3) -> Table:
-    """For each novel class, the base classes that its important primitives are most like."""
+    """List the base classes that each novel class's important primitives are most like.
+
+    Args:
+        run: A run with the head `comp`.
+        top: How many base classes to list for each.
+    """
     primitives, rows = _primitives(run), []
     if run.model.head.explained != "composition":
         raise UserError(
@@ -51,7 +56,15 @@ def reused_classes(run: Run, top: int = 3) -> Table:
 
 
 def primitive_grid(run: Run, classes: Sequence[str] | None = None, each: int = 3) -> Gallery:
-    """For `each` important primitives of some novel classes, the closest patch by class."""
+    """Show the patch that is closest to a primitive, in each of several classes.
+
+    This is Figure 7 of Comp-FSCIL.
+
+    Args:
+        run: A run whose head has primitives.
+        classes: The names of those whose primitives are shown, by default three novel ones.
+        each: How many of a class's most important primitives to show.
+    """
     primitives, names = _primitives(run), run.class_names
     novel = [label for label in spread_labels(run, 3) if label in run.novel_classes]
     labels = labels_of(run, classes) if classes else novel
@@ -82,7 +95,15 @@ def primitive_grid(run: Run, classes: Sequence[str] | None = None, each: int = 3
 def replaced_primitives(
     run: Run, ratios: Sequence[float] = RATIOS, per_class: int | None = None
 ) -> Table:
-    """The share of novel-only accuracy that is kept as base primitives stand in for novel ones."""
+    """Measure the novel-only accuracy that is kept as base primitives replace novel ones.
+
+    This is Table 7 of Comp-FSCIL, with a column for each set score.
+
+    Args:
+        run: A run with novel classes.
+        ratios: The percentages of the novel primitives to replace.
+        per_class: How many test images of each class to use, by default all.
+    """
     if not all(0 <= ratio <= 100 for ratio in ratios):
         raise UserError(f"Ratios are percentages, and {ratios} are not.")
     positions, base = run.sample(per_class, run.novel_classes), run.base_classes

@@ -20,7 +20,15 @@ Score = Callable[[Array, Array], Array]
 
 
 def compare_set_scores(run: Run, per_class: int | None = 20, power: float = 0.8) -> Table:
-    """The accuracy and time of each, with a class's mean feature map as its set."""
+    """Measure the accuracy and time of seven set scores on this run's backbone.
+
+    This is Table 1 of Comp-FSCIL. Nothing is trained: a class's set is its mean feature map.
+
+    Args:
+        run: A run of any method.
+        per_class: How many test images of each class to use, or None for all.
+        power: That of the power transform, in the last row.
+    """
 
     def power_cka(patches: Array, maps: Array) -> Array:
         return composition_score(patches, power_transform(maps, power), power)

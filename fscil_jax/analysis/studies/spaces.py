@@ -16,7 +16,12 @@ _SPACES = ("base", "lifelong", "composite")
 
 
 def lifelong_share(run: Run, shares: Sequence[float] = SHARES) -> Table:
-    """Accuracy against `a`, from the checkpoint: `a` has no part in training."""
+    """Measure accuracy against `a`, the lifelong space's share, which has no part in training.
+
+    Args:
+        run: A run of the method `fsc`.
+        shares: The values of `a`, from 0 to 1.
+    """
     _check_fsc(run)
     if not all(0 <= a <= 1 for a in shares):
         raise UserError(f"Shares lie between 0 and 1, and {shares} do not.")
@@ -37,6 +42,7 @@ def lifelong_share(run: Run, shares: Sequence[float] = SHARES) -> Table:
 
 
 def current_session(run: Run) -> Table:
+    """Give each of `fsc`'s spaces' accuracy on the classes that a session has just taught."""
     _check_fsc(run)
     curves = [
         (space, [session["scores"][space]["accuracy_by_session"][-1] for session in run.sessions])
@@ -47,7 +53,15 @@ def current_session(run: Run) -> Table:
 
 
 def space_view(run: Run, classes: Sequence[str] | None = None, per_class: int = 30) -> Table:
-    """Some classes' test images in each space, brought down to two dimensions by t-SNE."""
+    """Bring some classes' test images down to two dimensions by t-SNE, in each space.
+
+    The note gives each space's silhouette, which is taken before t-SNE.
+
+    Args:
+        run: A run of the method `fsc`.
+        classes: Their names. By default five base and five novel ones are taken at even steps.
+        per_class: How many test images of each class to show.
+    """
     from sklearn.manifold import TSNE  # Slow to import.
     from sklearn.metrics import silhouette_score
 
