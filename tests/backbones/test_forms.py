@@ -114,6 +114,18 @@ def test_pooling_gives_a_tie_to_the_first_pixel(size):
     assert_same(pooling("cpu", size), pooling("plain", size), terms)
 
 
+@pytest.mark.parametrize("size", [2, 3])
+def test_pooling_in_bfloat16(size):
+    maps, gain, shift = normal((2, 7, 6, 8), (8,), (8,))
+    terms = [Scaled(maps.astype(jnp.bfloat16).astype(np.float32), gain, shift)]
+    found, expected = (
+        jax.jit(for_platform(name).pooled_sum, static_argnums=(1, 2))(terms, size, jnp.bfloat16)
+        for name in ("gpu", "plain")
+    )
+    assert found.dtype == jnp.bfloat16
+    np.testing.assert_allclose(np.float32(found), np.float32(expected), rtol=2**-7, atol=1e-6)
+
+
 def test_the_machine_chooses_and_an_unknown_one_gets_the_definitions(monkeypatch):
     assert for_platform(None) is cpu.FORMS
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
