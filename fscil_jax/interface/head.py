@@ -1,7 +1,7 @@
 """What enrols classes and scores images."""
 
 from abc import abstractmethod
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
@@ -46,8 +46,8 @@ class Head(Options):
     class_axis: ClassVar[int] = 0
 
     @classmethod
-    def __pydantic_init_subclass__(cls) -> None:
-        super().__pydantic_init_subclass__()
+    def __pydantic_init_subclass__(cls, **keywords: Any) -> None:
+        super().__pydantic_init_subclass__(**keywords)
         scorer = next(parent for parent in cls.__mro__ if "scores" in vars(parent))
         cls.class_tables = vars(cls).get("class_tables", vars(scorer).get("class_tables", ()))
 

@@ -64,8 +64,8 @@ class Method(Options):
     stored_tables: ClassVar[tuple[str, ...]] = ()
 
     @classmethod
-    def __pydantic_init_subclass__(cls) -> None:
-        super().__pydantic_init_subclass__()
+    def __pydantic_init_subclass__(cls, **keywords: Any) -> None:
+        super().__pydantic_init_subclass__(**keywords)
         if vars(cls).keys() & {"loss", "stage", "stages"} and "needs_training" not in vars(cls):
             cls.needs_training = True
 

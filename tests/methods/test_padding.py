@@ -13,6 +13,7 @@ from fscil_jax.core.registry import REGISTRY
 from fscil_jax.heads.prototype import PrototypeHead
 from fscil_jax.learner.model import Model
 from fscil_jax.plugins import Features, register
+from fscil_jax.training import memory
 from tests.support import TINY, picture, run
 
 CLASSES, PATCHES, D = 3, 4, 6
@@ -90,6 +91,13 @@ def test_a_head_with_scores_of_its_own_is_not_padded_unasked(registry):
     register("shares", Shares)
     scores = model_of("head=shares").scorer({"head": PROTOTYPES})(FEATURES)["prototype"]
     np.testing.assert_allclose(scores.sum(axis=1), 1, rtol=1e-5)
+
+
+def test_weighing_a_step_against_memory_does_not_compile_it_twice():
+    step = memory.checked("This", jax.pmap(lambda x: 2 * x))
+    with compilations() as names:
+        step(np.ones((2, 3), np.float32))
+    assert len(names) == 1
 
 
 def test_a_program_is_compiled_once_for_all_reserved_classes():

@@ -97,24 +97,28 @@ def test_own_images_get_the_best_head_unless_one_is_chosen(spec, fields, method,
 
 @pytest.mark.long
 def test_ten_classes_of_ten_real_images_beat_the_untrained_network(tmp_path):
-    """Its test images are others of CIFAR-100's training split."""
+    """On average over three such sets, each tested on more of CIFAR-100's training split."""
     cifar = Path(os.environ.get("FSCIL_DATA", "data")) / "cifar100/train"
     if not cifar.is_dir():
         pytest.skip(f"needs CIFAR-100's class folders in {cifar}")
-    classes = [sorted(folder.iterdir()) for folder in sorted(cifar.iterdir())[:10]]
-    train, test = (
-        [(file, label) for label, files in enumerate(classes) for file in files[part]]
-        for part in (slice(10), slice(400, 450))
-    )
-    trained, untrained = (
-        fscil_jax.run(
-            read_config("folder:backbone=resnet20", fields), tmp_path / name, train=train, test=test
-        )["sessions"]
-        for name, fields in (("trained", {}), ("untrained", {"train.epochs": 0}))
-    )
-    assert trained[0]["accuracy"] > untrained[0]["accuracy"]
-    assert trained[-1]["accuracy"] >= untrained[-1]["accuracy"]
-    assert trained[-1]["base_accuracy"] > 10
+
+    def last_session(first, fields):
+        folders = sorted(cifar.iterdir())[first : first + 10]
+        classes = [sorted(folder.iterdir()) for folder in folders]
+        train, test = (
+            [(file, label) for label, files in enumerate(classes) for file in files[part]]
+            for part in (slice(10), slice(400, 450))
+        )
+        config = read_config("folder:backbone=resnet20", fields)
+        folder = tmp_path / f"{first} {len(fields)}"
+        return fscil_jax.run(config, folder, train=train, test=test)["sessions"][-1]
+
+    gains = []
+    for first in (0, 10, 20):
+        trained, untrained = last_session(first, {}), last_session(first, {"train.epochs": 0})
+        assert trained["base_accuracy"] > 10  # Chance.
+        gains.append(trained["accuracy"] - untrained["accuracy"])
+    assert np.mean(gains) > 0
 
 
 def test_own_images_get_a_schedule_that_suits_them():

@@ -1,7 +1,7 @@
 """The two ends of the softmax baselines: learn from the new images alone, or from all so far."""
 
 from dataclasses import replace
-from typing import Literal
+from typing import ClassVar, Literal
 
 import jax
 import jax.numpy as jnp
@@ -38,7 +38,7 @@ class Finetune(Softmax):
 
     default_head = "finetune"
     explained = "classifier"
-    class_tables = ("weights", "bias")
+    class_tables: ClassVar[tuple[str, ...]] = ("weights", "bias")
 
     session_epochs: SessionField[NonNegativeInt] = 70
     """Epochs of an incremental session."""
