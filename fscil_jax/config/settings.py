@@ -9,6 +9,7 @@ import pydantic
 from flax.traverse_util import flatten_dict, unflatten_dict
 from ml_collections import ConfigDict
 
+from fscil_jax.core.console import say
 from fscil_jax.core.errors import UserError, unknown
 from fscil_jax.core.options import Affects, Incidental, Options, Seed, affects, is_batch_size
 from fscil_jax.core.registry import REGISTRY, Role
@@ -22,6 +23,7 @@ from fscil_jax.methods import Head, Method
 
 T = TypeVar("T", bound=Options)
 
+_FEWEST_TO_TRAIN = 256  # Base images.
 _SUITED_TO_DATA = "epochs", "batch_size", "warmup_steps", "learning_rate"  # They may be "auto".
 _SUITED_TO_WEIGHTS = "fit", "interpolation", "normalisation"
 
@@ -169,6 +171,14 @@ class Settings(Common):
         if not self.open_training:
             return self
         train = self.train.suited_to(images=images, devices=devices, left_open=self.open_training)
+        asked = (name for name in self.flags if name.startswith(("train.", f"{self.method}.")))
+        optional = "epochs" in self.open_training and not self.chosen_method.needs_training
+        if optional and images < _FEWEST_TO_TRAIN and Affects.BASE not in map(self.affects, asked):
+            say(
+                f"Training on {images} base images can do more harm than good, so the backbone "
+                "stays as it is. A pretrained one does better. To train, set train.epochs=auto."
+            )
+            train = train.model_copy(update={"epochs": 0})
         return self.model_copy(update={"train": train, "open_training": frozenset()})
 
     def settled(

@@ -96,33 +96,39 @@ def test_own_images_get_the_best_head_unless_one_is_chosen(spec, fields, method,
 
 
 @pytest.mark.long
-def test_ten_classes_of_ten_real_images_beat_the_untrained_network(tmp_path):
-    """On average over three such sets, each tested on more of CIFAR-100's training split."""
+@pytest.mark.parametrize("each", [10, 43])  # The second is just enough to train on.
+@pytest.mark.parametrize("first", [30, 40])
+def test_ten_classes_of_real_images_do_no_worse_than_untrained(tmp_path, first, each):
+    """Each is tested on more of CIFAR-100's training split."""
     cifar = Path(os.environ.get("FSCIL_DATA", "data")) / "cifar100/train"
     if not cifar.is_dir():
         pytest.skip(f"needs CIFAR-100's class folders in {cifar}")
 
-    def last_session(first, fields):
+    def last_session(fields):
         folders = sorted(cifar.iterdir())[first : first + 10]
         classes = [sorted(folder.iterdir()) for folder in folders]
         train, test = (
             [(file, label) for label, files in enumerate(classes) for file in files[part]]
-            for part in (slice(10), slice(400, 450))
+            for part in (slice(each), slice(400, 450))
         )
         config = read_config("folder:backbone=resnet20", fields)
-        folder = tmp_path / f"{first} {len(fields)}"
+        folder = tmp_path / str(len(fields))
         return fscil_jax.run(config, folder, train=train, test=test)["sessions"][-1]
 
-    gains = []
-    for first in (0, 10, 20):
-        trained, untrained = last_session(first, {}), last_session(first, {"train.epochs": 0})
-        assert trained["base_accuracy"] > 10  # Chance.
-        gains.append(trained["accuracy"] - untrained["accuracy"])
-    assert np.mean(gains) > 0
+    trained, untrained = last_session({}), last_session({"train.epochs": 0})
+    print(trained["accuracy"], untrained["accuracy"])
+    assert trained["base_accuracy"] > 10  # Chance.
+    assert trained["accuracy"] >= untrained["accuracy"]
 
 
 def test_own_images_get_a_schedule_that_suits_them():
-    train = Settings.of(read_config("folder:backbone=resnet20")).suited_to(48, 2).train
+    def chosen(images, keys="", **flags):
+        config = read_config(f"folder:backbone=resnet20{keys}", flags)
+        return Settings.of(config).suited_to(images, 2).train
+
+    assert [chosen(images).epochs for images in (48, 255, 256)] == [0, 0, 30]
+    assert chosen(48, ",method=clom").epochs == chosen(48, **{"train.momentum": 0.5}).epochs == 15
+    train = chosen(48, **{"train.epochs": "auto"})
     assert (train.epochs, train.batch_size, train.warmup_steps) == (15, 16, 4)
     assert train.learning_rate == pytest.approx(0.025) and train.zero_residuals
 
