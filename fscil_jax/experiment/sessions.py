@@ -1,7 +1,6 @@
 """The loop over sessions: learn, save, test."""
 
-import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property, partial
 
@@ -15,6 +14,7 @@ from fscil_jax.data.protocol import Task
 from fscil_jax.experiment import origins, self_calibration
 from fscil_jax.experiment.evaluation import Evaluation, Evaluator
 from fscil_jax.experiment.origins import Work
+from fscil_jax.experiment.times import Stopwatch, Times
 from fscil_jax.experiment.writer import RunWriter, SessionObserver
 from fscil_jax.interface import Session, Tree
 from fscil_jax.learner.model import Model
@@ -35,9 +35,12 @@ class Experiment:
         """Carry on from the checkpoint of session `saved` and the results so far."""
         folder, tested = self.writer.folder, tested[: max(saved, 0)]
         self.writer.commit(self._record_images)
-        sessions, began = self._sessions(origin, saved, len(tested)), time.monotonic()
-        for index, (figures, collapsed) in self._tested(sessions):
+        times = Times(folder, saved)
+        sessions = self._sessions(origin, saved, len(tested), times)
+        for index, (figures, collapsed), seconds in self._tested(sessions):
             tested.append(figures)
+            times.sessions[index]["testing"] = seconds
+            self.writer.commit(times.write)
             if collapsed and index in (0, len(self.tasks) - 1):
                 console.warn(
                     f"{collapsed} Check the learning rates, and that view.normalisation suits the "
@@ -50,9 +53,8 @@ class Experiment:
                 self.writer.commit(partial(folder.write_results, self._results(tested)))
             console.say(
                 f"Session {index}: {figures['accuracy']:.2f} % on {figures['classes']} classes "
-                f"({time.monotonic() - began:.1f} s)"
+                f"({np.nansum([*times.sessions[index].values()]):.1f} s)"
             )
-            began = time.monotonic()
         results = self._results(tested)
         self.writer.commit(partial(self._conclude, results))
         return results
@@ -95,7 +97,7 @@ class Experiment:
         return [base[~self._held_out] if self._held_out.any() else base, *shots]
 
     def _sessions(
-        self, origin: origins.Origin, saved: int, first: int
+        self, origin: origins.Origin, saved: int, first: int, times: Times
     ) -> Iterator[tuple[int, Tree]]:
         """Each one's parameters, once they are saved."""
         folder, params = self.writer.folder, origin.params or self.model.random_params()
@@ -103,26 +105,43 @@ class Experiment:
             if index <= saved:
                 params = partition.complete(folder.load_session(index))
             else:
-                params = self._learn(params, index, origin)
+                params = self._learn(params, index, origin, stopwatch := Stopwatch())
+                times.sessions.append({"learning": (seconds := stopwatch.seconds), "testing": 0.0})
+                if index == 0:
+                    times.base_training = _base_training(origin, seconds)
+                self.writer.commit(times.write)
                 self.writer.commit(partial(folder.save_session, index, params))
             yield index, params
 
-    def _tested(self, sessions: Iterator[tuple[int, Tree]]) -> Iterable[tuple[int, Evaluation]]:
+    def _tested(
+        self, sessions: Iterator[tuple[int, Tree]]
+    ) -> Iterator[tuple[int, Evaluation, float]]:
+        """Each one's evaluation, and the seconds that it took."""
         if not self.evaluate.tests_all_at_once:
-            return ((index, self.evaluate(params, index)) for index, params in sessions)
+            for index, params in sessions:
+                stopwatch = Stopwatch()
+                yield index, self.evaluate(params, index), stopwatch.seconds
+            return
         console.say(
             "The test images' features exceed data.temporary_mb, so all sessions are tested in one "
             "pass at the end."
         )
-        return self.evaluate.all_at_once(dict(sessions)).items()
+        learnt, stopwatch = dict(sessions), Stopwatch()
+        evaluations, seconds = self.evaluate.all_at_once(learnt), stopwatch.seconds
+        for index, evaluation in evaluations.items():
+            yield index, evaluation, seconds / len(evaluations)
 
-    def _learn(self, params: Tree, index: int, origin: origins.Origin) -> Tree:
+    def _learn(
+        self, params: Tree, index: int, origin: origins.Origin, stopwatch: Stopwatch
+    ) -> Tree:
         names = [task.class_names for task in self.tasks[: index + 1]]
         trains = index > 0 or origin.work is Work.TRAIN
         if trains:
             *earlier, own = self._trained_on[: index + 1]
             session = self.model.session(names, own, earlier)
-            observer = SessionObserver(self.writer, index, partial(self._accuracy, session))
+            observer = SessionObserver(
+                self.writer, index, partial(self._accuracy, session), stopwatch
+            )
             params = self.model.learn(params, session, observer, 0 if index else origin.stages_done)
         if index == 0 and (origin.work is Work.ENROL or (trains and self._held_out.any())):
             with self.model.extractor.temporary():
@@ -136,3 +155,11 @@ class Experiment:
         return self.evaluate(self.model.conclude(params, session), session.index).figures[
             "accuracy"
         ]
+
+
+def _base_training(origin: origins.Origin, seconds: float) -> float | None:
+    """Of a run whose base session took so many seconds, with those of its donor."""
+    if not (donor := origin.settings.init_from):
+        return seconds
+    theirs = (RunFolder(donor).read_times() or {}).get("base_training")
+    return theirs + seconds if theirs is not None and origin.work is Work.TRAIN else theirs

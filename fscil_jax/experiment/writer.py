@@ -12,6 +12,7 @@ from fscil_jax.config.settings import Settings
 from fscil_jax.core.console import say
 from fscil_jax.core.errors import UserError
 from fscil_jax.experiment import tracking
+from fscil_jax.experiment.times import UNKNOWN, Stopwatch
 from fscil_jax.interface import Tree
 from fscil_jax.storage import lock
 from fscil_jax.storage.events import EventLog, event_log
@@ -95,16 +96,16 @@ class SessionObserver(Observer):
     writer: RunWriter
     session: int
     accuracy: Callable[[Tree], float]
+    stopwatch: Stopwatch
 
     def resume(self) -> Snapshot | None:
-        (_, stage, step), tree = self.writer.folder.newest_snapshot(self.session) or (
-            (0, 0, 0),
-            {},
-        )
+        newest = self.writer.folder.newest_snapshot(self.session)
+        (_, stage, step), tree = newest or ((0, 0, 0), {})
         self.writer.check_same_everywhere(stage, step)
         if not tree:
             return None
         say(f"Resuming session {self.session} at step {step}.")
+        self.stopwatch.add(float(tree.get("seconds", UNKNOWN)))
         optimiser = tree.get("optimiser", {})
         return Snapshot(
             stage, step, tree["params"], [optimiser[name] for name in sorted(optimiser)]
@@ -112,12 +113,17 @@ class SessionObserver(Observer):
 
     def save(self, snapshot: Snapshot) -> None:
         optimiser = {f"leaf_{index:05d}": leaf for index, leaf in enumerate(snapshot.optimiser)}
-        tree = {"params": snapshot.params, "optimiser": optimiser}
+        tree = {
+            "params": snapshot.params,
+            "optimiser": optimiser,
+            "seconds": self.stopwatch.seconds,
+        }
         position = self.session, snapshot.stage, snapshot.step
         self.writer.commit_in_background(partial(self.writer.folder.save_snapshot, position, tree))
 
     def log(self, stage: str | None, step: int, scalars: dict[str, float]) -> None:
-        self.writer.log(f"train_session_{self.session}" + f"_{stage}" * bool(stage), step, scalars)
+        group = f"train_session_{self.session}"
+        self.writer.log(f"{group}_{stage}" if stage else group, step, scalars)
 
     def watch(self, step: int, params: Tree) -> None:
         accuracy = self.accuracy(params)

@@ -136,6 +136,17 @@ class _Results(pydantic.BaseModel):
     sessions: list[_Figures] = pydantic.Field(min_length=1)
 
 
+class _SessionTimes(pydantic.BaseModel):
+    learning: float
+    testing: float
+
+
+class _Times(pydantic.BaseModel):
+    devices: str
+    base_training: float | None
+    sessions: list[_SessionTimes]
+
+
 class RunFolder:
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self._zoo_name = os.fspath(path) if os.fspath(path).startswith(ZOO_PREFIX) else None
@@ -205,7 +216,7 @@ class RunFolder:
 
     def begin(self, manifest: Manifest) -> None:
         """Start a run, without what a killed save or a run that saved nothing has left."""
-        for name in (*_SAVED_FIRST, "snapshots", "tensorboard", _SAVING):
+        for name in (*_SAVED_FIRST, "snapshots", "tensorboard", "times.json", _SAVING):
             files.remove(self.path / name)
         self.write_manifest(manifest)
 
@@ -238,6 +249,24 @@ class RunFolder:
 
     def write_results(self, results: Tree) -> None:
         files.write_json(self.path / "results.json", results)
+
+    def read_times(self) -> Tree | None:
+        """`times.json`, which has wall-clock seconds, compiling included.
+
+        It has the `devices`, the `learning` and `testing` of each of the `sessions` so far, and
+        `base_training`. That includes the training of the run that `init_from` names, and is None
+        if that run has no times.
+        """
+        file = self.path / "times.json"
+        if not file.exists():
+            return None
+        try:
+            return _Times.model_validate(files.read_json(file)).model_dump()
+        except pydantic.ValidationError as error:
+            raise UserError(f"{file} is damaged. Remove it.") from error
+
+    def write_times(self, times: Tree) -> None:
+        files.write_json(self.path / "times.json", times)
 
     def read_calibration(self) -> Calibration | None:
         file = self.path / "calibration.json"

@@ -5,13 +5,14 @@ import signal
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 import fscil_jax
 from fscil_jax import UserError
-from fscil_jax.storage import lock
+from fscil_jax.storage import checkpoints, lock
 from fscil_jax.storage.run_folder import RunFolder
 from fscil_jax.training import trainer
 from tests.support import (
@@ -160,8 +161,11 @@ def test_a_damaged_snapshot_falls_back_to_the_one_before(
     photos, finished, tmp_path, monkeypatch, capsys
 ):
     crash_after_snapshots(5, monkeypatch, photos, tmp_path)
-    damage(max((tmp_path / "snapshots").iterdir()))
+    earlier, newest = sorted(RunFolder(tmp_path).path.glob("snapshots/*"))
+    damage(Path(newest))
+    checkpoints.save(earlier, checkpoints.load(earlier) | {"seconds": 1e6})
     run(photos, tmp_path)
+    assert 1e6 < RunFolder(tmp_path).read_times()["base_training"] < 2e6
     err = capsys.readouterr().err
     assert "is damaged" in err and "Resuming session 0 at step 16" in err
     assert_same_run(tmp_path, finished)
@@ -174,6 +178,8 @@ def test_a_damaged_checkpoint_is_named_and_made_again(photos, finished, tmp_path
         fscil_jax.load(folder)
     run(photos, folder)
     assert "Falling back" in capsys.readouterr().err
+    before, after = (RunFolder(each).read_times()["sessions"] for each in (finished, folder))
+    assert len(after) == 3 and after[0] == before[0] and after[2] != before[2]
     assert_same_run(folder, finished)
 
 

@@ -7,6 +7,7 @@ from tensorboardX.proto.event_pb2 import Event
 
 import fscil_jax
 from fscil_jax import UserError
+from fscil_jax.storage.run_folder import RunFolder
 from tests.support import assert_identical, assert_same_checkpoints, contents, picture, run, save
 
 
@@ -93,6 +94,9 @@ def test_init_from_repeats_the_run_without_training(photos, finished, tmp_path, 
     monkeypatch.delattr("fscil_jax.training.trainer.Trainer.run")
     assert run(photos, tmp_path / "same", init_from=str(finished)) == results_in(finished)
     assert_same_checkpoints(tmp_path / "same", finished)
+    theirs, ours = (RunFolder(each).read_times() for each in (finished, tmp_path / "same"))
+    assert ours["base_training"] == theirs["base_training"] == theirs["sessions"][0]["learning"]
+    assert all(session["testing"] > 0 for session in ours["sessions"])
     other = run(photos, tmp_path / "other", init_from=str(finished), protocol__seed=1)
     assert other["summary"]["split_hash"] != results_in(finished)["summary"]["split_hash"]
     assert_same_checkpoints(tmp_path / "other", finished, sessions=1)
