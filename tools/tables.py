@@ -95,6 +95,46 @@ def steps() -> list[Row]:
     ]
 
 
+def cpu_steps() -> list[Row]:
+    return [
+        {
+            "Step (ms)": row["label"],
+            "Batch": row["batch"],
+            "Ours": row["ours_ms"],
+            "Tuned PyTorch": row["tuned_pytorch_ms"],
+            "Speed-up": f"{float(row['tuned_pytorch_ms']) / float(row['ours_ms']):.2f}",
+            "Clock": row["clock"],
+        }
+        for row in read("results/cpu_steps.csv")
+    ]
+
+
+def calibration() -> list[Row]:
+    headings = {
+        "label": "Run",
+        "accuracy": "Accuracy",
+        "confidence": "Confidence",
+        "error": "Error",
+        "base_error": "On base",
+        "novel_error": "On novel",
+        "known_refused": "Known refused",
+        "unknown_refused": "Unknown refused",
+    }
+    return [
+        {heading: row[column] for column, heading in headings.items()}
+        for row in read("results/calibration.csv")
+    ]
+
+
+def benchmark(name: str) -> list[Row]:
+    """One row a case, and one column a measure."""
+    cases: dict[str, Row] = {}
+    for row in read("results/benchmarks.csv"):
+        if row["table"] == name:
+            cases.setdefault(row["case"], {"Case": row["case"]})[row["measure"]] = row["value"]
+    return list(cases.values())
+
+
 _FIGURES = ("Run", "First", "Last", "Harmonic mean")
 TABLES: dict[str, Callable[[], list[Row]]] = {
     "headline": lambda: _only(by_label("full"), "Run", "Seeds", "Last", "Published last"),
@@ -103,6 +143,12 @@ TABLES: dict[str, Callable[[], list[Row]]] = {
     "weights": lambda: _only(by_label("weights"), "Run", "Last", "Published last"),
     "times": times,
     "steps": steps,
+    "cpu_steps": cpu_steps,
+    "calibration": calibration,
+    "score": lambda: benchmark("score"),
+    "h100": lambda: benchmark("h100"),
+    "input": lambda: benchmark("input"),
+    "growth": lambda: benchmark("growth"),
 }
 
 
