@@ -4,7 +4,7 @@
         --config=configs/mini.py --workdir=gs://bucket/runs/mini
 
 What follows `--` goes to launch/run.py. After a preemption, repeat the command: the run resumes.
-This script needs only Python and gcloud. docs/tpu.md has the details.
+This script needs only Python and gcloud. docs/hardware.md has the details.
 """
 
 import argparse

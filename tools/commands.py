@@ -21,7 +21,8 @@ def command_reference() -> str:
 def _section(command: click.Command) -> str:
     context = click.Context(command)
     usage = " ".join(["fscil", str(command.name), *command.collect_usage_pieces(context)])
-    records = filter(None, (flag.get_help_record(context) for flag in command.params))
+    options = (flag for flag in command.params if isinstance(flag, click.Option))
+    records = filter(None, (flag.get_help_record(context) for flag in options))
     flags = as_markdown(
         ["Flag", "Meaning"], [[f"`{name}`", text] for name, text in records], "left"
     )

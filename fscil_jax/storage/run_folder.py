@@ -1,4 +1,4 @@
-"""A run folder's layout, which docs/run-folder.md describes."""
+"""A run folder's layout, which docs/hardware.md describes."""
 
 import io
 import os

@@ -222,10 +222,10 @@ def test_no_published_curve_where_none_is_comparable(finished, tmp_path, spec, f
 
 
 @pytest.mark.slow
-def test_the_tutorial_runs(demo, tmp_path, monkeypatch, capsys):
+def test_the_manuals_study_runs(demo, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     shutil.copytree(demo, "runs/demo")
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/tutorial.md").read_text(), re.DOTALL)
-    exec("\n".join(blocks), {})
+    page = (ROOT / "docs/analysis.md").read_text()
+    exec(re.search(r"## Studies\n.*?```python\n(.*?)```", page, re.DOTALL)[1], {})
     assert "most important" in capsys.readouterr().out
     assert Path("top_patches.pdf").read_bytes().startswith(b"%PDF")

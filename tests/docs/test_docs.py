@@ -11,6 +11,8 @@ from fscil_jax.config import read_config
 from tests.support import ROOT
 from tools import commands, fields, tables
 
+MEASURED = sorted(file for file in ROOT.glob("results/*.csv") if file.stem != "published")
+
 
 def test_the_field_reference_has_defaults_and_descriptions():
     reference = fields.field_tables()
@@ -39,11 +41,11 @@ def test_a_stale_table_is_rewritten_with_means_over_seeds(monkeypatch):
     assert (before, cells.replace(" ", ""), after) == ("Before.", "|ours|71.50|51.00||", "After.")
 
 
-@pytest.mark.parametrize("file", ["accuracy", "times", "steps", "studies"])
+@pytest.mark.parametrize("file", [file.stem for file in MEASURED])
 def test_each_measured_row_says_where_it_came_from(file):
     for row in tables.read(f"results/{file}.csv"):
         assert row["command"] and row["hardware"] and re.fullmatch("[0-9a-f]{7}", row["commit"])
-        assert row["seed"].isdigit() or file == "steps"
+        assert file in ("steps", "cpu_steps", "benchmarks") or row["seed"].isdigit()
 
 
 def test_accuracies_are_consistent_and_only_full_runs_stand_beside_published_ones():
@@ -79,7 +81,9 @@ def test_the_command_reference_has_each_commands_flags():
     assert re.search(r"`--baseline ROW` *\| Add paired", table) and "--plugin" in table
 
 
-@pytest.mark.parametrize("page", ["README.md", "CONTRIBUTING.md", "results/README.md"])
+@pytest.mark.parametrize(
+    "page", ["README.md", "CONTRIBUTING.md", "CHANGELOG.md", "results/README.md"]
+)
 def test_links_from_outside_the_site_lead_somewhere(page):
     links = re.findall(r"\]\(([^)#:]+)(?:#([^)]+))?\)", (ROOT / page).read_text())
     assert links
@@ -87,7 +91,20 @@ def test_links_from_outside_the_site_lead_somewhere(page):
         target = (ROOT / page).parent / path
         assert target.exists(), path
         if anchor:
-            assert f"# {anchor.replace('-', ' ')}\n" in target.read_text().lower(), anchor
+            text = re.sub('[,"]', "", target.read_text().lower())
+            assert f"# {anchor.replace('-', ' ')}\n" in text, anchor
+
+
+def test_the_readmes_map_has_the_tiers_that_are_enforced_and_names_real_files():
+    text = (ROOT / "README.md").read_text().partition("## The code")[2]
+    lines = re.search(r"```text\n(.*?)```", text, re.DOTALL)[1].splitlines()
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())
+    tiers = project["tool"]["importlinter"]["contracts"][0]["layers"]
+    shown = [set(re.findall(r"(\w+)(?:/|\.py)", line)) for line in lines]
+    assert shown == [set(re.findall(r"\w+", tier)) - {"__main__"} for tier in tiers]
+    files = re.findall(r"`([\w/]+\.py)`", text)
+    assert "training/step.py" in files
+    assert [file for file in files if not (ROOT / "fscil_jax" / file).exists()] == []
 
 
 def test_the_sites_images_and_downloads_exist():

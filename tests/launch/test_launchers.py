@@ -125,7 +125,7 @@ def test_a_hosts_shell_keeps_arguments_as_text_and_reports_the_runs_status(launc
 
 
 def test_the_manuals_slurm_command_gives_each_task_a_gpu_that_it_sees(monkeypatch):
-    manual = (Path(__file__).parents[2] / "docs/tpu.md").read_text()
+    manual = (Path(__file__).parents[2] / "docs/hardware.md").read_text()
     flags = dict(re.findall(r"--([\w-]+)=(\S+)", re.search("^srun .*", manual, re.M)[0]))
     assert flags["gpu-bind"] == "none" and "gpus-per-task" not in flags  # So each sees them all.
     job = {"SLURM_JOB_ID": "1", "SLURM_STEP_NODELIST": "node[1-2]", "SLURM_NTASKS": "8"}

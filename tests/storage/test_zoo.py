@@ -16,6 +16,7 @@ from fscil_jax.experiment import sharing
 from fscil_jax.storage.run_folder import RunFolder
 from tests.data.trees import small_cifar
 from tests.support import ROOT, assert_same_checkpoints
+from tools.tables import accuracies
 from tools.zoo import MOST_BYTES, ship, size_of
 
 RECIPE = "cifar:backbone=resnet20,method=comp_plus"
@@ -29,7 +30,7 @@ def test_an_entry_is_small_listed_and_still_what_its_command_trains(name):
     assert size_of(ZOO / name) < MOST_BYTES
     command = json.loads((ZOO / name / "provenance.json").read_text())["command"]
     config = command.removeprefix("fscil run --config=")
-    assert f"| `zoo:{name}` | `--config={config}`" in (ROOT / "docs/run-folder.md").read_text()
+    assert f"| `zoo:{name}` | `--config={config}`" in (ROOT / "docs/hardware.md").read_text()
     shipped = RunFolder(f"zoo:{name}").read_manifest().config
     today = Settings.of(read_config(config)).following(Settings.of(shipped))
     shared = sharing.compare(today, Settings.of(shipped))
@@ -100,21 +101,16 @@ def test_another_method_is_told_the_entry_s_command(tmp_path):
 @pytest.mark.long
 @pytest.mark.skipif("FSCIL_TEST_CIFAR" not in os.environ, reason="FSCIL_TEST_CIFAR is not set")
 @pytest.mark.parametrize(
-    ("name", "config", "page", "label"),
-    [
-        ("comp", "cifar:backbone=resnet20", "reproduction", "ours, `composition`"),
-        ("comp_plus", RECIPE, "results", "`comp_plus`, 200 epochs"),
-    ],
+    ("name", "config"), [("comp", "cifar:backbone=resnet20"), ("comp_plus", RECIPE)]
 )
-def test_a_cifar_entry_gives_its_row_in_the_manual(name, config, page, label, tmp_path):
+def test_a_cifar_entry_gives_its_row_in_the_manual(name, config, tmp_path):
     fields = {
         "init_from": f"zoo:cifar-resnet20-{name}",
         "data.path": os.environ["FSCIL_TEST_CIFAR"],
     }
     results = fscil_jax.run(read_config(config, fields), tmp_path)
-    lines = (ROOT / f"docs/{page}.md").read_text().splitlines()
-    (row,) = [line for line in lines if line.startswith(f"| {label}")]
-    listed = [float(cell.strip(" *")) for cell in row.split("|")[2:-1]]
+    (row,) = [row for row in accuracies("full") if row["name"] == f"cifar-resnet20-{name}"]
+    listed = [float(figure) for figure in row["by_session"].split()]
     np.testing.assert_allclose([each["accuracy"] for each in results["sessions"]], listed, atol=0.1)
     everything, *_ = analysis.calibration(analysis.Run(tmp_path)).rows
     measured = {"comp": 1.96, "comp_plus": 6.55}  # The expected calibration error.
