@@ -1,23 +1,23 @@
 """CIFAR-100: 60 base classes, then 8 sessions of 5-way 5-shot. Needs an accelerator.
 
-    python launch/run.py --config=configs/cifar.py[:backbone=resnet20]
+    python launch/run.py --config=configs/cifar.py
 
-Published for Comp-FSCIL, first and last session (the paper picks its epoch on the test set):
-
-    resnet12 (default)   82.30 -> 59.05
-    resnet18             80.93 -> 56.71
-    resnet20             76.00 -> 51.61
-
-`:backbone=resnet20,method=comp_plus` has a recipe of its own, which docs/composition.md describes.
-With `:method=fsc` or one of its baselines, the default backbone is their paper's ResNet-18.
+The comment on a row gives its keys, and the name under which results/*.csv has its accuracy and
+its cost. A row without a name has not been trained. third_party/published.csv has the papers'
+figures. `fsc` and its baselines take the row of ResNet-18, which is their paper's backbone.
 """
 
 from ml_collections import ConfigDict
 
-from fscil_jax.config import Recipe, stepped
-from fscil_jax.config.published import with_published_recipe
+from fscil_jax.config import Recipe, cosine, stepped, with_published_recipe
 
-_RESNET12 = {
+BENCHMARK = {
+    "data": {"name": "cifar100"},
+    "protocol": {"base_classes": 60, "sessions": 8, "way": 5, "shot": 5},
+    "view": {"size": 32, "augment": "shift_flip"},
+}
+
+_WIDE = {
     "train": stepped(150, 70, 80),
     "comp": {
         "composition_weight": 2.0,
@@ -30,28 +30,51 @@ _RESNET12 = {
         "session_sharpness": 16.0,
     },
 }
-ROWS = {
-    "resnet12": _RESNET12,
-    # The release has no such row: these are ResNet-12's settings, with a 3x3 stem and no pooling.
-    "resnet18": _RESNET12,
-    "resnet20": {"train": stepped(150, 60, 70, 100)},  # `comp`'s defaults are this row's.
+BACKBONES = {
+    # --config=cifar is cifar-resnet12-comp.
+    "resnet12": _WIDE,
+    # --config=cifar:backbone=resnet18. Comp-FSCIL's release has no such row, so it has ResNet-12's.
+    "resnet18": _WIDE,
+    # --config=cifar:backbone=resnet20 is cifar-resnet20-comp. `comp`'s defaults are this row's.
+    "resnet20": {"train": stepped(150, 60, 70, 100)},
 }
-_COMP_PLUS_RESNET20 = {
-    "train": {"epochs": 200, "schedule": "cosine", "warmup_steps": 100},
-    "comp_plus": {"half_turn": True, "second_weight": 1.0, "shrinkage": 0.3},
+
+METHODS = {
+    # --config=cifar:backbone=resnet20,method=comp_plus is cifar-resnet20-comp_plus.
+    # It has not been trained with any other backbone.
+    "comp_plus": {
+        "train": {"epochs": 200, "schedule": "cosine", "warmup_steps": 100},
+        "comp_plus": {"half_turn": True, "second_weight": 1.0, "shrinkage": 0.3},
+    },
+    # --config=cifar:backbone=resnet20,method=cec, and so on: their authors' recipes.
+    "cec": {"train": stepped(100, 60, 70)},
+    "fact": {
+        "train": cosine(600, batch_size=256),
+        "view": {"transforms": ("autoaugment", "cutout")},
+    },
+    "savc": {"train": cosine(600, nesterov=False)},
+    "alice": {"train": stepped(100, 60, 70, learning_rate=0.01)},
+    "softnet": {"train": stepped(240, 120, 120, nesterov=False, batch_size=256)},
+    "warp": {"train": stepped(210, 120, 150, 180, nesterov=False)},
+    # --config=cifar:method=aper, and so on: likewise, on a frozen ViT.
+    "aper": {
+        "train": cosine(20, learning_rate=0.01, batch_size=48, nesterov=False),
+        "view": {"augment": "crop_flip"},
+        "aper": {"ssf_noise": 0.02},
+    },
+    "asp": {
+        "train": cosine(20, learning_rate=0.01, batch_size=48, nesterov=False),
+        "view": {"augment": "crop_flip"},
+        "asp": {"initial_scale": 1.0},
+    },
+    "sec_prompt": {
+        "train": cosine(30, learning_rate=0.01, batch_size=32, weight_decay=5e-3, nesterov=False),
+        "view": {"augment": "crop_flip"},
+    },
 }
 
 
 def get_config(keys: str = "") -> ConfigDict:
     recipe = Recipe.parse(keys, backbone="resnet12", fsc_backbone="resnet18")
-    config = recipe.config(
-        {
-            "data": {"name": "cifar100"},
-            "protocol": {"base_classes": 60, "sessions": 8, "way": 5, "shot": 5},
-            "view": {"size": 32, "augment": "shift_flip"},
-        },
-        row=ROWS.get(recipe.backbone),
-    )
-    if (recipe.method, recipe.backbone) == ("comp_plus", "resnet20"):
-        config.update(_COMP_PLUS_RESNET20)
-    return with_published_recipe(config)
+    config = recipe.config(BENCHMARK, row=BACKBONES.get(recipe.backbone))
+    return with_published_recipe(config, METHODS)

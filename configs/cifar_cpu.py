@@ -2,7 +2,7 @@
 
     python launch/run.py --config=configs/cifar_cpu.py[:method=prototype]
 
-Takes under an hour on two CPU cores. docs/results.md has the measured accuracies.
+results/*.csv has its accuracy and its cost on two CPU cores, under the name cifar_cpu.
 """
 
 from ml_collections import ConfigDict

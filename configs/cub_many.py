@@ -3,7 +3,8 @@
     python launch/run.py --config=configs/cub_many.py[:method=sdc]
 
 The paper does not give its split. Ours takes the classes in their own order, 34, 34, 33, 33, 33
-and 33 at a time. Published, first and last task:
+and 33 at a time. We have not trained it.
+Published, first and last task:
 
     fsc (default)   85.09 -> 64.79
     sdc             85.09 -> 63.72

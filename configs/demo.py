@@ -2,7 +2,7 @@
 
     python launch/run.py --config=configs/demo.py
 
-Takes under three minutes on two CPU cores. docs/index.md shows its output.
+results/times.csv has its cost on two CPU cores, under the name demo.
 """
 
 from ml_collections import ConfigDict

@@ -3,7 +3,8 @@
     python launch/run.py --config=configs/imagenet_subset.py[:method=sdc]
 
 The data is `imagenet_subset/train/WNID/` and `imagenet_subset/val/WNID/`. The paper does not name
-its classes, so yours are taken in a seeded order. Published, first and last task:
+its classes, so yours are taken in a seeded order. We have not trained it.
+Published, first and last task:
 
     fsc (default)   78.72 -> 53.30
     sdc             78.72 -> 49.66

@@ -3,7 +3,7 @@
     python launch/run.py --config=configs/mini_cpu.py[:method=prototype]
 
 The classes, the split and the shots are the official ones. The backbone and the image size are
-not, so no published figure applies.
+not, so no published figure applies. results/accuracy.csv has ours, under the name mini_cpu.
 """
 
 from ml_collections import ConfigDict

@@ -25,7 +25,18 @@ _DATA_SUFFIXES = (".json", ".yaml", ".yml")
 def read_config(
     spec: str | os.PathLike[str], overrides: Mapping[str, Any] | None = None
 ) -> ConfigDict:
-    """Build the config `NAME_OR_PATH[:key=value,...]`, then set fields such as `"train.epochs"`."""
+    """Build a config as `--config` does, and then set single fields of it.
+
+    Args:
+        spec: A shipped config's name or the path of a Python file, with any recipe keys after a
+            colon, as in `"cifar:method=cec"`. It may also be the path of a YAML or JSON file of
+            fields, or of a run's `run.json`. A Python file is run.
+        overrides: Values under names such as `"train.epochs"`. Text becomes the field's type when
+            the run starts.
+
+    Raises:
+        UserError: The file, a recipe key or a field is unknown, or the file gives no config.
+    """
     name, keys = split_spec(os.fspath(spec))
     file = _find(name)
     with users_code(file):

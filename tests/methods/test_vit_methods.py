@@ -58,8 +58,15 @@ def test_an_adapters_bias_joins_the_stream_after_its_block():
     np.testing.assert_allclose(Aper().adapted(params, net, IMAGES).pooled, expected, atol=1e-5)
 
 
-def test_scales_and_shifts_fold_into_the_weights():
+def test_scales_and_shifts_start_from_the_pretrained_features():
     method, net = Aper(variant="ssf"), frozen()[1]
+    params = begun(method)
+    actual = method.adapted(params, net, IMAGES).pooled
+    np.testing.assert_allclose(actual, net(params, IMAGES).pooled, atol=1e-5)
+
+
+def test_scales_and_shifts_fold_into_the_weights():
+    method, net = Aper(variant="ssf", ssf_noise=0.02), frozen()[1]
     params = begun(method)
 
     def folded(layer, tuned):
@@ -104,7 +111,7 @@ def test_asps_usual_prompt_is_the_mean_one_and_its_divergence_is_the_gaussians()
     assert method.prompted(params, net, IMAGES)[1] == pytest.approx(kl.sum((2, 3)).mean(), rel=1e-4)
 
 
-@pytest.mark.parametrize("fields, scale", [({}, 1), ({"initial_scale": 16}, 16)])
+@pytest.mark.parametrize("fields, scale", [({}, 16), ({"initial_scale": 1}, 1)])
 def test_asps_first_loss_is_the_cross_entropy_of_cosines_at_its_initial_scale(fields, scale):
     method = asp.Asp(anchor_weight=0, kl_weight=0, **fields)
     params, labels = begun(method), np.arange(len(IMAGES)) % 2

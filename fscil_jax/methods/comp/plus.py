@@ -3,10 +3,8 @@
 docs/composition.md derives it.
 """
 
-from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -18,7 +16,7 @@ from fscil_jax.backbones import Features, Images
 from fscil_jax.core.errors import UserError
 from fscil_jax.heads.whitened import CompPlusHead
 from fscil_jax.interface import Batch, FeatureStream, Network, Scalars, Session, Stage, Tree
-from fscil_jax.interface.method import Method, RecipeChoice
+from fscil_jax.interface.method import Method
 from fscil_jax.methods.closer import closeness
 from fscil_jax.methods.comp.training import CompTraining
 from fscil_jax.scores.pooled import cosine
@@ -38,15 +36,6 @@ class CompPlus(CompTraining, CompPlusHead):
     half_turn: bool = False
     """Train on upside-down images as classes of their own, and describe every image both ways up.
     Patches then have twice the channels. It needs `method=comp_plus`."""
-
-    @classmethod
-    def fields_for(cls, choice: RecipeChoice, config: Mapping[str, Any]) -> dict[str, Any]:
-        """The benchmark's settings for `comp`, with reuse's weight on composition."""
-        comp = {name: config["comp"][name] for name in CompTraining.model_fields}
-        return comp | {
-            "composition_weight": comp["composition_weight"] + comp["reuse_weight"],
-            "reuse_weight": 0.0,
-        }
 
     def stages_done_by(self, other: Method) -> int:
         if isinstance(other, CompPlus) and other.half_turn != self.half_turn:

@@ -4,9 +4,7 @@ The defaults are the authors' release for CIFAR-100 with ResNet-20. docs/composi
 maths, and says where the release and the paper differ.
 """
 
-from collections.abc import Mapping
 from functools import partial
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -19,7 +17,6 @@ from scipy.special import logsumexp
 from fscil_jax.backbones import Features
 from fscil_jax.core.options import SessionField
 from fscil_jax.interface import Head, Method, Session, Tree, tables
-from fscil_jax.interface.method import RecipeChoice
 from fscil_jax.interface.optimisers import dampened_sgd, descend
 from fscil_jax.methods.comp import primitives
 from fscil_jax.methods.comp.training import CompTraining, Logits
@@ -29,32 +26,6 @@ from fscil_jax.scores.reuse import reuse_from
 from fscil_jax.scores.transforms import power_transform
 
 _RIVALS_AT_ONCE = 64
-
-# On the validation protocol, gradient steps and other numbers of primitives gained nothing.
-_ON_FROZEN_FEATURES = {
-    "primitives": 16,
-    "start": "data",
-    "session_steps": 0,
-    "scale": 16.0,
-    "pooled_head": "cosine",
-    "pooled_scale": 16.0,
-    "pooled_power": 1.0,
-}
-
-# Where the paper's text differs from the release.
-_PAPER = {
-    "primitives": 16,
-    "pooled_head": "cosine",
-    "pooled_scale": 16.0,
-    "pooled_power": 1.0,
-    "centre_pooled": False,
-    "scale": 16.0,
-    "learn_scale": False,
-    "sharpness": 64.0,
-    "power_in_reuse": True,
-    "session_trains_weights": False,
-    "session_sharpness": 64.0,
-}
 
 
 class Comp(CompTraining, Head):
@@ -76,16 +47,6 @@ class Comp(CompTraining, Head):
     """The weight of reuse in an incremental session."""
     session_sharpness: SessionField[PositiveFloat] = 16.0
     """The sharpness of reuse there."""
-
-    @classmethod
-    def fields_for(cls, choice: RecipeChoice, config: Mapping[str, Any]) -> dict[str, Any]:
-        fields: dict[str, Any] = {}
-        if choice.frozen:
-            fields |= _ON_FROZEN_FEATURES | {"power": 0.5 if choice.frozen.rectified else 1.0}
-        if choice.paper:
-            weights = ("composition_weight", "reuse_weight", "session_reuse_weight")
-            fields |= _PAPER | dict.fromkeys(weights, choice.paper_weight)
-        return fields
 
     def takes_from(self, method: Method) -> bool:
         return isinstance(method, CompTraining)

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax.traverse_util import flatten_dict, unflatten_dict
 from jaxtyping import Array, PRNGKeyArray
-from pydantic import PositiveInt
+from pydantic import NonNegativeFloat, PositiveInt
 
 from fscil_jax.backbones import Features, Images
 from fscil_jax.interface import Batch, Network, Session, Stage, Tree, tables
@@ -25,6 +25,9 @@ class Aper(VitTuning):
     """An adapter's hidden width."""
     prompts: PositiveInt = 5
     """Prompt tokens, at the input or for each block."""
+    ssf_noise: NonNegativeFloat = 0.0
+    """The deviation of the first scales from 1, and of the first shifts from 0. The authors'
+    recipes set 0.02, which harms the features by more than a short schedule wins back."""
 
     def begin(self, params: Tree, session: Session) -> Tree:
         if session.index:
@@ -42,7 +45,7 @@ class Aper(VitTuning):
             rng = session.numpy_rng()
             tuned = unflatten_dict(
                 {
-                    (*keys[:-1], name): rng.normal(centre, 0.02, leaf.shape)
+                    (*keys[:-1], name): rng.normal(centre, self.ssf_noise, leaf.shape)
                     for keys, leaf in sorted(flatten_dict(params["backbone"]).items())
                     for name, centre in (("scale", 1), ("shift", 0))
                     if keys[-1] == "bias"

@@ -1,9 +1,7 @@
 """ASP (Liu et al., ECCV 2024): prompts that all images share, and prompts encoded from each."""
 
-from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +12,6 @@ from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
 from fscil_jax.backbones import Features, Images
 from fscil_jax.core.options import Proportion, SessionField
 from fscil_jax.interface import Batch, Network, Scalars, Session, Stage, Tree
-from fscil_jax.interface.method import RecipeChoice
 from fscil_jax.methods.vit.tuning import VitTuning, depth, for_each, with_prompts
 from fscil_jax.scores.transforms import normalise
 
@@ -37,16 +34,11 @@ class Asp(VitTuning):
     """The weight of the loss that draws a feature to its class's anchor."""
     kl_weight: NonNegativeFloat = 0.001
     """The weight of the prompts' divergence from a standard Gaussian."""
-    initial_scale: PositiveFloat = 1.0
-    """Where the classifier's learnt scale starts. It is 1 in the authors' recipes, and 16 in
-    other configs, which are too short for that."""
+    initial_scale: PositiveFloat = 16.0
+    """Where the classifier's learnt scale starts. The authors' recipes set 1, from which a
+    shorter schedule stays at chance."""
     session_update: SessionField[Proportion] = 0.01
     """The share of a session's shots in the new mean prompt."""
-
-    @classmethod
-    def fields_for(cls, choice: RecipeChoice, config: Mapping[str, Any]) -> dict[str, Any]:
-        """Only the authors' own schedule is long enough to learn from a scale of 1."""
-        return {"initial_scale": 16.0}
 
     def begin(self, params: Tree, session: Session) -> Tree:
         def total(params: Tree, net: Network, images: Images, _: Array) -> Tree:
