@@ -1,4 +1,17 @@
-"""Few-shot class-incremental learning in JAX. docs/api.md lists the public surface."""
+"""Few-shot class-incremental learning in JAX.
+
+These names, `fscil_jax.plugins`, `fscil_jax.testing`, `fscil_jax.analysis`, `fscil_jax.config`, the
+commands and the config fields are the public surface, and what is written against them keeps
+working in later releases. Everything else in the package may change.
+
+```python
+import fscil_jax
+
+results = fscil_jax.run("demo", "runs/demo")
+learner = fscil_jax.load("runs/demo", session=3)
+learner.add_classes({"heron": ["a.jpg", "b.jpg"]}).save("runs/birds")
+```
+"""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any

@@ -19,20 +19,25 @@ Drop = Callable[[Array], Array]
 
 
 class Features(NamedTuple):
-    """A batch of images as seen by a backbone, always in float32."""
+    """A batch of images as a backbone sees them, always in float32.
+
+    Attributes:
+        patches: The last feature map `[B, n, d]`, in reading order.
+        pooled: The mean patch `[B, d]`, or a ViT's class token.
+    """
 
     patches: Float[Array, "B n d"]
     pooled: Float[Array, "B d"]
 
     @classmethod
     def of_map(cls, feature_map: Float[Array, "B h w d"]) -> "Features":
-        """Positions in reading order, and their mean."""
+        """Give a map's positions in reading order, and their mean."""
         patches = feature_map.reshape(len(feature_map), -1, feature_map.shape[-1])
         patches = patches.astype(jnp.float32)
         return cls(patches, patches.mean(axis=1))
 
     def with_mirrored(self, mirrored: "Features") -> "Features":
-        """The mean with the mirror images' features, place by place."""
+        """Give the mean with the mirror images' features, place by place."""
         images, n, d = self.patches.shape
         turned_back = mirrored.patches.reshape(images, math.isqrt(n), -1, d)[:, :, ::-1]
         patches = (self.patches + turned_back.reshape(images, n, d)) / 2
@@ -52,30 +57,38 @@ def _breach(part: type["Backbone"]) -> str | None:
 
 @REGISTRY.base_class("backbone", _breach)
 class Backbone(nn.Module, kw_only=True):
-    """Normalised images in, `Features` out, through a sequence of named layers.
+    """A Flax module from normalised images to `Features`, through a sequence of named layers.
+
+    It must define `build_layers`. A run stores its plain fields, so changing their defaults changes
+    no old run. The library sets the first four attributes.
 
     Attributes:
-        dtype: of the arithmetic. Parameters are float32 regardless.
-        axis_name: the mapped axis over which batch norm pools its statistics in training.
-        stochastic_depth: the chance that the last block skips its residual branch in training.
-        platform: whose forms of convolution, batch norm and pooling to use, such as `"gpu"`, or
+        dtype: The precision of the arithmetic. Parameters are float32 regardless.
+        axis_name: The axis to give batch norm, so that it pools its statistics over the devices.
+        stochastic_depth: The chance that the last block skips its residual branch in training.
+        platform: Whose forms of convolution, batch norm and pooling to use, such as `"gpu"`, or
             `"plain"` for their definitions. The default is this machine's. Results are the same.
+        has_class_token: Set this if the pooled feature is not the mean patch.
+        image_size: The `view.size` that choosing it sets, if any.
     """
 
     dtype: Any = jnp.float32
     axis_name: str | None = None
     stochastic_depth: float = 0.0
     platform: str | None = None
-    has_class_token: ClassVar[bool] = False  # If not, the pooled feature is the mean patch.
+    has_class_token: ClassVar[bool] = False
     float32_between_layers: ClassVar[bool] = False
-    image_size: ClassVar[int | None] = None  # The `view.size` that choosing it sets.
+    image_size: ClassVar[int | None] = None
 
     def build_layers(self, train: bool) -> Layers:
-        """Each layer's name and function, in order."""
+        """Yield each layer's name and function, in order.
+
+        Give every submodule a `name`, since a pass may skip layers.
+        """
         raise NotImplementedError
 
     def to_features(self, x: Array) -> Features:
-        """From the last layer's output."""
+        """Turn the last layer's output into `Features`. By default it must be `[B, h, w, d]`."""
         if x.ndim != 4:
             raise UserError(
                 f"The last layer of {type(self).__name__} gives {list(x.shape)}, and not a map "
@@ -85,12 +98,15 @@ class Backbone(nn.Module, kw_only=True):
 
     @property
     def blendable_layers(self) -> tuple[str, ...]:
-        """The last layers, if shortcuts give each channel the same meaning in all their outputs."""
+        """These are the last layers, if shortcuts give a channel one meaning in all their outputs.
+
+        A head that `blends_last_stage` sees their mean.
+        """
         return ()
 
     @classmethod
     def fields_for(cls, image_size: int) -> dict[str, Any]:
-        """Those that depend on the size of the images."""
+        """Give the values of the fields that depend on the size of the images."""
         return {}
 
     @nn.compact
@@ -109,7 +125,10 @@ class Backbone(nn.Module, kw_only=True):
         return self.to_features(x)
 
     def residual_drop(self, train: bool, depth: float) -> Drop:
-        """Stochastic depth, for a branch that lies this far (up to 1) along the network."""
+        """Give a function that applies stochastic depth to a branch at a `depth` from 0 to 1.
+
+        `nn.Dropout` works too, but its draws depend on the number of devices.
+        """
         self.sow("intermediates", "residual_depths", depth)
         rate, axis = self.stochastic_depth * depth, self.axis_name
         if not (train and rate):
@@ -128,10 +147,12 @@ class Backbone(nn.Module, kw_only=True):
 
 @REGISTRY.base_class("backbone")
 class Pretrained:
-    """A name for some `weights`, which bring their own architecture. By default they are frozen.
+    """Register a subclass to name some pretrained weights. By default they are frozen.
 
     Attributes:
-        rectified: whether its patches come out of a ReLU.
+        weights: Whatever `backbone.weights` takes. The weights bring their own architecture.
+        rectified: Set this if the patches come out of a ReLU.
+        image_size: The `view.size` that choosing it sets.
     """
 
     weights: ClassVar[str]

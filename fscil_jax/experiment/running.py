@@ -34,14 +34,25 @@ def run(
     train: Any = None,
     test: Any = None,
 ) -> dict[str, Any]:
-    """Run every session of `config`, or whatever is left of them, and return `results.json`.
+    """Run every session of `config`, or whatever is left of them.
+
+    Importing the library leaves JAX and the allocator as they are, so this does not get the
+    command's CPU tuning. Large images are decoded in spawned processes, so call it under `if
+    __name__ == "__main__":`.
 
     Args:
-        config: a config, the `config` of a run.json, or what `--config` takes, such as
+        config: A `ConfigDict`, a plain dict, or the text or path that `--config` takes, such as
             `"demo:method=prototype"`.
-        workdir: the run folder, local or `gs://`. The default is a named folder under `runs/`.
-        train: in place of the config's data, `(images, labels)` or a sequence of `(image, label)`.
-        test: the same. Without it, a part of `train` is held out.
+        workdir: The run folder, local or `gs://`. The default is a named folder under `runs/`.
+        train: Images in memory, in place of the config's data: `(images, labels)`, or a sequence of
+            `(image, label)`.
+        test: The test images, in the same form. Without them, a part of `train` is held out.
+
+    Returns:
+        The contents of `results.json`.
+
+    Raises:
+        UserError: The config or the data is wrong, or the folder holds another run.
     """
     settings = Settings.of(read_config(config) if isinstance(config, str | os.PathLike) else config)
     if train is not None:

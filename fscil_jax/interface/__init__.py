@@ -1,8 +1,4 @@
-"""What a method, a head and a stage of training are. docs/extending.md is the guide.
-
-Parameters are one tree of dicts with up to four branches: `backbone` and its `batch_stats`,
-`method` (whatever the method keeps, a second network or a memory of images included) and `head`.
-"""
+"""What a method, a head and a stage of training are. `fscil_jax.plugins` publishes them."""
 
 from fscil_jax.core.trees import Tree
 from fscil_jax.interface.base_only import BaseOnly

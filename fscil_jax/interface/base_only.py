@@ -16,14 +16,21 @@ from fscil_jax.interface.stage import Scalars, Stage
     "method", lambda part: wrong_signature(part, BaseOnly, "initial", "loss", "stage")
 )
 class BaseOnly(Method):
+    """A method with one stage, in the base session. Define `initial` and `loss`."""
+
     @abstractmethod
     def initial(self, session: Session) -> Tree:
-        """The parameters that train beside the backbone."""
+        """Give the `method` branch that trains beside the backbone."""
 
     @abstractmethod
-    def loss(self, params: Tree, batch: Batch) -> tuple[Float[Array, ""], Scalars]: ...
+    def loss(self, params: Tree, batch: Batch) -> tuple[Float[Array, ""], Scalars]:
+        """Give the loss of one device's batch, and a dict of scalars to plot."""
 
     def stage(self, session: Session) -> Stage:
+        """Give the stage, which trains `"backbone"` and `"method"` under the config's `train`.
+
+        To change it, apply `dataclasses.replace` to `super().stage(session)`.
+        """
         return Stage(
             loss=self.loss,
             trainable=("backbone", "method"),

@@ -19,20 +19,24 @@ _OUTSIDE_A_STEP: Any = None
 
 
 class Batch(NamedTuple):
-    """One device's part of a training step.
+    """A batch is one device's part of a training step.
 
     Attributes:
-        features: None while `Stage.forward` has yet to make them.
-        images: normalised and augmented. None if the features come from a cache.
-        key: new at each step, and the same on every device.
-        share: `share(function, rows)` divides work on rows that all devices hold among them.
-        positions: of these images among the stage's examples.
-        gather: from this device's rows to every device's, for a loss that relates images.
-        features_under: the same images' features with some of the backbone's layers replaced.
-            Gradients reach those layers alone.
-        net: the one that `Stage.forward` gets, for a loss that makes passes of its own.
-        rows: of these images in the whole batch.
-        extras: whatever `Stage.forward` hands on to the loss and to `Stage.carry`.
+        features: The images' `Features`. They are None on entering `Stage.forward`.
+        labels: The classes `[B]`, numbered across all sessions in the order that they arrive.
+        images: The images `[B, H, W, 3]`, augmented and normalised. They are None where features
+            come from a cache, which they never do in a stage with `forward` or `augment`.
+        key: A random key that is new at each step, and the same on every device.
+        share: `share(function, rows)` gives `function(rows)` for rows that all devices hold, with
+            each device computing a part.
+        positions: Each image's place among the stage's examples.
+        gather: `gather(rows)` joins every device's rows. Use it wherever images meet one another.
+        features_under: `features_under(layers)` gives the features in inference mode, with these
+            entries of the `backbone` branch replaced. Gradients reach those entries alone.
+        rows: Each image's place in the whole batch.
+        extras: The dict that `Stage.forward` handed on to the loss and to `Stage.carry`.
+        net: The `Network`, for a loss that makes passes of its own.
+        label_smoothing: The stage's, which `cross_entropy` applies.
     """
 
     features: Features
@@ -49,17 +53,21 @@ class Batch(NamedTuple):
     label_smoothing: float = 0.0
 
     def replace(self, **fields: Any) -> "Batch":
+        """Give a copy with these fields changed."""
         return self._replace(**fields)
 
     @property
     def row_keys(self) -> PRNGKeyArray:
-        """One an image, whichever device has it."""
+        """Each image has a random key of its own, whichever device has the image."""
         return jax.vmap(jax.random.fold_in, (None, 0))(self.key, self.rows)
 
     def cross_entropy(
         self, logits: Float[Array, "B C"], labels: Labels | None = None
     ) -> Float[Array, ""]:
-        """Against its own labels, unless given others, and with the stage's label smoothing."""
+        """Give the mean cross-entropy, with the stage's label smoothing.
+
+        `labels` are classes `[B]` or probabilities `[B, C]`, and by default the batch's own.
+        """
         return cross_entropy(
             logits, self.labels if labels is None else labels, self.label_smoothing
         )
@@ -68,7 +76,10 @@ class Batch(NamedTuple):
 def cross_entropy(
     logits: Float[Array, "B C"], labels: Labels, smoothing: float = 0.0
 ) -> Float[Array, ""]:
-    """The mean over images. `labels` are classes, or each image's probabilities of them."""
+    """Give the mean cross-entropy outside a stage.
+
+    `labels` are classes `[B]` or probabilities `[B, C]`.
+    """
     if jnp.ndim(labels) == 1:
         if not smoothing:
             return optax.softmax_cross_entropy_with_integer_labels(logits, labels).mean()

@@ -24,24 +24,32 @@ def _breach(part: type["Head"]) -> str | None:
 
 @REGISTRY.base_class("head", _breach)
 class Head(Options):
-    """Enrols classes and scores images, on a backbone that it does not change.
+    """A head enrols classes and scores images, on a backbone that it does not change.
+
+    It must define `headline`, `enrol` and `scores`.
 
     Attributes:
-        class_tables: the paths of all arrays in its branch that grow by a row a class. Naming
-            them lets `scores` be given more rows than there are classes, and so be compiled once.
-            No class's score may then depend on the further rows, which `head["is_class"]` marks
-            as false. A class that defines `scores` does not inherit this.
-        class_axis: the axis of those arrays that counts the classes.
+        stands_alone: If false, it works only with the method of its own name.
+        reads: The parts of `Features` that it reads, by default both. `("pooled",)` spares the
+            memory of caching patches, of which it may then get none.
+        explained: The name of the score that `contributions` takes apart, if there is one.
+        has_primitives: Set this if the branch holds `primitives [C, N, d]`. Its arrays must then
+            have one row a class, and what all classes share goes in a nested dict.
+        linear_primitive: The number of a primitive that explanations should mark as linear.
+        class_tables: The paths of all arrays in its branch that grow by a row a class. `scores` may
+            get those with further rows, so that it is compiled once. No class's score may depend on
+            the further rows, which `head["is_class"]` marks as false. A subclass that defines
+            `scores` does not inherit this. A head that names none is padded only if its traced
+            `scores` plainly treats each class by itself, and is otherwise compiled for each number
+            of classes.
+        class_axis: The axis of the `class_tables` that counts the classes.
     """
 
-    stands_alone: ClassVar[bool] = True  # If not, it works only with the method of its own name.
-    reads: ClassVar[tuple[str, ...]] = Features._fields  # Patches are cached only if it has them.
-    explained: ClassVar[str | None] = None  # The score that `contributions` takes apart.
-    has_primitives: ClassVar[bool] = False  # Its branch has `primitives [C, N, d]`.
-    linear_primitive: ClassVar[int | None] = (
-        None  # One that responds linearly, and not by a square.
-    )
-
+    stands_alone: ClassVar[bool] = True
+    reads: ClassVar[tuple[str, ...]] = Features._fields
+    explained: ClassVar[str | None] = None
+    has_primitives: ClassVar[bool] = False
+    linear_primitive: ClassVar[int | None] = None
     class_tables: ClassVar[tuple[str, ...]] = ()
     class_axis: ClassVar[int] = 0
 
@@ -53,48 +61,61 @@ class Head(Options):
 
     @property
     def mirrors(self) -> bool:
-        """Whether it wants features averaged with the mirror image's, where training flips."""
+        """If true, its features are averaged with the mirror image's, where training flips."""
         return False
 
     @property
     def blends_last_stage(self) -> bool:
-        """Whether it wants a trained backbone's map averaged over the blocks of its last stage."""
+        """If true, its features come from the mean map of a trained ResNet's last stage.
+
+        That does not apply under a method's own `embed`, unless it has several `maps_side_by_side`.
+        """
         return False
 
     def takes_from(self, method: Method) -> bool:
-        """Whether `enrol` reads what this method trains beside the backbone."""
+        """Say whether `enrol` reads what this method trains beside the backbone.
+
+        On a frozen backbone, a run is refused if its training could change no score.
+        """
         return not self.stands_alone
 
     def check_room(self, classes: int) -> None:
-        """Refuse, with a `UserError`, more classes than it can hold."""
+        """Raise a `UserError` if it cannot hold so many classes. It is asked before training."""
 
     @property
     @abstractmethod
     def headline(self) -> str:
-        """Which of the scores is the prediction."""
+        """This names the score that is the prediction."""
 
     @abstractmethod
     def enrol(self, params: Tree, session: Session) -> Tree:
-        """The `head` branch with the session's classes added."""
+        """Give the `head` branch with the session's classes added."""
 
     def other_backbones(self, params: Tree) -> dict[str, Tree]:
-        """More weights for the backbone. `scores` gets each one's features under its name."""
+        """Give more weights for the backbone, by name. `scores` gets their features as keywords."""
         return {}
 
     @abstractmethod
     def scores(self, head: Tree, features: Features) -> dict[str, Float[Array, "B C"]]:
-        """Named scores of every class so far. Higher is better."""
+        """Give a dict of named scores `[B, C]`, of every class so far. Higher is better."""
 
     def contributions(self, head: Tree, features: Features) -> Float[Array, "B C n N"]:
-        """Each patch and primitive's part in the `explained` score."""
+        """Give each patch and primitive's part `[B, C, n, N]` in the `explained` score."""
         raise NotImplementedError
 
     def keep_classes(self, head: Tree, kept: Bool[np.ndarray, " C"]) -> Tree:
-        """The branch with only these classes. By default, in each array that has a row a class."""
+        """Give the branch with only the classes that `kept` marks, for `remove_classes`.
+
+        By default, the `class_tables` and every top-level array with one row a class lose the other
+        rows.
+        """
         return head | {name: head[name][kept] for name in tables.by_class(head, len(kept))}
 
     def merged(self, pair: Tree, counts: Int[np.ndarray, " 2"]) -> Tree:
-        """One row for each table, from a branch of two classes enrolled from so many images."""
+        """Give one row for each table, for `add_shots`. By default it refuses.
+
+        `pair` is a branch of two classes, which were enrolled from `counts` images.
+        """
         raise UserError(
             "This head cannot add shots to a class. "
             "Remove the class, and add it again with all of its images."

@@ -39,19 +39,27 @@ def _breach(part: type["Method"]) -> str | None:
 
 @REGISTRY.base_class("method", _breach)
 class Method(Options):
-    """Each session runs `begin`, the `stages`, then `finish`.
+    """A method trains the backbone. Each session runs `begin`, the `stages`, then `finish`.
+
+    Only `default_head` is required. By default nothing trains, and the `method` branch stays as it
+    is.
 
     Attributes:
-        default_head: its name.
-        needs_old_data: whether it gets `Session.earlier`.
-        needs_training: whether it is meaningless without epochs. It is true of every class that
-            defines a `loss`, a `stage` or `stages`, unless that class says otherwise.
-        lifelong: whether it keeps training the backbone after the base session.
-        backbone_type: the class that its backbone must be of.
-        embeds_with: the paths that its own `embed` reads, beside the backbone's. Features are
-            cached only while these stay the same.
-        rewrites: the backbone's paths that `start_session` or `end_session` may change.
-        stored_tables: those that it can take from a weights file.
+        default_head: The name of its head. A class that is also a `Head` may name itself.
+        needs_old_data: If true, it gets `Session.earlier`, and so cannot add classes to a loaded
+            run.
+        needs_training: If true, it is refused without epochs, and recipes give it 20 on a frozen
+            backbone. It is true of a class that defines `loss`, `stage` or `stages`, unless that
+            class says otherwise.
+        lifelong: If true, it trains the backbone after the base session, and recipes give it the
+            backbone of `fsc`.
+        backbone_type: The class that its backbone must be of. Another is refused before the run
+            starts.
+        embeds_with: The paths that its own `embed` reads beside the backbone. On a frozen backbone,
+            features are cached while no stage changes these.
+        rewrites: The backbone's paths that `start_session` or `end_session` change. The conformance
+            test allows them to move, and all hosts take host 0's.
+        stored_tables: The tables that it can take from a weights file.
     """
 
     default_head: ClassVar[str]
@@ -70,7 +78,7 @@ class Method(Options):
             cls.needs_training = True
 
     def check_training(self, training: Training, view: View) -> None:
-        """Refuse, with a `UserError`, a new run in which it could not learn."""
+        """Raise a `UserError` for a new run in which it could not learn."""
         if self.needs_training and not training.epochs:
             raise UserError(
                 "train.epochs=0 would leave it untrained. Give it some epochs. To score a backbone "
@@ -79,18 +87,41 @@ class Method(Options):
             )
 
     def begin(self, params: Tree, session: Session) -> Tree:
-        """The `method` branch to start the session from."""
+        """Give the `method` branch to start from. It is empty before the base session."""
         return params["method"]
 
     def stages(self, params: Tree, session: Session) -> tuple[Stage, ...]:
+        """Give a tuple of the stages to run, which may be empty.
+
+        During them `params["head"]` has only the old classes, while the labels go up to the last
+        new one. This tunes the last block on each later session's shots:
+
+        ```python
+        def stages(self, params, session):
+            if session.index == 0:
+                return super().stages(params, session)
+            stage = Stage(
+                loss=self.session_loss,
+                trainable=tuple(f"backbone/{name}" for name in session.last_layers(1)),
+                examples=session.examples,
+                training=session.training.steady(epochs=5, batch_size=8, learning_rate=0.001),
+                update_statistics=False,
+            )
+            return (stage,)
+        ```
+        """
         return ()
 
     def finish(self, params: Tree, session: Session) -> Tree:
-        """The `method` branch to keep."""
+        """Give the `method` branch to keep."""
         return params["method"]
 
     def embed(self, params: Tree, net: Network, images: Images) -> Features:
-        """The features that every head enrols and scores, and that stages train on by default."""
+        """Give the `Features` of normalised images.
+
+        This is the one path of inference: every head enrols and scores these features, and stages
+        train on them by default. Override it for adapters, prompts or averaged views.
+        """
         return net(params, images)
 
     @property
@@ -99,23 +130,26 @@ class Method(Options):
 
     @property
     def maps_side_by_side(self) -> int:
-        """How many of the backbone's maps `embed` joins along the channels."""
+        """This counts the maps that `embed` joins along the channels. Caches are sized by it."""
         return 1
 
     def start_session(self, params: Tree, session: Session) -> Tree:
-        """All branches before the stages, for a method that must write more than its own."""
+        """Give all four branches to start from. Override this instead of `begin` to write more."""
         return params | {"method": self.begin(params, session)}
 
     def end_session(self, params: Tree, session: Session) -> Tree:
-        """All branches after the stages."""
+        """Give all four branches to keep, as when folding an adapter in. It replaces `finish`."""
         return params | {"method": self.finish(params, session)}
 
     def keep_rows(self, branch: Tree, kept: Bool[np.ndarray, " C"]) -> Tree:
-        """The `method` branch with only these classes, where later sessions read it by class."""
+        """Give the `method` branch with only the classes that `kept` marks.
+
+        Define it if later sessions read that branch by class.
+        """
         return branch
 
     def stages_done_by(self, other: "Method") -> int:
-        """How many of its base session's stages a run of `other` spares it, under `init_from`.
+        """Say how many base stages `init_from` may skip, given a run of the `other` method.
 
         `begin` then finds that run's `method` branch, and the remaining stages follow.
         """

@@ -23,13 +23,16 @@ Wrapper = Callable[[str, Callable[[Array], Array], Array], Array]
 
 @dataclass
 class Network:
-    """Lives for one step or one batch, and gathers the batch statistics of its passes.
+    """The backbone, as a method calls it: `net(params, images)` gives `Features`.
+
+    In a stage it trains: batch norm uses the whole batch's statistics, over all devices, and each
+    pass updates the running ones. For other weights, pass `params | {"backbone": weights}`.
 
     Attributes:
-        training: the mode of a call that names none.
-        fixed_until: the last of the layers that never leave inference mode.
-        rematerialise: whether a gradient computes each layer again, instead of storing its values.
-        statistics: the running ones, as the passes so far have left them.
+        training: Whether a call that names no mode trains.
+        fixed_until: The last of the layers that never leave inference mode.
+        rematerialise: Whether a gradient computes each layer again, instead of storing its values.
+        statistics: The running statistics, as this step's passes have left them.
     """
 
     backbone: Backbone
@@ -43,7 +46,12 @@ class Network:
 
     @property
     def layers(self) -> tuple[str, ...]:
-        """Their names, in order."""
+        """These are the layers' names, in order.
+
+        They are `layer1` to `layer5` in `convnet5`; `stem`, `stage1_block1` and so on in ResNet-18
+        and ResNet-20; `block1` to `block4` in ResNet-12; `embed`, `block1` and so on in a ViT; and
+        `embed`, `stage1_block1` and so on in Swin.
+        """
         return self.outline.layers
 
     def __call__(
@@ -56,14 +64,15 @@ class Network:
         train: bool | None = None,
         remember: bool = True,
     ) -> Any:
-        """The `Features` of normalised images.
+        """Give the `Features` of normalised images.
 
         Args:
-            params: whose `backbone` and `batch_stats` branches are read.
-            after: a layer's name. `x` is then that layer's output, and the pass starts after it.
-            until: a layer's name. The result is then that layer's output.
-            train: whether batch norm uses the batch's statistics, and stochastic layers draw.
-            remember: whether a pass in training mode updates the running statistics.
+            params: Its `backbone` and `batch_stats` branches are read.
+            x: The images, or the output of the layer that `after` names.
+            after: A layer's name. The pass starts after it.
+            until: A layer's name. The pass stops there, and gives that layer's output.
+            train: False runs this pass in inference mode.
+            remember: False leaves the running statistics as they are.
         """
         start, stop = self._depth(after, 0), self._depth(until, math.inf)
         fixed = self._depth(self.fixed_until, 0)
@@ -81,7 +90,10 @@ class Network:
 
     @contextmanager
     def wrapping(self, wrapper: Wrapper) -> Iterator[None]:
-        """Inside, each Flax module gives `wrapper(path, call, x)` in place of `call(x)`."""
+        """Within this context, each Flax module gives `wrapper(path, call, x)`, not `call(x)`.
+
+        A `path` is like `"block3/norm2"`. Use it for adapters, or to read a layer's input.
+        """
 
         def intercept(call: Any, arguments: Any, keywords: Any, context: Any) -> Any:
             if context.method_name != "__call__" or not context.module.path or not arguments:

@@ -30,19 +30,27 @@ class Extract(Protocol):
 
 @dataclass(frozen=True, kw_only=True)
 class Session:
-    """No test image can be reached from here.
+    """What a method or a head may know of a session. No test image can be reached from it.
 
     Attributes:
-        class_counts: how many classes each session has brought, this one last.
-        class_names: of every class so far, in the order of the labels.
-        examples: the session's training images, sorted by label.
-        earlier: each earlier session's, and only for a method that `needs_old_data`.
-        features: those of the session's examples, or of others, under given parameters.
-        squared_gradients: their mean over at most so many of a stage's batches, in its epoch.
-        summed: `(function, params, examples, batch_size)` to the function's sum over batches.
-        layers: the keys of the `backbone` branch that may train: none if it is frozen.
-        last_layers: those of them that belong to the backbone's last so many blocks.
-        loader: turns examples into pixels to keep, and back.
+        class_counts: How many classes each session has brought, this one last.
+        class_names: The names of all classes so far, in the order of the labels.
+        examples: The session's training images, sorted by label.
+        earlier: Each earlier session's training images, if the method `needs_old_data`.
+        features: `features(params, examples=None, augment=False)` gives a stream of `(Features,
+            labels)`, by default of the session's examples. `augment` applies `view.augment`.
+        squared_gradients: `squared_gradients(params, stage, max_batches)` gives their mean over the
+            stage's first batches.
+        summed: `summed(function, params, examples, batch_size)` gives the sum over unaugmented
+            batches of `function(params, net, images, labels)`, which is jitted and gives a dict of
+            arrays.
+        backbone: The Flax module.
+        layers: The keys of the `backbone` branch that may train. A frozen backbone has none.
+        last_layers: `last_layers(blocks)` gives those of them in the last so many blocks.
+        loader: It turns examples into pixels to keep, and back.
+        feature_shape: The backbone's `(n, d)`.
+        training: The config's `train`.
+        key: The session's random key.
     """
 
     class_counts: tuple[int, ...]
@@ -62,19 +70,23 @@ class Session:
 
     @property
     def index(self) -> int:
+        """The base session's is 0."""
         return len(self.class_counts) - 1
 
     @property
     def old_classes(self) -> int:
+        """This counts the classes of all earlier sessions."""
         return sum(self.class_counts[:-1])
 
     @property
     def new_classes(self) -> int:
+        """This counts the classes that the session brings."""
         return self.class_counts[-1]
 
     def numpy_rng(self) -> np.random.Generator:
-        """A new one, seeded by `key`."""
+        """Give a new NumPy generator, seeded by `key`."""
         return np.random.default_rng(np.asarray(jax.random.key_data(self.key)))
 
     def pooled(self, params: Tree, examples: Examples | None = None) -> Float[np.ndarray, "k d"]:
+        """Give the pooled features as one array `[B, d]`, by default of the session's examples."""
         return np.concatenate([batch.pooled for batch, _ in self.features(params, examples)])

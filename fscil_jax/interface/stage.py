@@ -22,26 +22,67 @@ Optimiser: TypeAlias = optax.GradientTransformation
 
 @dataclass(frozen=True, kw_only=True)
 class Stage:
-    """A loss, what it trains, and on what. All else has a default.
+    """A stage is one stretch of gradient descent. Its first four fields are required.
+
+    The number of devices must divide `batch_size` times `views`. That is checked before the base
+    session trains if `Method.stages` reads neither parameters nor features, and otherwise when the
+    session starts. On a CPU, `JAX_NUM_CPU_DEVICES=1` gives one device.
 
     Attributes:
-        loss: `(params, batch)` to the loss and any terms worth plotting.
-        trainable: paths such as `"backbone"` or `"method/scale"`. The rest is not differentiated.
-        name: labels its progress bar and its curves.
-        forward: `(params, net, batch)` to the batch with its features, in place of `Method.embed`.
-        carry: for paths that no gradient trains, `(params, batch)` to their values after a step.
-        before_epoch: the parameters to the `method` branch for the next epoch. Only leaves that
-            are neither trained nor carried are taken from it, and they keep their shapes.
-        optimiser: in place of that of `training`; or a function from its schedule to one.
-        update_statistics: whether batch norm uses and remembers each batch's statistics.
-        order: `(rng, step)` to the positions of a batch among the examples.
-        steps_per_epoch: by default, as many whole batches as the examples fill.
-        images_per_class: if set, a batch has so many images of each of some classes.
-        views: how many times each image is in its batch, in neighbouring rows that are augmented
-            independently. By default that of `training`.
-        augment: in place of `view.transforms`: one function for all views, or one for each.
-        augmented: if not, its images are seen as in testing.
-        slows_backbone: whether `backbone.rate_factor` applies.
+        loss: A function from `(params, batch)` to the loss and a dict of scalars to plot. Losses
+            and gradients are averaged over the devices.
+        trainable: A tuple of paths. Nothing else is differentiated, and a path that does not exist
+            is an error. Layers that the config freezes are left out.
+        examples: The images to train on, usually `session.examples`.
+        training: The schedule and optimiser. `session.training` is the config's, and
+            `session.training.steady(epochs=5, batch_size=8, learning_rate=0.01)` starts from the
+            defaults instead, at a constant rate.
+        name: It labels the progress bar and the curves.
+        forward: A function from `(params, net, batch)` to the batch with its `features`, in place
+            of `Method.embed`. It may replace `labels` and `images` too, and hand on arrays in
+            `extras`.
+        carry: A dict from paths to functions of `(params, batch)`. After each step, a function
+            gives its path's new value, in the same shapes and the same on every device. It gets the
+            updated parameters, and the batch that the loss got. Such paths get no gradient, even
+            under a trainable one.
+        before_epoch: A function from `params` to the `method` branch for the next epoch, for
+            whatever needs a pass over the data. It is not jitted. Only leaves that are neither
+            trained nor carried are taken from it, and they keep their shapes.
+        optimiser: An optax transformation, or a function from the schedule of `training` to one,
+            such as `optax.lion`. It sees a flat dict from paths to arrays. `clip_norm` applies
+            before it, and `backbone.rate_factor` after.
+        update_statistics: If false, `net` is in inference mode. Batch norm then uses its stored
+            statistics, and nothing is dropped.
+        order: A function from `(rng, step)` to the positions of `batch_size` examples, in place of
+            shuffling. Use it for episodes.
+        steps_per_epoch: By default, it is as many whole batches as the examples fill.
+        images_per_class: Instead of `order`, each batch has so many images of each of some classes.
+        views: How many neighbouring rows each image fills, each augmented by itself. By default it
+            is `train.views`. `batch_size` counts images, not rows. An image's views share a device
+            if the devices divide `batch_size`.
+        augment: In place of `view.transforms`, a function of `(image, rng)`, or a tuple with one
+            for each view. `augmentations` gives the built-in ones. The shift and flip of
+            `view.augment` still follow.
+        augmented: If false, the images are seen as in testing.
+        slows_backbone: If false, `backbone.rate_factor` does not apply.
+
+    Example:
+        This stage of a `BaseOnly` keeps a momentum encoder and a queue of the newest features. Its
+        `begin` adds `"teacher"` and `"queue"` to the `method` branch.
+
+        ```python
+        def stage(self, session):
+            def follow(params, batch):
+                teacher = params["method"]["teacher"]
+                return optax.incremental_update(params["backbone"], teacher, 0.01)
+
+            def enqueue(params, batch):
+                newest = batch.gather(batch.features.pooled)
+                return jnp.concatenate([newest, params["method"]["queue"]])[:1024]
+
+            carry = {"method/teacher": follow, "method/queue": enqueue}
+            return replace(super().stage(session), carry=carry)
+        ```
     """
 
     loss: Callable[[Tree, Batch], tuple[Float[Array, ""], Scalars]]
@@ -83,13 +124,9 @@ class Stage:
 
     @property
     def augments(self) -> tuple[Transform, ...]:
-        return (
-            self.augment
-            if isinstance(self.augment, tuple)
-            else (self.augment,)
-            if self.augment
-            else ()
-        )
+        if isinstance(self.augment, tuple):
+            return self.augment
+        return (self.augment,) if self.augment else ()
 
     @property
     def view_count(self) -> int:

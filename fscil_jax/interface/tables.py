@@ -32,6 +32,7 @@ def class_means(stream: FeatureStream, total: Callable[[Features], Tree]) -> Ite
 
 
 def pooled_means(stream: FeatureStream) -> Float[np.ndarray, "C d"]:
+    """Give each class's mean pooled feature, from the stream of `session.features`."""
     return stacked(class_means(stream, lambda f: {"mean": f.pooled.sum(axis=0)}))["mean"]
 
 
@@ -40,12 +41,12 @@ def stacked(rows: Iterator[Tree]) -> Tree:
 
 
 def appended(old: Tree, new: Tree) -> Tree:
-    """`old` with the tables in `new` extended or started."""
+    """Give the dict `old`, with the tables in `new` extended by rows or started."""
     return old | {k: np.concatenate([old[k], v]) if k in old else v for k, v in new.items()}
 
 
 def random_table(key: PRNGKeyArray, shape: tuple[int, ...]) -> Float[Array, "C ..."]:
-    """Uniform in ±1/sqrt(a row's size), as PyTorch initialises a linear layer."""
+    """Give rows that are uniform in ±1/sqrt(a row's size), as in PyTorch's linear layers."""
     bound = float(np.prod(shape[1:])) ** -0.5
     return jax.random.uniform(key, shape, minval=-bound, maxval=bound)
 

@@ -42,7 +42,12 @@ from fscil_jax.training.partition import complete
 
 
 def load(run: str | os.PathLike[str], session: int | None = None) -> "Learner":
-    """The learner as it was after `session`, by default the last. The data set is not needed."""
+    """Open a run as a `Learner`. It needs neither the data nor the original devices.
+
+    Args:
+        run: A run folder, a folder that `Learner.save` wrote, or a `zoo:` name.
+        session: The learner is as it was after this session, by default the last.
+    """
     folder = RunFolder(run)
     return Learner(*restore(folder, session), folder.read_calibration(), folder.read_seen())
 
@@ -75,7 +80,13 @@ def restore(folder: RunFolder, session: int | None) -> tuple[Model, Tree, Manife
 
 
 class Learner:
-    """Made by `load`. Its methods take one image or many: paths, PIL images or uint8 arrays."""
+    """A saved session, which classifies images and learns more classes. `load` makes one.
+
+    Wherever a method takes `images`, that is one image or several. Each is a path, a PIL image or a
+    uint8 array (`[H, W]` or `[H, W, 1, 3 or 4]`), and a folder stands for all images below it. The
+    methods that teach or forget give a new learner, and leave the old one unchanged. Bad input
+    raises a `UserError`.
+    """
 
     def __init__(
         self,
@@ -94,28 +105,32 @@ class Learner:
 
     @property
     def class_names(self) -> list[str]:
-        """In the order of the scores' columns."""
+        """These are the classes, in the order of the scores' columns."""
         return [name for session in self._manifest.sessions for name in session.class_names]
 
     @property
     def params(self) -> Tree:
-        """NumPy arrays under `backbone`, `batch_stats`, `method` and `head`."""
+        """This is a dict of NumPy arrays under `backbone`, `batch_stats`, `method` and `head`."""
         return self._params
 
     def patches(self, images: Images) -> Float[np.ndarray, "B n d"]:
-        """The backbone's last feature map, in reading order."""
+        """Give the backbone's last feature map `[B, n, d]`, in reading order."""
         batches = self._model.extractor.stream(self._params, given.unlabelled(images))
         found: list[Any] = [batch.patches for batch in batches]
         return np.concatenate(found or [np.empty((0, *self._model.embedded_shape), np.float32)])
 
     def embed(self, images: Images) -> Float[np.ndarray, "B d"]:
-        """The pooled feature: the mean patch, or a ViT's class token."""
+        """Give the pooled features `[B, d]`: the mean patch, or a ViT's class token."""
         batches = self._model.extractor.stream(self._params, given.unlabelled(images))
         found: list[Any] = [batch.pooled for batch in batches]
         return np.concatenate(found or [np.empty((0, self._model.embedded_shape[1]), np.float32)])
 
     def scores(self, images: Images, name: str | None = None) -> Float[np.ndarray, "B C"]:
-        """The headline score, or the one of this `name` in `results.json`. Higher is better."""
+        """Give the scores `[B, C]`. Higher is better.
+
+        `name` chooses one of those in `results.json`, such as `"pooled"`, and by default the
+        headline.
+        """
         if name is None:
             self._refuse_stand_in_head()
         examples = given.unlabelled(images)
@@ -126,7 +141,10 @@ class Learner:
         return np.concatenate([np.empty((0, len(self.class_names)), np.float32), *chosen])
 
     def probabilities(self, images: Images) -> Float[np.ndarray, "B C"]:
-        """The softmax of the scores at the calibrated temperature. Each row sums to 1."""
+        """Give probabilities `[B, C]`, as the softmax of the scores over `temperature`.
+
+        It needs a calibration: the run's own, or that of `calibrate`.
+        """
         temperature = self.temperature
         return softmax(self.scores(images).astype(float) / temperature, axis=1)
 
@@ -137,22 +155,25 @@ class Learner:
     def predict(self, images: Images, *, or_none: bool) -> list[str | None]: ...
 
     def predict(self, images: Images, *, or_none: bool = False) -> list[Any]:
-        """The best class of each image; with `or_none`, None if it fits no class well."""
+        """Give the name of each image's best class.
+
+        With `or_none`, an image whose top score is below `threshold` gets None.
+        """
         least, names = self.threshold if or_none else -np.inf, self.class_names
         return [None if row.max() < least else names[row.argmax()] for row in self.scores(images)]
 
     @property
     def temperature(self) -> float:
-        """What `probabilities` divides the scores by."""
+        """`probabilities` divides the scores by this."""
         return self._needed_calibration().temperature
 
     @property
     def threshold(self) -> float:
-        """The top score below which `predict` may answer None."""
+        """Below this top score, `predict` may answer None."""
         return self._needed_calibration().threshold
 
     def explain(self, image: ImageLike, class_name: str | None = None) -> Explanation:
-        """One image's score for a class, by default the predicted one, taken apart."""
+        """Take an image's score for a class apart, by default that of the predicted class."""
         self._refuse_stand_in_head()
         model, table, names = self._model, self._params["head"], self.class_names
         if len(examples := given.unlabelled(image)) != 1:
@@ -178,7 +199,10 @@ class Learner:
         )
 
     def add_classes(self, shots: Mapping[str, Images]) -> "Learner":
-        """A new learner that also knows these classes, taught in one session."""
+        """Give a learner that also knows these classes, which are taught in one session.
+
+        `shots` is a dict from new names to images. A method that `needs_old_data` refuses.
+        """
         self._refuse_stand_in_head()
         model = self._model
         if model.method.needs_old_data:
@@ -204,7 +228,10 @@ class Learner:
         return self._with(params, sessions, examples)
 
     def add_shots(self, shots: Mapping[str, Images]) -> "Learner":
-        """A new learner in which these known classes have also learnt from these images."""
+        """Give a learner in which these known classes have also learnt from these images.
+
+        `shots` is a dict from names to images. A head that does not define `merged` refuses.
+        """
         self._refuse_stand_in_head()
         listed = given.by_class(shots, "add_shots")
         examples = given.labelled(listed.values(), map(self._label, listed))
@@ -214,7 +241,7 @@ class Learner:
         return self._with(*edited, examples)
 
     def remove_classes(self, names: str | Iterable[str]) -> "Learner":
-        """A new learner without these classes. The backbone keeps what it learnt from them."""
+        """Give a learner without these classes. The backbone keeps what it learnt from them."""
         kept = np.ones(len(self.class_names), bool)
         kept[[self._label(name) for name in ([names] if isinstance(names, str) else names)]] = False
         return self._with(
@@ -222,7 +249,10 @@ class Learner:
         )
 
     def calibrate(self, held_out: Mapping[str, Images]) -> "Learner":
-        """A new learner whose probabilities are fitted to images that it has not learnt from."""
+        """Give a learner whose `temperature` and `threshold` are fitted to these images.
+
+        `held_out` is a dict from names to images. An image that it has learnt from is refused.
+        """
         self._refuse_stand_in_head()
         model, names, listed = self._model, self.class_names, given.by_class(held_out, "calibrate")
         if len(names) < 2:

@@ -1,4 +1,4 @@
-"""Tests a registered part against the contract of its role."""
+"""The conformance test holds a registered part to the contract of its role."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -16,7 +16,13 @@ _ROLES: tuple[Role, ...] = "method", "head", "backbone", "augmentation", "data s
 
 
 def examine(name: str, fields: Mapping[str, Any] | None = None) -> list[Finding]:
-    """One finding for each check. `fields` change the small config that they run under."""
+    """Give one `Finding` for each check of a part, as `fscil conform` prints them.
+
+    Args:
+        name: The name of a method, head, backbone, augmentation or data source.
+        fields: Changes to the small config that the checks run under, such as `{"train.epochs":
+            30}`.
+    """
     devices.use_cpu_cores(2)
     role = next((role for role in _ROLES if name in REGISTRY.parts(role)), None)
     if role is None:
@@ -34,6 +40,6 @@ def examine(name: str, fields: Mapping[str, Any] | None = None) -> list[Finding]
 
 
 def check(name: str, fields: Mapping[str, Any] | None = None) -> None:
-    """For a test suite: raises an `AssertionError` that lists the checks that fail."""
+    """Call `examine` from a test suite, and raise an `AssertionError` that lists what fails."""
     if failed := [finding for finding in examine(name, fields) if finding.passed is False]:
         raise AssertionError("\n".join([f"{name} does not conform:", *map(str, failed)]))

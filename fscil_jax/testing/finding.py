@@ -4,7 +4,13 @@ from typing import NamedTuple
 
 
 class Finding(NamedTuple):
-    """`passed` is None where the check does not apply."""
+    """The outcome of one check.
+
+    Attributes:
+        check: What should hold.
+        passed: Whether it does. It is None where the check does not apply.
+        detail: What was measured.
+    """
 
     check: str
     passed: bool | None
