@@ -4,11 +4,13 @@ import io
 import os
 import time
 from functools import partial
+from typing import Any
 
 import numpy as np
 
 from benchmarks import stand_ins
 from benchmarks.measuring import isolated, milliseconds, peak_megabytes, print_header, print_row
+from fscil_jax.data.augment import Transform, augmentations
 from fscil_jax.data.cache import RowCache
 from fscil_jax.data.dataset import Examples
 from fscil_jax.data.order import Order
@@ -17,28 +19,39 @@ from fscil_jax.data.views import View
 
 _MINI = {"size": 84, "fit": "stretch_crop", "augment": "crop_flip"}
 _CUB = {"size": 224, "fit": "crop", "augment": "crop_flip"}
-VIEWS = {  # With the steps to time.
-    "CIFAR-100": ({"size": 32}, 2000),
-    "miniImageNet": (_MINI, 10),
-    "miniImageNet, `view.crop_from=128`": (_MINI | {"crop_from": 128}, 50),
-    "CUB-200": (_CUB, 10),
-    "CUB-200, `view.crop_from=256`": (_CUB | {"crop_from": 256}, 30),
+_POLICY = augmentations("autoaugment", autoaugment={"policy": "imagenet"})
+_SAVC = (augmentations(), *[augmentations("colour_jitter", "greyscale")] * 6)
+# Each with the steps to time, and an augmentation for each view of an image.
+VIEWS: dict[str, tuple[dict[str, Any], int, tuple[Transform, ...]]] = {
+    "CIFAR-100": ({"size": 32}, 2000, ()),
+    "CIFAR-100, FACT": ({"size": 32}, 30, (augmentations("autoaugment", "cutout"),)),
+    "CIFAR-100, SAVC": ({"size": 32}, 5, _SAVC),
+    "miniImageNet": (_MINI, 10, ()),
+    "miniImageNet, `view.crop_from=128`": (_MINI | {"crop_from": 128}, 50, ()),
+    "miniImageNet, FACT": (_MINI, 5, (_POLICY,)),
+    "miniImageNet, SAVC": (_MINI, 1, _SAVC),
+    "CUB-200": (_CUB, 10, ()),
+    "CUB-200, `view.crop_from=256`": (_CUB | {"crop_from": 256}, 30, ()),
+    "CUB-200, SAVC": (_CUB, 1, _SAVC),
 }
 
 
 def deliver(name: str, count: int) -> tuple[float, float]:
     os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
-    view, steps = View.model_validate(VIEWS[name][0]), VIEWS[name][1]
+    fields, steps, transforms = VIEWS[name]
+    view, views = View.model_validate(fields), len(transforms) or 1
     loader, examples = Loader(view), stand_ins.examples(count, 60, view.size)
     if view.size == 32:
         examples = loader.preload(examples, RowCache(2**30))
-    batches = loader.training_batches(
-        examples, Order(count, 128, seed=0), range(steps + 1), slice(None)
-    )
-    next(batches)
-    began = time.perf_counter()
-    images = sum(len(labels) for _, labels in batches)
-    return images / (time.perf_counter() - began), peak_megabytes()
+    order = Order(count, 128, seed=0, views=views)
+    for _ in loader.training_batches(examples, order, range(1), slice(None), transforms):
+        pass  # Imports and the first call are not timed.
+    batches = loader.training_batches(examples, order, range(steps), slice(None), transforms)
+    if view.crop_from:  # Nor is decoding the copy to crop from.
+        next(batches)
+    began = time.process_time()
+    images = sum(len(labels) for _, labels in batches) / views
+    return images / (time.process_time() - began), peak_megabytes()
 
 
 def phone_photo() -> None:

@@ -1,35 +1,37 @@
-"""How long `fscil data` takes, from the command to its last line, as the files grow tenfold."""
+"""The processor time to plan a folder, find its copies and identify it, as the files grow."""
 
-import subprocess
 import sys
 import tempfile
 import time
 from pathlib import Path
 
+import numpy as np
 from PIL import Image
 
 from benchmarks.measuring import print_header, print_row
+from fscil_jax.data.identity import content_fingerprint
+from fscil_jax.data.plan import make_plan
+from fscil_jax.data.protocol import Protocol
+from fscil_jax.data.sources.opening import Data
 
 _IMAGES = {"train": 500, "test": 100}  # Of each class.
 
 
 def seconds(classes: int) -> float:
-    """On links to one image a class, which are quick to make."""
-    with tempfile.TemporaryDirectory() as scratch:
-        root = Path(scratch, "photos")
+    """On distinct PNG files of 32 px, all of which the run uses."""
+    rng = np.random.default_rng(0)
+    with tempfile.TemporaryDirectory() as root:
         for split, count in _IMAGES.items():
             for label in range(classes):
-                (folder := root / split / f"class {label}").mkdir(parents=True)
-                Image.effect_noise((32, 32), 50).save(first := folder / "0.png")
-                for number in range(1, count):
-                    (folder / f"{number}.png").hardlink_to(first)
-        command = [sys.executable, "-m", "fscil_jax", "data", str(root), f"--sheet={scratch}/a.png"]
-        began = time.perf_counter()
-        subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
-        return time.perf_counter() - began
+                (folder := Path(root, split, f"class {label}")).mkdir(parents=True)
+                for number, pixels in enumerate(rng.integers(64, size=(count, 32, 32, 3))):
+                    Image.fromarray(pixels.astype(np.uint8)).save(folder / f"{number}.png")
+        began = time.process_time()
+        content_fingerprint(make_plan(Data(path=root), Protocol(sessions=0), 0).tasks)
+        return time.process_time() - began
 
 
 if __name__ == "__main__":
     print_header("Files", "Seconds")
-    for classes in (100, 1000):
+    for classes in map(int, sys.argv[1:] or (100, 1000)):
         print_row([f"{classes * sum(_IMAGES.values()):,}", seconds(classes)])

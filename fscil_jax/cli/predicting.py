@@ -43,14 +43,14 @@ def predict(
     from scipy.special import softmax
 
     from fscil_jax.cli import printing
-    from fscil_jax.data import inspection
+    from fscil_jax.data.pipeline import unreadable
     from fscil_jax.learner import given
 
     files = _image_files(images)
     learner, measure = fscil_jax.load(folder, session), "probability" if probabilities else "score"
     least = learner.threshold if or_none else -np.inf
     temperature = learner.temperature if probabilities else None
-    faults = inspection.unreadable(given.unlabelled(files))
+    faults = unreadable(given.unlabelled(files))
     good = [file for position, file in enumerate(files) if position not in faults]
     scores = learner.scores(good)
     values = softmax(scores.astype(float) / temperature, axis=1) if temperature else scores

@@ -8,8 +8,8 @@ from PIL import Image, ImageDraw, ImageOps
 
 from fscil_jax.core.errors import UserError
 from fscil_jax.core.text import aligned, printable
-from fscil_jax.data import inspection
-from fscil_jax.data.dataset import Examples
+from fscil_jax.data.dataset import Examples, Listed
+from fscil_jax.data.pipeline import unreadable
 from fscil_jax.data.plan import Plan, used_images
 
 _LISTED = 20
@@ -34,8 +34,8 @@ def survey(plan: Plan, *, opening: bool) -> Survey:
     rows = [[*both, train, test] for both, train, test in zip(classes, *counts, strict=True)]
     sections = [aligned([["session", "class", "train", "test"], *rows]), plan.describe()]
 
-    doubtful = parts if opening else [part[inspection.empty(part)] for part in parts]
-    faults = [why for part in doubtful for why in inspection.unreadable(part).values()]
+    doubtful = parts if opening else [_missing_or_empty(part) for part in parts]
+    faults = [why for part in doubtful for why in unreadable(part).values()]
     if faults:
         sections.append(
             "\n".join([f"Unreadable images: {len(faults):,}.", *map(printable, faults[:_LISTED])])
@@ -47,6 +47,13 @@ def survey(plan: Plan, *, opening: bool) -> Survey:
             else "No file is missing or empty. --open decodes each."
         )
     return Survey("\n\n".join(sections), faults)
+
+
+def _missing_or_empty(examples: Examples) -> Examples:
+    source = examples.source
+    items = (source.items[row] if isinstance(source, Listed) else None for row in examples.rows)
+    files = (Path(item) if isinstance(item, str) else None for item in items)
+    return examples[np.flatnonzero([f and not (f.is_file() and f.stat().st_size) for f in files])]
 
 
 def draw_sheet(plan: Plan, file: Path) -> None:

@@ -1,64 +1,113 @@
-"""What an image holds, whatever its name. Each file is read once a process."""
+"""What an image holds, whatever its name: its identity, its copies and its depth."""
 
 import hashlib
 import io
 import os
 import weakref
+from collections import Counter
+from dataclasses import dataclass, field
 
 import numpy as np
 
-from fscil_jax.core.console import progress
 from fscil_jax.core.errors import UserError
 from fscil_jax.data import images
 from fscil_jax.data.dataset import Decoded, Examples, ImageStore, Joined, Listed
-from fscil_jax.data.pipeline import for_each_row
+from fscil_jax.data.pipeline import each_row
 
-# By a source's identity, by what was hashed, and by row.
-_CACHE: dict[int, dict[object, dict[int, bytes]]] = {}
+_SHRUNK_SIDE = 64  # Pixels.
+_WORTH_THREADS = 2**14  # Bytes. With smaller images, threads only contend for the interpreter.
+
+
+@dataclass
+class _Known:
+    """What has been learnt of a source's rows. The two pixel digests are also by least side."""
+
+    stored: dict[int, bytes] = field(default_factory=dict)
+    top: dict[tuple[int, int | None], bytes] = field(default_factory=dict)
+    whole: dict[tuple[int, int | None], bytes] = field(default_factory=dict)
+    bits: dict[int, int] = field(default_factory=dict)
+
+
+_KNOWN: dict[int, _Known] = {}  # By identity: sources hold lists and arrays, so cannot be keys.
 
 
 def digests(examples: Examples) -> list[bytes]:
     """Of each image as it is stored: a file's bytes, or an array's shape and values."""
-    source, known = examples.source, _known(examples.source, "stored")
-    rows = examples.rows.tolist()
-    # On one thread: with small files, several would only contend for the interpreter.
-    with progress("Identifying images", len(rows), unit="image") as bar:
-        for row in rows:
-            if row not in known:
-                known[row] = _digest(_stored(source, row))
-            bar.update()
-    return [known[row] for row in rows]
+    source, known = examples.source, _known(examples.source).stored
+
+    def digest(row: int) -> bytes:
+        if row not in known:
+            known[row] = _digest(_stored(source, row))
+        return known[row]
+
+    return list(each_row(digest, examples, "Identifying images", threaded=False))
 
 
-def pixel_digests(examples: Examples, *, least_side: int | None = None) -> list[bytes]:
-    """Equal for images with the same pixels, in whatever format. They are never stored."""
-    source = examples.source
-    of_stored, known = _known(source, "stored"), _known(source, ("pixels", least_side))
-    if isinstance(source, Decoded):
-        return digests(examples)
+def copy_keys(*parts: Examples) -> list[list[bytes]]:
+    """For each image of each part, a key that it shares with those of the same pixels alone."""
+    # JPEGs decode several times faster at a smaller size, but then match no other format.
+    jpegs = all(name.lower().endswith((".jpg", ".jpeg")) for part in parts for name in part.ids)
+    side = _SHRUNK_SIDE if jpegs else None
+    tops = [_pixel_digests(part, side, whole=False) for part in parts]
+    counts = Counter(key for keys in tops for key in keys)
+    for part, keys in zip(parts, tops, strict=True):
+        alike = np.flatnonzero([counts[key] > 1 for key in keys])
+        for at, key in zip(alike, _pixel_digests(part[alike], side, whole=True), strict=True):
+            keys[at] = key
+    return tops
 
-    def learn(row: int) -> None:
+
+def copies_across(train: Examples, test: Examples) -> dict[int, tuple[str, str]]:
+    """By the row of each training image that is a test image too: its ids as the two."""
+    trained, tested = copy_keys(train, test)
+    id_of = dict(zip(tested, test.ids, strict=True))
+    rows = zip(train.rows.tolist(), train.ids, trained, strict=True)
+    return {row: (id_of[key], name) for row, name, key in rows if key in id_of}
+
+
+def bits_in_use(*parts: Examples) -> int | None:
+    """The most that any 16-bit image needs, of those that were searched for copies."""
+    found = (_known(part.source).bits.get(row, 0) for part in parts for row in part.rows.tolist())
+    return max(found, default=0) or None
+
+
+def _pixel_digests(examples: Examples, side: int | None, *, whole: bool) -> list[bytes]:
+    """Of the `whole` pictures, or of their top lines, which are often quicker to decode."""
+    source, known = examples.source, _known(examples.source)
+    wanted = known.whole if whole else known.top
+
+    def learn(row: int) -> int:
         try:
             stored = _stored(source, row)
-            of_stored[row] = _digest(stored)
-            if isinstance(stored, bytes):
-                stored = np.asarray(images.decode(io.BytesIO(stored), "", least_side=least_side))
-            elif stored.shape[2:] != (3,):
-                stored = np.asarray(images.load(stored))
-            known[row] = _digest(stored)
+            known.stored[row] = _digest(stored)
+            image = images.top_line(stored) if isinstance(stored, bytes) and not whole else None
+            if image is None:
+                if isinstance(stored, bytes):
+                    image = images.decode(io.BytesIO(stored), "", least_side=side)
+                else:
+                    image = source.open(row)
+                known.whole[row, side] = _digest(np.asarray(image))
+                if images.LEVELS in image.info:
+                    known.bits[row] = images.fewest_bits(image.info[images.LEVELS])
+                image = image.crop((0, 0, image.width, 1))
+            known.top[row, side] = _digest(image.tobytes())
+            return len(stored)
         except UserError:  # It is like no other image. Whoever opens it next names it.
-            known[row] = f"{id(source)}/{row}".encode()
+            known.top[row, side] = known.whole[row, side] = f"{id(source)}/{row}".encode()
+            return 0
 
     rows = examples.rows.tolist()
-    for_each_row(learn, examples[np.flatnonzero([r not in known for r in rows])], "Finding copies")
-    return [known[row] for row in rows]
+    if len(new := examples[np.flatnonzero([(row, side) not in wanted for row in rows])]):
+        large = learn(new.rows[0]) > _WORTH_THREADS
+        list(each_row(learn, new[1:], "Finding copies", threaded=large))
+    return [wanted[row, side] for row in rows]
 
 
-def _known(source: ImageStore, kind: object) -> dict[int, bytes]:
-    if id(source) not in _CACHE:  # Sources hold lists and arrays, so they cannot be keys.
-        _CACHE[id(source)] = {}
-        weakref.finalize(source, _CACHE.pop, id(source), None)
-    return _CACHE[id(source)].setdefault(kind, {})
+def _known(source: ImageStore) -> _Known:
+    if id(source) not in _KNOWN:
+        _KNOWN[id(source)] = _Known()
+        weakref.finalize(source, _KNOWN.pop, id(source), None)
+    return _KNOWN[id(source)]
 
 
 def _stored(source: ImageStore, row: int) -> bytes | np.ndarray:

@@ -22,27 +22,25 @@ warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning, modul
 # Pillow would call a PNG damaged if its colour profile is over 1 MB.
 PngImagePlugin.MAX_TEXT_CHUNK = max(PngImagePlugin.MAX_TEXT_CHUNK, 2**25)
 
-_TURNS = dict(
-    enumerate(
-        (
-            "FLIP_LEFT_RIGHT",
-            "ROTATE_180",
-            "FLIP_TOP_BOTTOM",
-            "TRANSPOSE",
-            "ROTATE_270",
-            "TRANSVERSE",
-            "ROTATE_90",
-        ),
-        start=2,
-    )
-)
+LEVELS = "levels"  # The key under which a 16-bit image's `info` keeps its values.
+
+_TURNS = {  # By the orientation tag.
+    2: "FLIP_LEFT_RIGHT",
+    3: "ROTATE_180",
+    4: "FLIP_TOP_BOTTOM",
+    5: "TRANSPOSE",
+    6: "ROTATE_270",
+    7: "TRANSVERSE",
+    8: "ROTATE_90",
+}
+_TURNING_CHUNKS = (b"eXIf", b"tEXt", b"zTXt", b"iTXt")  # Where a PNG may have that tag.
 
 
 def load(image: ImageLike, *, least_side: int | None = None) -> Image.Image:
     if isinstance(image, Image.Image):
         return _upright_rgb(image)
     if isinstance(image, str | os.PathLike):
-        return read(image, least_side=least_side)
+        return decode(io.BytesIO(read_bytes(image)), os.fspath(image), least_side=least_side)
     array = np.asarray(image)
     channels = array.shape[2:] in ((), (1,), (3,), (4,))
     if array.dtype != np.uint8 or array.ndim < 2 or not channels or not array.size:
@@ -51,10 +49,6 @@ def load(image: ImageLike, *, least_side: int | None = None) -> Image.Image:
             f"{list(array.shape)}. Paths and PIL images work too."
         )
     return _upright_rgb(Image.fromarray(array[..., 0] if array.shape[2:] == (1,) else array))
-
-
-def read(path: str | os.PathLike[str], *, least_side: int | None = None) -> Image.Image:
-    return decode(io.BytesIO(read_bytes(path)), os.fspath(path), least_side=least_side)
 
 
 def read_bytes(path: str | os.PathLike[str]) -> bytes:
@@ -69,7 +63,6 @@ def read_bytes(path: str | os.PathLike[str]) -> bytes:
 
 def decode(file: IO[bytes], name: str, *, least_side: int | None = None) -> Image.Image:
     """A JPEG is decoded at a half, a quarter or an eighth, if it keeps `least_side` pixels."""
-    too_large = UserError(f"The image {name} has over {MAX_PIXELS:,} pixels. Shrink or remove it.")
     try:
         image = Image.open(file, formats=_FORMATS)
         if image.width * image.height <= MAX_PIXELS:
@@ -83,7 +76,35 @@ def decode(file: IO[bytes], name: str, *, least_side: int | None = None) -> Imag
         raise UserError(
             f"The image {name} is damaged or not an image ({reason}). Replace or remove it."
         ) from error
-    raise too_large
+    raise UserError(f"The image {name} has over {MAX_PIXELS:,} pixels. Shrink or remove it.")
+
+
+def top_line(file: bytes) -> Image.Image | None:
+    """The first line of what `decode` gives, if it can be had alone: as from a plain PNG."""
+    if not file.startswith(b"\x89PNG") or any(chunk in file for chunk in _TURNING_CHUNKS):
+        return None
+    with suppress(Exception):  # `decode` will name the damage.
+        png = PngImagePlugin.PngImageFile(io.BytesIO(file))
+        ((codec, _, start, mode),) = png.tile
+        if mode in ("RGB", "L") and not png.info.keys() & {"interlace", "transparency"}:
+            first_chunk = file[start : start + int.from_bytes(file[start - 8 : start - 4])]
+            return Image.frombytes(png.mode, (png.width, 1), first_chunk, codec, mode).convert(
+                "RGB"
+            )
+    return None
+
+
+def fewest_bits(levels: np.ndarray) -> int:
+    """Cameras and scanners leave 8-bit or 12-bit values in 16-bit files."""
+    return next(bits for bits in (8, 12, 16) if levels.max() < 2**bits)
+
+
+def from_levels(levels: np.ndarray, bits: int) -> Image.Image:
+    """Pillow would clip at 255."""
+    grey = np.rint(levels * (255 / (2**bits - 1))).clip(max=255)
+    image = Image.fromarray(grey.astype(np.uint8)).convert("RGB")
+    image.info[LEVELS] = levels
+    return image
 
 
 def as_png(image: Image.Image) -> bytes:
@@ -104,10 +125,8 @@ def _upright_rgb(image: Image.Image) -> Image.Image:
     with suppress(KeyError, SyntaxError, TypeError, ValueError):
         image = image.transpose(Image.Transpose[_TURNS[image.getexif()[ExifTags.Base.Orientation]]])
     if image.mode.startswith("I"):
-        # Pillow would clip at 255. Cameras and scanners leave 12-bit values in 16-bit files.
-        values = np.asarray(image).clip(0, 65535)
-        white = next(top for top in (255, 4095, 65535) if values.max() <= top)
-        image = Image.fromarray(np.rint(values * (255 / white)).astype(np.uint8))
+        levels = np.asarray(image).clip(0, 65535)
+        return from_levels(levels, fewest_bits(levels))
     if image.mode == "F":
         raise UserError("floating-point pixels have no known range; save it with 8 or 16 bits")
     if image.has_transparency_data:

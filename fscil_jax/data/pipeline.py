@@ -4,17 +4,21 @@ import multiprocessing
 import os
 import signal
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sized
 from dataclasses import dataclass, replace
+from functools import lru_cache
+from itertools import chain
 from typing import NamedTuple, TypeVar
 
 import grain
+import jax
 import numpy as np
 from jaxtyping import Int, UInt8
 from PIL import Image
 
 from fscil_jax.core import machine
 from fscil_jax.core.console import progress, warn
+from fscil_jax.core.errors import UserError
 from fscil_jax.core.seeds import generator
 from fscil_jax.data import shrunk
 from fscil_jax.data.augment import Transform
@@ -24,6 +28,7 @@ from fscil_jax.data.order import Order
 from fscil_jax.data.views import View
 
 T = TypeVar("T")
+Batch = TypeVar("Batch", bound=Sized)
 
 _MAX_DECODED_SIZE = 64  # Pixels. Up to here, decoding costs more than the training step.
 _WORTH_WORKERS = 5000  # Images. Workers take seconds to start.
@@ -68,7 +73,7 @@ class Loader:
             def small(row: int) -> Image.Image:
                 return self.view.to_crop_from(self._open(examples, row))
 
-            with shrunk.stored(_each_row(small, examples, "Decoding images")) as source:
+            with shrunk.stored(each_row(small, examples, "Decoding images")) as source:
                 copy = replace(examples, source=source, rows=np.arange(len(examples)))
                 yield from self._batches(copy, order, steps, share, transforms)
 
@@ -124,8 +129,8 @@ class Loader:
             pixels = cache.store(_counted(batches, "Reading images", len(examples)), len(examples))
             source = Decoded(pixels, self.view.size, viewed=True)
             return replace(examples, source=source, rows=np.arange(len(examples)))
-        if not isinstance(examples.source, Decoded):
-            _check_images(examples)
+        if not isinstance(examples.source, Decoded) and (faults := unreadable(examples)):
+            raise UserError(faults[min(faults)])
         return examples
 
     def keep(self, examples: Examples) -> UInt8[np.ndarray, "k side side 3"]:
@@ -140,7 +145,7 @@ class Loader:
         return Examples.of(source, labels, ["(kept)"] * len(labels))
 
     def _open(self, examples: Examples, row: int) -> Image.Image:
-        return examples.source.open(row, least_side=self.view.least_side)
+        return self.view.at_depth(examples.source.open(row, least_side=self.view.least_side))
 
     def _is_decoded(self, examples: Examples) -> bool:
         source = examples.source
@@ -167,10 +172,10 @@ class Loader:
         jitter = self.view.draw_jitter(len(batch), generator(seed, "jitter", step))[share]
         if not self.view.crops:
             return RawImages(self._pixels(batch[share]), jitter)
+        # An image's views lie side by side, and share one decoding.
+        whole = lru_cache(1)(lambda row: self.view.for_cropping(self._open(batch, row)))
         crops = (
-            self.view.for_training(
-                self._open(batch, batch.rows[i]), generator(seed, "crop", step, i)
-            )
+            self.view.random_crop(whole(batch.rows[i]), generator(seed, "crop", step, i))
             for i in range(len(batch))[share]
         )
         return RawImages(np.stack([np.asarray(crop) for crop in crops]), jitter)
@@ -218,7 +223,9 @@ def prefetched(
         stream = stream.mp_prefetch(options, worker_init_fn=_follow_parent)
     iterator = iter(stream)
     try:
-        yield from iterator
+        for item in iterator:
+            # Out of the workers' shared memory, which a device could hold until Python has ended.
+            yield jax.tree.map(np.array, item) if workers else item
     finally:
         iterator.close()
 
@@ -236,29 +243,33 @@ def _follow_parent(worker: int, workers: int) -> None:
     threading.Thread(target=exit_after_parent, daemon=True).start()
 
 
-def for_each_row(function: Callable[[int], T], examples: Examples, description: str) -> list[T]:
-    """`function` of each example's row in its store, on several threads and with a progress bar."""
-    return list(_each_row(function, examples, description))
+def each_row(
+    function: Callable[[int], T], examples: Examples, description: str, *, threaded: bool = True
+) -> Iterator[T]:
+    """`function` of each example's row in its store, with a progress bar."""
 
-
-def _each_row(function: Callable[[int], T], examples: Examples, description: str) -> Iterator[T]:
     def some(start: int) -> list[T]:
-        return [function(row) for row in examples.rows[start : start + 32]]
+        return [function(row) for row in examples.rows[start : start + 32].tolist()]
 
-    groups = prefetched(some, range(0, len(examples), 32), threads=min(machine.cores(), 16))
-    with progress(description, len(examples), unit="image") as bar:
-        for group in groups:
-            yield from group
-            bar.update(len(group))
+    starts, threads = range(0, len(examples), 32), min(machine.cores(), 16)
+    groups = prefetched(some, starts, threads=threads) if threaded else map(some, starts)
+    return chain.from_iterable(_counted(groups, description, len(examples)))
 
 
-def _check_images(examples: Examples) -> None:
-    for_each_row(
-        lambda row: examples.source.open(row, least_side=1).size, examples, "Checking images"
-    )
+def unreadable(examples: Examples) -> dict[int, str]:
+    """By position, why an image does not decode. Every one is opened."""
+
+    def fault(row: int) -> str | None:
+        try:
+            examples.source.open(row, least_side=1)
+        except UserError as error:
+            return str(error)
+        return None
+
+    return {at: why for at, why in enumerate(each_row(fault, examples, "Checking images")) if why}
 
 
-def _counted(batches: Iterator[np.ndarray], description: str, total: int) -> Iterator[np.ndarray]:
+def _counted(batches: Iterator[Batch], description: str, total: int) -> Iterator[Batch]:
     with progress(description, total, unit="image") as bar:
         for batch in batches:
             yield batch

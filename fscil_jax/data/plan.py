@@ -8,7 +8,7 @@ import numpy as np
 from fscil_jax.core.caching import LastUsed
 from fscil_jax.core.console import warn
 from fscil_jax.core.errors import UserError
-from fscil_jax.data import class_order, copies, official, own_shots, protocol, shot_lists
+from fscil_jax.data import class_order, contents, official, own_shots, protocol, shot_lists
 from fscil_jax.data.dataset import Dataset, Examples
 from fscil_jax.data.protocol import Protocol, Task
 from fscil_jax.data.sources.benchmarks import BENCHMARKS
@@ -24,6 +24,7 @@ class Plan:
     shots: Literal["official", "listed", "seeded", "all"]
     summary: str = ""  # Of the data, as it was read.
     copy: str | None = None  # Of miniImageNet, such as "84 px" or "full size".
+    bits: int | None = None  # That its 16-bit images use, if it has any.
 
     @property
     def classes(self) -> int:
@@ -86,8 +87,8 @@ def make_plan(data: Data, rules: Protocol, shot_seed: int, reused: LastUsed | No
     if not (data.as_released or data.name in (*BENCHMARKS, "imagenet_subset", "digits")):
         found: dict[int, tuple[str, str]] = {}
         # Only the images in use are opened, unless those that replace copies are copies too.
-        while more := copies.across(*used_images(plan)):
-            found |= copies.across(dataset.train, used_images(plan)[1]) if found else more
+        while more := contents.copies_across(*used_images(plan)):
+            found |= contents.copies_across(dataset.train, used_images(plan)[1]) if found else more
             others = dataset.train[~np.isin(dataset.train.rows, list(found))]
             plan = planned(replace(dataset, train=others))
         if found:
@@ -99,7 +100,7 @@ def make_plan(data: Data, rules: Protocol, shot_seed: int, reused: LastUsed | No
     if untested := [names[label] for label in range(plan.classes) if label not in tested]:
         some = ", ".join(untested[:10])
         warn(f"Classes that are learnt but have no test image: {len(untested)} ({some}).")
-    return replace(plan, summary=summary, copy=copy)
+    return replace(plan, summary=summary, copy=copy, bits=contents.bits_in_use(*used_images(plan)))
 
 
 def _limited(plan: Plan, data: Data) -> Plan:

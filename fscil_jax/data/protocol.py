@@ -10,7 +10,7 @@ from pydantic import Field, NonNegativeInt, PositiveInt
 from fscil_jax.core.errors import UserError
 from fscil_jax.core.options import Options, Seed
 from fscil_jax.core.seeds import generator
-from fscil_jax.data import copies
+from fscil_jax.data import contents
 from fscil_jax.data.class_order import ClassOrder
 from fscil_jax.data.dataset import Dataset, Examples
 from fscil_jax.data.sources.opening import Data
@@ -106,7 +106,7 @@ def hold_out(
     """
     examples = examples.in_order()
     keys: Sequence[Hashable] = (
-        range(len(examples)) if data.as_released else copies.keys(examples)[0]
+        range(len(examples)) if data.as_released else contents.copy_keys(examples)[0]
     )
     held = {key: False for key, name in zip(keys, examples.ids, strict=True) if name in kept}
     for label, positions in examples.positions_by_class().items():

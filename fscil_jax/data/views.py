@@ -14,6 +14,7 @@ from PIL import Image
 from pydantic import BeforeValidator, Field, PositiveFloat, model_validator
 
 from fscil_jax.core.options import Options
+from fscil_jax.data import images
 
 SHIFT = 4  # Pixels of black padding on each side before a random crop.
 _LEAST_DECODED = 320  # Pixels. So only photos of twice this are decoded smaller.
@@ -62,6 +63,9 @@ class View(Options):
     pixels and at least 320 a side."""
     crop_from: Annotated[int, Field(ge=16, le=2048)] | None = None
     """With `crop_flip`, shrink training images to this short side, and decode them only once."""
+    bits: Annotated[int, Field(ge=8, le=16)] | None = None
+    """How many bits of a 16-bit image are in use. By default a new run takes the fewest of 8, 12
+    and 16 that hold the values of all its images."""
 
     @model_validator(mode="after")
     def _the_crop_fits(self) -> "View":
@@ -111,6 +115,10 @@ class View(Options):
         values = NORMALISATIONS[str(self.normalisation)] if named else self.normalisation
         return np.reshape(values, (2, 3))
 
+    def at_depth(self, image: Image.Image) -> Image.Image:
+        levels = image.info.get(images.LEVELS)
+        return images.from_levels(levels, self.bits) if self.bits and levels is not None else image
+
     def for_testing(self, image: Image.Image) -> Image.Image:
         if self.fit == "stretch":
             return self._resize(image, self.size, self.size)
@@ -125,12 +133,14 @@ class View(Options):
             return self._resize(image, self.enlarged, self.enlarged)
         return self._resize_short_side(image, self.enlarged)
 
-    def for_training(self, image: Image.Image, rng: np.random.Generator) -> Image.Image:
-        if not self.crops:
-            return self.for_testing(image)
+    def for_cropping(self, image: Image.Image) -> Image.Image:
+        """What all of an image's random crops are cut from."""
         image = self.to_crop_from(image)
         if self.fit == "crop" and min(image.size) != self.enlarged:
-            image = self._resize_short_side(image, self.enlarged)
+            return self._resize_short_side(image, self.enlarged)
+        return image
+
+    def random_crop(self, image: Image.Image, rng: np.random.Generator) -> Image.Image:
         return self._resize(image.crop(random_box(*image.size, rng)), self.size, self.size)
 
     def to_crop_from(self, image: Image.Image) -> Image.Image:

@@ -80,9 +80,8 @@ def test_the_papers_test_views(view, resized, box):
     [("stretch_crop", PHOTO), ("crop", PHOTO.resize((384, 256), Image.Resampling.BILINEAR))],
 )
 def test_the_papers_training_views(fit, source):
-    crop = View(size=224, fit=fit, augment="crop_flip").for_training(
-        PHOTO, np.random.default_rng(3)
-    )
+    view = View(size=224, fit=fit, augment="crop_flip")
+    crop = view.random_crop(view.for_cropping(PHOTO), np.random.default_rng(3))
     box = random_box(*source.size, np.random.default_rng(3))
     np.testing.assert_array_equal(
         crop, source.crop(box).resize((224, 224), Image.Resampling.BILINEAR)

@@ -8,15 +8,18 @@ from PIL import Image
 
 from fscil_jax import UserError
 from fscil_jax.data import images
-from fscil_jax.data.contents import digests
+from fscil_jax.data.contents import copy_keys, digests
 from fscil_jax.data.dataset import Decoded, Examples, Listed
 from fscil_jax.data.identity import fingerprint
+from fscil_jax.data.pipeline import Loader
 from fscil_jax.data.plan import make_plan, used_images
 from fscil_jax.data.protocol import Protocol
 from fscil_jax.data.sources.classes import images_by_class
 from fscil_jax.data.sources.opening import Data
+from fscil_jax.data.views import View
 from tests.data.released import CASES, HASHES
 from tests.data.reported import ALL, BIRDS, FOLDERS, SPLIT, TEST, TRAIN, photo, photos, put, rows
+from tests.support import save
 
 
 def plan_of(root, rules=None, **fields):
@@ -145,3 +148,39 @@ def test_a_stored_run_keeps_its_split_names_and_shots(tmp_path, name):
         fingerprint(make_plan(Data(**fields, as_released=True), Protocol(), 0).tasks)
         == HASHES[name]
     )
+
+
+def test_every_lossless_encoding_is_a_copy_and_a_shared_top_line_is_not(tmp_path):
+    grey = np.random.default_rng(0).integers(0, 256, (9, 9), np.uint8)
+    image, turn = Image.fromarray(grey), Image.Exif()
+    turn[274] = 3
+    copies = {
+        "a.png": (image, {}),
+        "b.png": (image.convert("RGB"), {"compress_level": 0}),
+        "c.png": (image.convert("P"), {}),
+        "d.png": (image.convert("RGBA"), {}),
+        "e.png": (image.rotate(180), {"exif": turn}),
+        "f.png": (Image.fromarray(grey.astype(np.uint16) * 257), {}),
+        "g.webp": (image, {"lossless": True}),
+    }
+    others = {
+        "top.png": (Image.fromarray(np.vstack([grey[:-1], grey[:1]])), {}),
+        "clear.png": (image, {"transparency": int(grey[0, 0])}),
+    }
+    for name, (picture, options) in (copies | others).items():
+        picture.save(tmp_path / name, **options)
+    files = [str(tmp_path / name) for name in copies | others]
+    (keys,) = copy_keys(Examples.of(Listed(files), [0] * 9, files))
+    assert len(set(keys[:7])) == 1 and len(set(keys)) == 3
+    assert (
+        images.top_line((tmp_path / "a.png").read_bytes()).tobytes() == grey[0].repeat(3).tobytes()
+    )
+
+
+def test_a_dark_16_bit_image_has_the_depth_of_its_neighbours(tmp_path):
+    for name, level in {"a/1": 200, "a/2": 4095, "b/1": 1000, "b/2": 2000}.items():
+        save(Image.fromarray(np.full((16, 16), level, np.uint16)), tmp_path / f"{name}.png")
+    assert plan_of(tmp_path).bits == 12 and plan_of(tmp_path, as_released=True).bits is None
+    dark = Examples.of(Listed([tmp_path / "a/1.png"]), [0], [""])
+    seen = [Loader(View(bits=bits)).keep(dark).max() for bits in (None, 10, 12)]
+    assert seen == [200, round(200 * 255 / 1023), round(200 * 255 / 4095)]

@@ -29,11 +29,17 @@ class Chain:
 
     def __call__(self, image: Image.Image, rng: np.random.Generator) -> Image.Image:
         for transform in self.transforms:
-            pixels, shape = np.asarray(transform(image, rng)), (image.height, image.width, 3)
-            if pixels.shape != shape or pixels.dtype != np.uint8:
+            result, shape = transform(image, rng), (image.height, image.width, 3)
+            if isinstance(result, Image.Image) and (result.mode, result.size) == (
+                "RGB",
+                image.size,
+            ):
+                image = result  # The way through an array takes as long as a small operation.
+            elif (pixels := np.asarray(result)).shape == shape and pixels.dtype == np.uint8:
+                image = Image.fromarray(pixels)
+            else:
                 raise UserError(
                     f"The augmentation {transform!r} must return an RGB image or a uint8 array of "
                     f"shape {list(shape)}, not {pixels.dtype} {list(pixels.shape)}."
                 )
-            image = Image.fromarray(pixels)
         return image

@@ -65,5 +65,8 @@ class Cutout(Augmentation):
 
 def _turn_hue(image: Image.Image, turns: float) -> Image.Image:
     hue, *others = image.convert("HSV").split()
-    turned = (np.asarray(hue, int) + round(255 * turns)) % 255  # Pillow's wheel has 255 steps.
-    return Image.merge("HSV", [Image.fromarray(turned.astype(np.uint8)), *others]).convert("RGB")
+    wheel = ((np.arange(256) + round(255 * turns)) % 255).astype(
+        np.uint8
+    )  # Pillow's has 255 steps.
+    turned = Image.frombytes("L", hue.size, hue.tobytes().translate(wheel.tobytes()))
+    return Image.merge("HSV", [turned, *others]).convert("RGB")
