@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from fscil_jax.core.errors import UserError, unknown
 from fscil_jax.core.seeds import generator
@@ -42,13 +43,7 @@ def edit(dataset: Dataset, leave_out: Sequence[str], rename: Sequence[str]) -> D
             raise UserError(f"In data.leave_out or data.rename: {reason}")
     names = [new_name.get(name, name) for name in dataset.class_names]
     label_of = {name: label for label, name in enumerate(dict.fromkeys(filter(None, names)))}
-    labels = np.array([label_of.get(name or "", -1) for name in names], np.int32)
-
-    def edited(examples: Examples) -> Examples:
-        return replace(examples, labels=labels[examples.labels])[labels[examples.labels] >= 0]
-
-    test = None if dataset.test is None else edited(dataset.test)
-    return Dataset(tuple(label_of), edited(dataset.train), test)
+    return _relabelled(dataset, tuple(label_of), [label_of.get(name or "", -1) for name in names])
 
 
 def shuffle(dataset: Dataset, seed: int) -> Dataset:
@@ -56,11 +51,17 @@ def shuffle(dataset: Dataset, seed: int) -> Dataset:
 
 
 def permuted(dataset: Dataset, order: Sequence[int] | np.ndarray) -> Dataset:
-    def relabelled(examples: Examples) -> Examples:
-        return replace(examples, labels=np.argsort(order).astype(np.int32)[examples.labels])
+    return _relabelled(dataset, tuple(dataset.class_names[c] for c in order), np.argsort(order))
 
-    test = None if dataset.test is None else relabelled(dataset.test)
-    return Dataset(tuple(dataset.class_names[c] for c in order), relabelled(dataset.train), test)
+
+def _relabelled(dataset: Dataset, names: tuple[str, ...], labels: ArrayLike) -> Dataset:
+    """`labels` has each class's new one, or -1 to leave it out."""
+
+    def part(examples: Examples) -> Examples:
+        own = np.asarray(labels, np.int32)[examples.labels]
+        return replace(examples, labels=own)[own >= 0]
+
+    return Dataset(names, part(dataset.train), None if dataset.test is None else part(dataset.test))
 
 
 def numbered(names: Sequence[str]) -> bool:

@@ -80,8 +80,8 @@ def _pixel_digests(examples: Examples, side: int | None, *, whole: bool) -> list
         try:
             stored = _stored(source, row)
             known.stored[row] = _digest(stored)
-            image = images.top_line(stored) if isinstance(stored, bytes) and not whole else None
-            if image is None:
+            line = images.top_line(stored) if isinstance(stored, bytes) and not whole else None
+            if line is None:
                 if isinstance(stored, bytes):
                     image = images.decode(io.BytesIO(stored), "", least_side=side)
                 else:
@@ -89,8 +89,8 @@ def _pixel_digests(examples: Examples, side: int | None, *, whole: bool) -> list
                 known.whole[row, side] = _digest(np.asarray(image))
                 if images.LEVELS in image.info:
                     known.bits[row] = images.fewest_bits(image.info[images.LEVELS])
-                image = image.crop((0, 0, image.width, 1))
-            known.top[row, side] = _digest(image.tobytes())
+                line = image.crop((0, 0, image.width, 1)).tobytes()
+            known.top[row, side] = _digest(line)
             return len(stored)
         except UserError:  # It is like no other image. Whoever opens it next names it.
             known.top[row, side] = known.whole[row, side] = f"{id(source)}/{row}".encode()

@@ -1,5 +1,6 @@
 """Labelled images, whatever they are stored in."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Protocol
@@ -105,6 +106,9 @@ class Examples:
         order = np.argsort(self.labels, kind="stable")
         labels, starts = np.unique(self.labels[order], return_index=True)
         return dict(zip(labels.tolist(), np.split(order, starts)[1:], strict=True))
+
+    def class_sizes(self) -> Counter[int]:
+        return Counter(self.labels.tolist())
 
     def class_means(self, values: Float[ArrayLike, "k d"]) -> Float[np.ndarray, "classes d"]:
         """Of `values` with one row an example, in the order of the labels."""

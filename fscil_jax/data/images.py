@@ -2,6 +2,7 @@
 
 import io
 import os
+import struct
 import warnings
 from contextlib import suppress
 from typing import IO
@@ -33,7 +34,9 @@ _TURNS = {  # By the orientation tag.
     7: "TRANSVERSE",
     8: "ROTATE_90",
 }
-_TURNING_CHUNKS = (b"eXIf", b"tEXt", b"zTXt", b"iTXt")  # Where a PNG may have that tag.
+# A PNG's chunks that can turn, animate or clear its pixels. Text may hold an orientation tag.
+_ALTERING_CHUNKS = (b"eXIf", b"tEXt", b"zTXt", b"iTXt", b"acTL", b"tRNS")
+_PLAIN_MODES = {(8, 0, 0): "L", (8, 2, 0): "RGB"}  # By a PNG's bits, colour type and interlacing.
 
 
 def load(image: ImageLike, *, least_side: int | None = None) -> Image.Image:
@@ -79,18 +82,18 @@ def decode(file: IO[bytes], name: str, *, least_side: int | None = None) -> Imag
     raise UserError(f"The image {name} has over {MAX_PIXELS:,} pixels. Shrink or remove it.")
 
 
-def top_line(file: bytes) -> Image.Image | None:
+def top_line(file: bytes) -> bytes | None:
     """The first line of what `decode` gives, if it can be had alone: as from a plain PNG."""
-    if not file.startswith(b"\x89PNG") or any(chunk in file for chunk in _TURNING_CHUNKS):
+    if not file.startswith(b"\x89PNG") or any(chunk in file for chunk in _ALTERING_CHUNKS):
         return None
-    with suppress(Exception):  # `decode` will name the damage.
-        png = PngImagePlugin.PngImageFile(io.BytesIO(file))
-        ((codec, _, start, mode),) = png.tile
-        if mode in ("RGB", "L") and not png.info.keys() & {"interlace", "transparency"}:
-            first_chunk = file[start : start + int.from_bytes(file[start - 8 : start - 4])]
-            return Image.frombytes(png.mode, (png.width, 1), first_chunk, codec, mode).convert(
-                "RGB"
-            )
+    # `Image.open` would take twice as long as all of this.
+    with suppress(struct.error, KeyError, ValueError):
+        width, *kind = struct.unpack_from(">I4xBB2xB", file, 16)
+        mode, start = _PLAIN_MODES[tuple(kind)], file.index(b"IDAT")
+        first_chunk = file[start + 4 :][: int.from_bytes(file[start - 4 : start])]
+        if width <= MAX_PIXELS:
+            line = Image.frombytes(mode, (width, 1), first_chunk, "zip", mode)
+            return (line if mode == "RGB" else line.convert("RGB")).tobytes()
     return None
 
 

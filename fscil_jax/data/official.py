@@ -28,13 +28,11 @@ def arrange(dataset: Dataset, data: Data) -> Dataset:
     try:
         if data.name != "mini_imagenet":
             raise MismatchError(f"This copy of {data.name} has no test images.")
-        files = [_split_file(split, data) for split in ("train", "test")]
-        train, test = (_listed(dataset.train, file) for file in files)
+        train, test = (_listed(dataset.train, split, data) for split in ("train", "test"))
         return replace(dataset, train=train, test=test)
     except UserError as reason:
-        if data.as_released:  # Such a run may have drawn its own split. Its hash will tell.
-            return dataset
-        raise UserError(f"{reason} Get the official files, {_OR_RANDOM}") from None
+        data.refuse(f"{reason} Get the official files, {_OR_RANDOM}")
+        return dataset  # A stored run may have drawn its own split. Its hash will tell.
 
 
 def copy_of(dataset: Dataset, data: Data) -> str | None:
@@ -59,15 +57,11 @@ def _cifar_order(dataset: Dataset) -> Dataset:
     return class_order.arrange(replace(dataset, class_names=names), "numeric")
 
 
-def _split_file(split: str, data: Data) -> Path:
+def _listed(pool: Examples, split: str, data: Data) -> Examples:
+    """The images in miniImageNet's list of that split, under the list's names."""
     name = f"mini_imagenet/{split}.csv"
-    if file := downloads.official_list(name, data.shot_lists):
-        return file
-    raise downloads.missing_list(name, data.shot_lists)
-
-
-def _listed(pool: Examples, file: Path) -> Examples:
-    """The images that `file` names, under those names."""
+    if not (file := downloads.official_list(name, data.shot_lists)):
+        raise downloads.missing_list(name, data.shot_lists)
     position = {file_key(image): at for at, image in enumerate(pool.ids)}
     entries = spreadsheets.listed(file, Path())
     if absent := [entry.id for entry in entries if file_key(entry.id) not in position]:

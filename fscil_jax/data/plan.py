@@ -8,7 +8,7 @@ import numpy as np
 from fscil_jax.core.caching import LastUsed
 from fscil_jax.core.console import warn
 from fscil_jax.core.errors import UserError
-from fscil_jax.data import class_order, contents, official, own_shots, protocol, shot_lists
+from fscil_jax.data import class_order, contents, official, protocol, shot_lists
 from fscil_jax.data.dataset import Dataset, Examples
 from fscil_jax.data.protocol import Protocol, Task
 from fscil_jax.data.sources.benchmarks import BENCHMARKS
@@ -39,7 +39,7 @@ class Plan:
             text += f", then sessions of {ways} classes with all their {images:,} images"
         elif later:
             way = len(later[0].class_names)
-            sizes = {len(own) for task in later for own in task.train.positions_by_class().values()}
+            sizes = {size for task in later for size in task.train.class_sizes().values()}
             shot = str(max(sizes)) if len(sizes) == 1 else f"{min(sizes)} to {max(sizes)}"
             text += f", then {len(later)} x {way}-way {shot}-shot with {self.shots} shots"
         tests = sum(len(task.test) for task in self.tasks)
@@ -59,13 +59,8 @@ def make_plan(data: Data, rules: Protocol, shot_seed: int, reused: LastUsed | No
     dataset = _ordered(dataset, rules)
     names = dataset.class_names
     own = None
-    if (
-        data.shot_lists
-        and data.name not in BENCHMARKS
-        and rules.shots == "auto"
-        and not data.as_released
-    ):
-        own = own_shots.read(data.shot_lists, dataset)
+    if data.own_shots and rules.shots == "auto":
+        own = shot_lists.read_own(data.own_shots, dataset)
     counts = protocol.class_counts(rules, len(names))
     if sum(counts) < len(names) and rules.sessions is None:
         warn(
@@ -153,7 +148,7 @@ def _choose_shots(
             )
         return Plan(tasks, "all")
     if own and rules.seed is None and not rules.validation:
-        return Plan(own_shots.select(tasks, own, rules.shot), "listed")
+        return Plan(shot_lists.select_own(tasks, own, rules.shot), "listed")
     insisted = rules.shots == "official" or (rules.shots == "auto" and data.shot_lists is not None)
     expected = rules.shots == "auto" and data.name in BENCHMARKS and len(tasks) > 1
     if not rules.validation and (insisted or expected):
@@ -163,12 +158,15 @@ def _choose_shots(
                 raise shot_lists.MismatchError(departure)
             return _from_lists(tasks, data, rules)
         except shot_lists.MismatchError as mismatch:
+            fault = (
+                f"The session lists do not apply: {mismatch}. "
+                "Fix that, or set protocol.shots=seeded."
+            )
+            if insisted:
+                raise UserError(fault) from None
             # Shots are drawn only where the config itself has left the benchmark.
-            if insisted or not (departure or data.as_released or data.official_split is False):
-                raise UserError(
-                    f"The session lists do not apply: {mismatch}. "
-                    "Fix that, or set protocol.shots=seeded."
-                ) from None
+            if not (departure or data.official_split is False):
+                data.refuse(fault)
             warn(
                 f"THE SHOTS ARE SEEDED, NOT THE OFFICIAL ONES: {mismatch}. "
                 "Published figures use other shots."
@@ -193,9 +191,7 @@ def _from_lists(tasks: list[Task], data: Data, rules: Protocol) -> Plan:
     lists = shot_lists.read(data.name, len(tasks), data.shot_lists)
     tasks = shot_lists.select(tasks, lists)
     for task, shots in zip(tasks[1:], lists[1:], strict=True):
-        if rules.shot and {len(p) for p in task.train.positions_by_class().values()} != {
-            rules.shot
-        }:
+        if rules.shot and set(task.train.class_sizes().values()) != {rules.shot}:
             raise shot_lists.MismatchError(
                 f"{shots.file} does not name protocol.shot = {rules.shot} images of each class"
             )
@@ -206,12 +202,10 @@ def _from_lists(tasks: list[Task], data: Data, rules: Protocol) -> Plan:
 
 def used_images(plan: Plan) -> tuple[Examples, Examples]:
     """All sessions' training images, and their test images."""
+    train, test = zip(*((task.train, task.test) for task in plan.tasks), strict=True)
+    return _in_a_row(train), _in_a_row(test)
 
-    def joined(parts: list[Examples]) -> Examples:
-        rows, labels, ids = (
-            np.concatenate([getattr(part, name) for part in parts])
-            for name in ("rows", "labels", "ids")
-        )
-        return Examples(parts[0].source, rows, labels, ids)
 
-    return joined([task.train for task in plan.tasks]), joined([task.test for task in plan.tasks])
+def _in_a_row(parts: tuple[Examples, ...]) -> Examples:
+    columns = zip(*((part.rows, part.labels, part.ids) for part in parts), strict=True)
+    return Examples(parts[0].source, *map(np.concatenate, columns))

@@ -175,11 +175,7 @@ def draw_shots(
     If they must be `equal`, the default is what the smallest class has.
     """
     names = [name for task in tasks for name in task.class_names]
-    sizes = {
-        names[label]: len(positions)
-        for task in tasks[1:]
-        for label, positions in task.train.positions_by_class().items()
-    }
+    sizes = {names[c]: size for task in tasks[1:] for c, size in task.train.class_sizes().items()}
     for name, size in sizes.items():
         if shot and size < shot:
             raise UserError(

@@ -77,6 +77,11 @@ def masks(pattern):
 
 
 COOP = json.dumps({"train": names("{c}/{n}.jpg", TRAIN), "test": names("{c}/{n}.jpg", TEST)})
+_ZHOU = {
+    split: [[fill("{c}/{n}.jpg", *image), BIRDS.index(image[0]), image[0]] for image in own]
+    for split, own in (("train", TRAIN), ("test", TEST))
+}
+ZHOU = photos("images/{c}/{n}.jpg") | {"split_zhou_Birds.json": json.dumps(_ZHOU)}
 PETS = (
     photos("images/{c}_{n}.jpg")
     | masks("annotations/trimaps/{c}_{n}.png")

@@ -1,6 +1,7 @@
 """A stated split is used, or the run is refused with the field that settles it."""
 
 import json
+import unicodedata
 
 import numpy as np
 import pytest
@@ -21,7 +22,9 @@ from tests.data.reported import (
     SPLIT,
     TEST,
     TRAIN,
+    ZHOU,
     as_parquet,
+    fill,
     masks,
     names,
     photo,
@@ -78,6 +81,7 @@ FOOD = (
 DTD = photos("images/{c}/{n}.jpg") | two_lists("{c}/{n}.jpg", place="labels/{}1.txt")
 NAMED = photos("{s}_{i}.jpg") | {"list.txt": rows("{s}_{i}.jpg {k}")}
 SPACED = FLAT | two_lists("images/{i}.jpg {k} 8 {n}")
+DECOMPOSED = {unicodedata.normalize("NFD", name): content for name, content in FOLDERS.items()}
 TWO = {"train_path": "train.txt", "test_path": "test.txt"}
 
 USED = {
@@ -92,6 +96,11 @@ USED = {
     "Food-101's lists": (FOOD, {"train_path": "meta/train.txt", "test_path": "meta/test.txt"}),
     "DTD": (DTD, {"train_path": "labels/train1.txt", "test_path": "labels/test1.txt"}),
     "GTSRB": (GTSRB, {}),
+    "CoOp": (ZHOU, {}),
+    "CoOp by name": (ZHOU, {"path": "split_zhou_Birds.json"}),
+    "accents as macOS writes them": (DECOMPOSED | two_lists("{c}/{n}.jpg"), {}),
+    "those in a stated list": (DECOMPOSED | two_lists("{c}/{n}.jpg"), {"test_path": "test.txt"}),
+    "an empty test class": (SPLIT | {"test/dodo": None}, {"test_path": "test"}),
     "Grocery Store": (GROCERY, {}),
     "headings that differ": (
         FLAT
@@ -136,8 +145,17 @@ def second_column(heading, cell):
     return refused(files, "data.label_column", settled, path="all.csv")
 
 
+def left_out(name, pattern):
+    return refused(SPLIT | {name: b"\0"}, "cannot be read", {"ignore": pattern}, assert_stated)
+
+
+def flat_list(cell, message):
+    files = FLAT | {"all.csv": rows("{i}.jpg," + cell + ",{c},{s}")}
+    return refused(files, message, {"label_column": 3}, assert_stated)
+
+
 REFUSED = {
-    "CoOp": unread("split_zhou_Birds.json", COOP),
+    "JSON": unread("split.json", COOP),
     "Stanford Dogs": unread("lists/test_list.mat", b"MATLAB 5.0\0\0"),
     "positions": unread("idx.txt", "8\n9\n10\n11"),
     "a hidden list": unread(".held", rows("{c}/{n}.jpg", TEST) + "\ntest"),
@@ -210,9 +228,21 @@ REFUSED = {
         FOLDERS | {".22 caliber/1.jpg": ""}, "caliber has images, but is hidden", {"ignore": ".22*"}
     ),
     "an empty class": refused(FOLDERS | {"dodo": None}, "dodo has no images", {"ignore": "dodo"}),
-    "another format": refused(
-        SPLIT | {"train/owl/1.HEIC": "x"}, "cannot be read", {"ignore": "*.HEIC"}, assert_stated
+    "another format": left_out("train/owl/77.HEIC", "*.HEIC"),
+    "another format to test on": left_out("test/owl/77.HEIC", "*.HEIC"),
+    "no extension": left_out("train/owl/77", "*77"),
+    "a split beside each image": refused(
+        FOLDERS | {fill("{c}/{n}.json", *i): fill('{{"set": "{s}"}}', *i) for i in ALL},
+        "was not read",
+        {"ignore": "*.json"},
     ),
+    "positions by class": unread("b.json", json.dumps({bird: [8, 9] for bird in BIRDS})),
+    "a class spelt twice": refused(
+        FOLDERS | {"Owl /77.jpg": ""}, "both 'Owl ' and 'owl'", {"ignore": "Owl?"}
+    ),
+    "ids for labels": flat_list("{i}", "hardly repeat"),
+    "scores for labels": flat_list("0.{f}5", "fractions"),
+    "widths before labels": flat_list("{f}00", "column 3 has names"),
     "a loose image": refused(
         FOLDERS | {"x [1].jpg": ""}, r"no class.*'x \[\[\]1\].jpg'", {"ignore": "x [[]1].jpg"}
     ),
@@ -245,9 +275,10 @@ def test_a_doubt_is_refused_until_a_field_settles_it(
         ("a.txt", "images/0.jpg 1\nimages/1.jpg 1 2", "Line 2 .* only one"),
         ("a.csv", "0.jpg,rust,scab\n1.jpg,rust", "Line 2 .* only one"),
         ("a.csv", "image,label\n0.jpg,rust\n0.jpg,scab", "Line 3 .* only one"),
+        ("a.csv", "image,label\n0.jpg,rust\n1.jpg,nan", "missing value"),
         ("a.parquet", as_parquet(ALL, stored=False), "holds their paths"),
     ],
-    ids=range(7),
+    ids=range(8),
 )
 def test_a_table_that_cannot_be_used_is_refused_with_the_cause(tmp_path, name, content, message):
     with pytest.raises(UserError, match=message):
@@ -269,8 +300,16 @@ def test_documents_and_litter_need_no_flag(tmp_path):
         "Folder.jpg": "",
         "runs/first/run.json": "{}",
         "__MACOSX/owl/._1.jpg": b"\0",
+        "class_indices.json": json.dumps(dict(enumerate(BIRDS))),
+        "owl/1.xml": "<annotation><filename>1.jpg</filename></annotation>",
+        "owl/1.CR2": b"\0",
+        "owl/flight.mp4": b"\0",
+        "owl.zip": b"\0",
     }
-    assert_drawn(planned(put(tmp_path, FOLDERS | harmless)))
+    odd_names = {"owl/0.jpg": "owl/x7Val9qZk2w.jpg", "owl/2.jpg": "owl/hold-a-mouse.jpg"}
+    odd_names["wren/0.jpg"] = "wren/split-rail.jpg"
+    files = {odd_names.get(name, name): content for name, content in FOLDERS.items()}
+    assert_drawn(planned(put(tmp_path, files | harmless)))
 
 
 @pytest.mark.parametrize(

@@ -68,6 +68,9 @@ def test_an_npz_without_a_split_may_name_its_classes(tmp_path):
         ({"arr_0": TRAIN}, "must have images and labels"),
         ({"x": TRAIN, "y": LABELS[:3]}, "4 images, but labels of shape"),
         ({"x": TRAIN / 128 - 1, "y": LABELS}, "not normalised"),
+        ({"x": TRAIN.reshape(4, -1, 3), "y": LABELS}, "channels on another axis"),
+        ({"x": TRAIN[:, :3, :3], "y": LABELS}, "channels on another axis"),
+        ({"x": TRAIN // 128, "y": LABELS}, "multiply by 255"),
         ({"x": TRAIN.reshape(4, -1), "y": LABELS}, r"not \[4, 768\]"),
         ({"x": TRAIN, "y": np.array([print] * 4)}, "Python objects"),
     ],
@@ -133,9 +136,11 @@ def test_from_python():
     assert_holds(
         arrays.from_python((TRAIN, LABELS), zip(map(Image.fromarray, TEST), LABELS, strict=True))
     )
+    tensors = zip(TRAIN.transpose(0, 3, 1, 2) / 255, LABELS, strict=True)  # As from torchvision.
+    assert_holds(arrays.from_python(tensors, None), test=None)
     for wrong, message in (
         (TRAIN, "must be"),
-        ([(TRAIN[0] / 2, 0)], "must be uint8"),
+        ([(TRAIN[0] / 2, 0)], "not normalised"),
         (3, "must be"),
     ):
         with pytest.raises(UserError, match=message):

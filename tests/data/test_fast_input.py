@@ -72,3 +72,12 @@ def test_features_past_the_limit_are_never_written_and_give_the_same_results(
     sizes.clear()
     limited = run(photos, tmp_path / "not", keys, data__cache_mb=0, data__temporary_mb=0, **fields)
     assert limited == expected and not sizes
+
+
+def test_an_images_views_share_one_decoding(monkeypatch):
+    opened, load = [], images.load
+    monkeypatch.setattr(images, "load", lambda image, **_: opened.append(1) or load(image))
+    examples = Examples.of(Listed([picture(i, 0, 40) for i in range(4)]), range(4), [""] * 4)
+    loader, order = Loader(View(size=16, augment="crop_flip")), Order(4, 4, 0, views=3)
+    ((raw, _),) = loader.training_batches(examples, order, range(1), slice(None))
+    assert len(opened) == 4 and len({view.tobytes() for view in raw.pixels}) == 12

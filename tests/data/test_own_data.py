@@ -168,7 +168,9 @@ def test_batches_depend_on_no_worker_host_or_restart(photos):
         batches = Loader(view, workers).training_batches(
             examples, Order(64, 8, 0), range(first, 11), share
         )
-        return np.stack([pictures.pixels for pictures, _ in batches])
+        pixels = [pictures.pixels for pictures, _ in batches]
+        assert all(batch.flags.owndata for batch in pixels)  # Shared memory would leak if kept.
+        return np.stack(pixels)
 
     np.testing.assert_array_equal(read(2, 4, slice(4, 8)), read(0, 0)[4:, 4:])
 

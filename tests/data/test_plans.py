@@ -172,9 +172,7 @@ def test_every_lossless_encoding_is_a_copy_and_a_shared_top_line_is_not(tmp_path
     files = [str(tmp_path / name) for name in copies | others]
     (keys,) = copy_keys(Examples.of(Listed(files), [0] * 9, files))
     assert len(set(keys[:7])) == 1 and len(set(keys)) == 3
-    assert (
-        images.top_line((tmp_path / "a.png").read_bytes()).tobytes() == grey[0].repeat(3).tobytes()
-    )
+    assert images.top_line((tmp_path / "a.png").read_bytes()) == grey[0].repeat(3).tobytes()
 
 
 def test_a_dark_16_bit_image_has_the_depth_of_its_neighbours(tmp_path):

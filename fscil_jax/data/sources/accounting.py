@@ -4,21 +4,22 @@ The readers take what they understand. This module looks at what they left, and 
 the images that would be trained on. It changes nothing: it passes or refuses.
 """
 
-import glob
+import mimetypes
 import os
 import re
 from collections import Counter
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 
+from fscil_jax.core.console import warn
 from fscil_jax.core.errors import UserError
-from fscil_jax.data.sources import roles, spreadsheets, tree
+from fscil_jax.data.sources import misreadings, roles, spreadsheets, tree
 from fscil_jax.data.sources.entries import Entry
-from fscil_jax.data.sources.lists import Index
+from fscil_jax.data.sources.layout import STATE_THEM, Layout, names_in, to_ignore
+from fscil_jax.data.sources.lists import Description, Index, Reading
+from fscil_jax.data.sources.spreadsheets import Table
 from fscil_jax.data.sources.tree import Folder
 
-STATE_THEM = "State the splits with data.train_path and data.test_path"
-_OR_CLASSES = "or set data.class_depth=any if these folders are classes."
 _OR_NO_SPLIT = "or set data.split_column=none if it states no split."
 
 _DOCUMENTS = re.compile(
@@ -30,53 +31,142 @@ _DOCUMENTS = re.compile(
 )
 _ARCHIVES = (".zip", ".tar", ".gz", ".tgz", ".7z", ".rar")
 _UNREADABLE_IMAGES = ".heic .heif .dng .cr2 .cr3 .nef .arw .raw .svg .psd .jxl .jp2 .dcm".split()  # noqa: SIM905
-_COVERS = re.compile(r"(folder|cover|albumart.*)\.\w+", re.IGNORECASE)
 _LARGEST_TEXT = 2**25  # Bytes.
 
 
-def to_ignore(path: str | Path) -> str:
-    """The end of a refusal. A comma would divide the pattern."""
-    pattern = glob.escape(Path(path).name).replace(",", "?")
-    return f"If it is no part of the data, move it or set data.ignore='{pattern}'."
+def check_folder(
+    reading: Reading,
+    layout: Layout,
+    *,
+    trained: Sequence[Folder] = (),
+    doubtful: Sequence[Folder] = (),
+    tested: Sequence[Folder] = (),
+    for_run: bool = True,
+    drawing: bool = False,
+    settled: bool = False,
+) -> None:
+    """That the folders `trained` and `tested` on are what they were taken for.
+
+    `doubtful` ones may hide splits, and so may any file, unless the split is `settled`.
+    """
+    if layout.as_released:
+        return
+    train = [entry for entry in reading.entries if entry.trains]
+    class_of = {} if reading.by_list else {entry.path: entry.class_name for entry in train}
+    for table, rows, _ in () if layout.label_column else reading.lists:
+        placed = [(class_of.get(path, ""), row) for path, row in rows.items()]
+        misreadings.check_labels(table, placed, used=reading.by_list)
+    if layout.class_depth != "any":
+        for folder in doubtful:
+            misreadings.check_folders(folder)
+        misreadings.check_masks(train)
+    for folder in (*trained, *tested):
+        if layout.class_depth == "auto" and not reading.by_list and folder in trained:
+            misreadings.check_nesting(folder)
+        if for_run:
+            _check_left_out(folder, may_be_empty=folder in tested)
+    for entry in reading.loose if for_run and layout.class_depth != "any" else ():
+        if entry.trains and not misreadings.COVERS.fullmatch(Path(entry.path).name):
+            raise UserError(
+                f"{entry.path} has no class. Put it in a class folder, or in the list of labels. "
+                f"{to_ignore(entry.path)}"
+            )
+    if loose := reading.loose:
+        warn(f"Ignoring {len(loose):,} images that have no class, such as {loose[0].path}.")
+    if layout.doubts_split and not settled:
+        _check_lists(reading.lists, train, drawing=drawing)
+        read = {each.table.file for each in reading.lists}
+        unread = [file for file in reading.root.other_files(hidden=True) if file not in read]
+        check_files(unread, train, reading.root, drawing=drawing, faults=reading.faults)
+        listed = {path for each in reading.lists for path, row in each.rows.items() if row.split}
+        check_names([entry for entry in train if drawing or entry.path not in listed])
+
+
+def check_list(table: Table, entries: list[Entry], layout: Layout, *, drawing: bool) -> None:
+    """A list's labels and, before `drawing` a split, its columns, paths and neighbours."""
+    places = [entry.path.rpartition(os.sep) for entry in entries]
+    if not (layout.label_column or layout.as_released):
+        folders = {place: Path(place).name for place in {place for place, _, _ in places}}
+        telling = {p: f for p, f in folders.items() if not (roles.is_filler(f) or roles.plain(f))}
+        rows = [(telling.get(p, ""), e) for (p, _, _), e in zip(places, entries, strict=True)]
+        misreadings.check_labels(table, rows, used=True)
+    if drawing and layout.doubts_split:
+        _check_columns(table)
+        check_names([e._replace(path=e.id.replace("/", " ")) for e in entries])
+        beside = [
+            file
+            for file in sorted(table.file.parent.iterdir())
+            if file.is_file() and file != table.file and not tree.is_image_name(file.name)
+            if not tree.matches(file, names_in(layout.ignore))
+        ]
+        listed = Folder("", children=[Folder(place, [name]) for place, _, name in places])
+        check_files(beside, entries, listed, drawing=False)
 
 
 def check_files(
-    unread: Iterable[Path],
+    unread: Collection[Path],
     trained: Sequence[Entry],
-    index: Index | None,
+    root: Folder,
     *,
     drawing: bool,
     faults: Mapping[Path, str] | None = None,
 ) -> None:
-    """Before `drawing` a split, only documents may be unread. Otherwise none may contradict it.
+    """Before `drawing` a split, only harmless files may be unread. Otherwise none may oppose it.
 
     `faults` says why a list could not be read.
     """
-    paths = {entry.path for entry in trained}
+    if not unread:
+        return
+    index, paths, stems = Index(root), {entry.path for entry in trained}, _stems(root)
     classes = {entry.class_name.rpartition("/")[2] for entry in trained}
     for file in unread:
         text, document = _text(file), bool(_DOCUMENTS.fullmatch(file.name))
         named = roles.may_hold_out(file.stem) or roles.plain(file.parent.name) not in ("", "train")
-        if drawing and (named or not document):
-            suspect = (
-                text is None
-                or named
-                or not set(map(str.strip, text.splitlines())) <= {"", *classes}
-            )
-        elif text is None:
-            suspect = named and tree.suffix(file.name) not in _ARCHIVES
+        if text is None:
+            unpacked = tree.suffix(file.name) in _ARCHIVES
+            if drawing:
+                unpacked &= file.with_name(file.name.partition(".")[0] or file.name).is_dir()
+            suspect = not unpacked and (named or (drawing and not _is_extra(file, stems)))
+        elif drawing and (named or not document):
+            # An image's caption or boxes, unless they speak of testing.
+            caption = _is_extra(file, stems) and not roles.may_hold_out(text)
+            suspect = named or not (caption or _only_names(classes, file, text, index))
         else:
             # A README may show a few images beside the word "test".
             fewest = max(3, len(paths) // 10) if document and not named else 1
-            suspect = (named or roles.may_hold_out(text)) and len(
-                _named(file, text, index) & paths
-            ) >= fewest
+            hinted = named or roles.may_hold_out(text)
+            suspect = hinted and len(_named(file, text, index) & paths) >= fewest
         if suspect:
             cause = f" {faults[file]}" if faults and file in faults else ""
             raise UserError(
                 f"{file} was not read, and could state which images are for testing.{cause} "
                 f"{STATE_THEM}, which take folders and CSV or text lists. {to_ignore(file)}"
             )
+
+
+def _stems(root: Folder) -> set[str]:
+    """Each image's path without its extension."""
+    return {f"{f.path}{os.sep}{n.rpartition('.')[0]}" for _, f in root.walk() for n in f.images}
+
+
+def _is_extra(file: Path, stems: Collection[str]) -> bool:
+    """A document, a film, a recording, or what goes with the image of its name."""
+    media = (mimetypes.guess_type(file.name)[0] or "").startswith(("video/", "audio/"))
+    return media or str(file.with_suffix("")) in stems or bool(_DOCUMENTS.fullmatch(file.name))
+
+
+def _only_names(classes: Collection[str], file: Path, text: str, index: Index) -> bool:
+    """Whether it is a table of the classes, in whatever syntax, with at most a number each."""
+    if set(map(str.strip, text.splitlines())) <= {"", *classes}:
+        return True
+    rest = re.sub(r"\\u([0-9a-f]{4})", lambda code: chr(int(code[1], 16)), text)  # As JSON escapes.
+    for name in sorted(classes, key=len, reverse=True):
+        before, found, after = rest.partition(name)
+        if not found or name.isdecimal():
+            return False
+        rest = f"{before} {after}"
+    few_numbers = len(re.findall(r"\d+", rest)) <= len(classes)
+    return few_numbers and not (roles.may_hold_out(rest) or any(_named(file, text, index)))
 
 
 def _text(file: Path) -> str | None:
@@ -86,7 +176,7 @@ def _text(file: Path) -> str | None:
         return None
 
 
-def _named(file: Path, text: str, index: Index | None) -> set[str | None]:
+def _named(file: Path, text: str, index: Index) -> set[str | None]:
     """The images that a text names, in whatever syntax, unless as training images."""
     cells = {cell.strip() for cell in re.split(r"""["'`,;:|<>=\[\]{}\t\n]""", text)}
     names = {name.replace("\\", "/") for cell in cells for name in (cell, *cell.split())}
@@ -94,36 +184,33 @@ def _named(file: Path, text: str, index: Index | None) -> set[str | None]:
     return {
         index.find(Entry(name, "", name.rstrip("."), role))
         for name in names
-        if index and not name.isdecimal() and "train" not in map(roles.plain, name.split("/")[:-2])
+        if not name.isdecimal() and "train" not in map(roles.plain, name.split("/")[:-2])
     }
 
 
-def check_left_out(trained: Folder) -> None:
+def _check_left_out(used: Folder, *, may_be_empty: bool) -> None:
     """Classes and images that would vanish without a word."""
-    for _, folder in trained.walk():
+    among_images: set[Path] = set()
+    for parts, folder in used.walk():
         for path in (Path(folder.path, name) for name in folder.hidden):
             if path.is_dir() and tree.scan(path).count():
                 raise UserError(
                     f"{path} has images, but is hidden. If it is a class, take the dot off its "
                     f"name. {to_ignore(path)}"
                 )
-        for bare in folder.bare if folder.children else ():
+        for bare in folder.bare if folder.children and not may_be_empty else ():
             if tree.is_empty(bare.path):
                 raise UserError(f"{bare.path} has no images. Add some. {to_ignore(bare.path)}")
-    for file in trained.other_files():
-        if tree.suffix(file.name) in _UNREADABLE_IMAGES:
+        if parts and folder.images:
+            among_images.update(Path(folder.path, name) for name in folder.others)
+    others = [file for file in used.other_files() if tree.suffix(file.name) not in _ARCHIVES]
+    stems = _stems(used) if others else set()
+    for file in (file for file in others if not _is_extra(file, stems)):
+        unknown = file in among_images and _text(file) is None
+        if tree.suffix(file.name) in _UNREADABLE_IMAGES or unknown:
             raise UserError(
-                f"{file} is in an image format that cannot be read. Convert such files to JPEG or "
-                f"PNG, or set data.ignore='*{file.suffix}'."
-            )
-
-
-def check_unlabelled(loose: Iterable[Entry]) -> None:
-    for entry in loose:
-        if entry.trains and not _COVERS.fullmatch(Path(entry.path).name):
-            raise UserError(
-                f"{entry.path} has no class. Put it in a class folder, or in the list of labels. "
-                f"{to_ignore(entry.path)}"
+                f"{file} cannot be read as an image. If it is one, convert it to JPEG or PNG, with "
+                f"that extension. Otherwise set data.ignore='*{file.suffix or file.name}'."
             )
 
 
@@ -134,8 +221,10 @@ def check_names(trained: Sequence[Entry]) -> None:
         stem = entry.path.rpartition(os.sep)[2].rpartition(".")[0]
         if not roles.may_hold_out(stem):
             continue
+        # A random id such as x7Val9qZk2w spells a word by chance.
+        pieces = [roles.words(piece) for piece in re.split(r"[\W_]", stem)]
         own = roles.words(entry.class_name)
-        said = [word for word in roles.words(stem) if word not in own]
+        said = [word for piece in pieces if len(piece) <= 3 for word in piece if word not in own]
         if not roles.may_hold_out(" ".join(said)):
             continue
         # In one class alone, `test_rocket_s_1.png` and `scottish_fold_1.png` name a kind of thing.
@@ -143,7 +232,9 @@ def check_names(trained: Sequence[Entry]) -> None:
         if any(roles.read(word).role not in ("", "train") for word in said) and not compound:
             sure.append(entry)
         unsure[entry.class_name] = entry
-    if suspects := sure or (list(unsure.values()) if len(unsure) > 1 else []):
+    # A vague word such as `query` marks a split only if most classes have it.
+    widespread = len(unsure) > max(1, len({entry.class_name for entry in trained}) / 2)
+    if suspects := sure or (list(unsure.values()) if widespread else []):
         raise UserError(
             f"The name of {suspects[0].path} may mark it as a test image, but it would be trained "
             f"on. {STATE_THEM}, {_OR_NO_SPLIT}"
@@ -163,80 +254,37 @@ def check_column(
         )
 
 
-def check_folders(trained: Folder) -> None:
-    """Folders that would be classes, and look like splits."""
-    leaves = {parts for parts, folder in trained.walk() if parts and folder.images}
-    plain_names = {
-        roles.read(parts[-1]).rest for parts in leaves if not roles.may_hold_out(parts[-1])
-    }
-    for parts, folder in trained.walk():
-        role, rest = roles.read(folder.name)
-        rest = tuple(word for word in rest if not (roles.may_hold_out(word) or word == "out"))
-        unlike_a_class = not rest or rest in plain_names or (role and folder.children)
-        if parts and roles.may_hold_out(folder.name) and unlike_a_class:
+def _check_lists(found: list[Description], train: list[Entry], *, drawing: bool) -> None:
+    """That the lists which were read leave no doubt about the images to train on."""
+    class_of = {entry.path: entry.class_name for entry in train}
+    sizes, stems = Counter(class_of.values()), {Path(path).stem for path in class_of if found}
+    listed_split = {path for each in found for path, row in each.rows.items() if row.split}
+    for table, rows, unmatched in found:
+        own = {path: row for path, row in rows.items() if path in class_of}
+        held = [row for row in own.values() if not row.trains]
+        held += [row for row in unmatched if not row.trains and Path(row.id).stem in stems]
+        if held:
             raise UserError(
-                f"{folder.path} looks like test images, but lies among those to train on. "
-                f"{STATE_THEM}, {_OR_CLASSES}"
+                f"{table.file} marks {held[0].id} as not for training, but an image of that name "
+                f"would be trained on. {STATE_THEM}. {to_ignore(table.file)}"
             )
-    by_parent: dict[tuple[str, ...], set[str]] = {}
-    for parts in sorted(leaves):
-        last = max((at for at, part in enumerate(parts) if not roles.is_filler(part)), default=0)
-        if not re.fullmatch(r"character\d\d", parts[last]):  # Omniglot's alphabets all have these.
-            by_parent.setdefault(parts[:last], set()).add(parts[last].casefold())
-    counts = Counter(name for names in by_parent.values() for name in names)
-    for parent, names in by_parent.items():
-        if len(shared := {name for name in names if counts[name] > 1}) > max(1, len(names) / 2):
-            other = next(p for p, own in by_parent.items() if p != parent and own & shared)
+        partial = len(own) < sum(sizes[name] for name in {class_of[path] for path in own})
+        hinted = roles.may_hold_out(table.file.stem) and not listed_split.issuperset(own)
+        if (drawing and partial) or (hinted and (drawing or partial)):
             raise UserError(
-                f"{Path(trained.path, *parent)} and {Path(trained.path, *other)} hold classes of "
-                f"the same names, so they may be splits. {STATE_THEM}, {_OR_CLASSES}"
+                f"{table.file} singles out some images, so it may state a split. "
+                f"{STATE_THEM}. {to_ignore(table.file)}"
             )
+        for heading, at in table.unread().items():
+            if own and not drawing and "split" not in table.columns and roles.may_hold_out(heading):
+                check_column(heading, table.column(at), table.column(0), table.file)
+        if drawing and own:
+            _check_columns(table)
 
 
-def check_nesting(trained: Folder) -> None:
-    """Folders that could be classes of their own, or parts of one, or neither."""
-    for parts, folder in trained.walk():
-        others = [c for c in folder.children if not (c.images and c.name.lower() == "images")]
-        if 0 < len(others) < len(folder.children):
-            raise UserError(
-                f"{others[0].path} lies beside a folder named images, so it may be no class. "
-                f"Set data.class_depth=any if it is one. {to_ignore(others[0].path)}"
-            )
-        if parts and folder.children and not all(map(_COVERS.fullmatch, folder.images)):
-            raise UserError(
-                f"{folder.path} has images and also folders, such as {folder.children[0].name}. "
-                f"Set data.class_depth={len(parts)} to make it one class, or data.class_depth=any "
-                f"to make each a class. {to_ignore(folder.children[0].path)}"
-            )
-
-
-def _unmasked(name: str) -> list[str]:
-    """Its words and numbers, but for those such as `mask` and `images`."""
-    words = [w for w in roles.words(name) if not (w in roles.MASKS or roles.is_filler(w))]
-    return words + re.findall(r"\d+", name)
-
-
-def check_masks(entries: Collection[Entry]) -> None:
-    """An image whose path is another's, but for a word such as `mask`, is no photo."""
-
-    def key(entry: Entry, levels_up: int) -> tuple[object, ...]:
-        *folders, name = Path(entry.path).parts
-        words = (w for part in folders[: max(0, len(folders) - levels_up)] for w in _unmasked(part))
-        return *dict.fromkeys(words), *_unmasked(name.rpartition(".")[0])
-
-    marked = [entry for entry in entries if roles.says_mask(entry.id)]
-    others = (entry for entry in entries if marked and not roles.says_mask(entry.id))
-    photos = {key(entry, 0): entry for entry in others}
-    # Names that are unique across several classes tell an image wherever it lies.
-    by_name = {key(entry, len(entry.path)): entry for entry in photos.values()}
-    if len(by_name) == len(photos) and len({entry.class_name for entry in photos.values()}) > 1:
-        photos |= by_name
-    for entry in marked:
-        # Inside a class's folder, the folder of masks may be named for anything: `lung masks`.
-        keys = (key(entry, levels) for levels in (0, 1, len(entry.path)))
-        if photo := next(filter(None, map(photos.get, keys)), None):
-            part = next(filter(roles.says_mask, entry.id.split("/")))
-            raise UserError(
-                f"{entry.path} looks like a mask of {photo.path}. Leave masks out with a pattern, "
-                f"such as data.ignore='{re.sub(r'[0-9,]+', '*', glob.escape(part))}', {_OR_CLASSES}"
-            )
+def _check_columns(table: Table) -> None:
+    at = table.columns.get("label")
+    folders = (re.split(r"[/\\]", path)[-2:-1] for path in table.column(table.columns["path"]))
+    labels = list(map(str, folders)) if at is None else table.column(at)
+    for heading, other in table.unread().items():
+        check_column(heading, table.column(other), labels, table.file)

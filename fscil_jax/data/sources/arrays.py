@@ -1,10 +1,11 @@
 """Images that come as arrays: in an .npz file, in MNIST's IDX files, or from Python."""
 
 import gzip
+import os
 import re
 import zipfile
 import zlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,7 @@ import numpy as np
 from fscil_jax.core.console import warn
 from fscil_jax.core.errors import UserError
 from fscil_jax.data import images
-from fscil_jax.data.dataset import Dataset
+from fscil_jax.data.dataset import Dataset, Examples, Listed
 from fscil_jax.data.sources import base, roles
 from fscil_jax.data.sources.base import Sample
 from fscil_jax.data.sources.layout import Layout
@@ -23,6 +24,7 @@ _KINDS = {
     "labels": {"y", "labels", "label", "targets", "target"},
 }
 _IDX = re.compile(r"(.*)[-_](images|labels)[-._]idx[13][-.]ubyte(\.gz)?", re.IGNORECASE)
+_MOST_CHANNELS = 4
 _DAMAGED = (OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error)
 
 
@@ -50,40 +52,47 @@ def read_npz(file: Path, layout: Layout) -> Dataset:
 def read_idx(folder: Path) -> Dataset | None:
     """None if it has no such files, in itself or where torchvision puts them."""
     for place in filter(Path.is_dir, (folder, folder / "raw")):
-        matches = (
-            _IDX.fullmatch(file.name)
-            for file in sorted(place.glob("*[uU][bB][yY][tT][eE]*"))
-            if file.is_file()
-        )
-        if files := {f"{m[1]}_{m[2]}": place / m[0] for m in matches if m}:
-            return _from_named(
-                {name: _idx(file) for name, file in files.items()}, place, "IDX files"
-            )
+        matches = (_IDX.fullmatch(file.name) for file in sorted(place.iterdir()))
+        files = {f"{m[1]}_{m[2]}": place / m[0] for m in matches if m and (place / m[0]).is_file()}
+        if files:
+            return _from_named({name: _idx(f) for name, f in files.items()}, place, "IDX files")
     return None
 
 
 def from_python(train: Any, test: Any) -> Dataset:
     """Each is a pair of arrays `(images, labels)`, or a sequence of `(image, label)`."""
-    parts = {"train": train} | ({} if test is None else {"test": test})
-    samples = [sample for split, given in parts.items() for sample in _given(given, split)]
+    samples: list[Sample] = []
+    for split, given in ({"train": train} | ({} if test is None else {"test": test})).items():
+        try:
+            if not (isinstance(given, tuple) and len(given) == 2) or isinstance(given[1], tuple):
+                given = zip(*given, strict=True)
+            pixels, labels = given
+            samples += (own := _samples(pixels, labels, split, split))
+            images.load(own[0].image)  # A wrong kind is named now.
+        except UserError:
+            raise
+        except (TypeError, ValueError, IndexError) as error:
+            raise UserError(
+                f"{split} must be (images, labels), or a sequence of (image, label): {error}."
+            ) from error
     return base.assemble(samples, "The data from Python", "arrays from Python")
 
 
-def _given(given: Any, split: Any) -> Iterator[Sample]:
-    try:
-        if isinstance(given, tuple) and len(given) == 2 and not isinstance(given[1], tuple):
-            yield from _samples(given[0], given[1], split, split)
-            return
-        for row, (image, label) in enumerate(given):
-            if row == 0:
-                images.load(image)  # A wrong kind is named now.
-            yield Sample(image, np.asarray(label).item(), split)
-    except (TypeError, ValueError) as error:
-        if isinstance(error, UserError):
-            raise
-        raise UserError(
-            f"{split} must be (images, labels), or a sequence of (image, label): {error}."
-        ) from error
+def doubt_about(examples: Examples) -> str | None:
+    """Why the axes or the range of its arrays could be other than they were taken for."""
+    items = examples.source.items if isinstance(examples.source, Listed) else ()
+    if not (items and isinstance(items[0], np.ndarray)):
+        return None
+    if min(items[0].shape[:2], default=0) <= _MOST_CHANNELS:
+        return (
+            f"An image array of shape {list(items[0].shape)} could have its channels on another "
+            f"axis. Give images of over {_MOST_CHANNELS} pixels a side."
+        )
+    if all(np.max(item) <= 1 for item in items) and any(map(np.any, items)):
+        return (
+            "The images are uint8 with no value over 1, so black. If 1 is white, multiply by 255."
+        )
+    return None
 
 
 def _from_named(
@@ -113,7 +122,7 @@ def _from_named(
     return base.assemble(samples, str(source), layout, names)
 
 
-def _samples(pixels: Any, labels: Any, split: Any, source: object) -> Iterable[Sample]:
+def _samples(pixels: Any, labels: Any, split: Any, source: object) -> list[Sample]:
     labels = np.asarray(labels)
     labels = labels.astype(str) if labels.dtype.kind == "S" else labels
     if (
@@ -129,55 +138,44 @@ def _samples(pixels: Any, labels: Any, split: Any, source: object) -> Iterable[S
         )
     if labels.dtype.kind in "fb" and (labels == labels.round()).all():
         labels = labels.astype(int)
-    pixels = _as_bytes(np.asarray(pixels), source) if hasattr(pixels, "ndim") else pixels
-    return (
-        Sample(image, label, split)
-        for image, label in zip(pixels, labels.ravel().tolist(), strict=True)
-    )
+    rows = zip(_as_bytes(pixels, source), labels.ravel().tolist(), strict=True)
+    return [Sample(image, label, split) for image, label in rows]
 
 
-def _as_bytes(pixels: np.ndarray, source: object) -> np.ndarray:
-    """`[N, H, W]` or `[N, H, W, channels]` in uint8."""
-    if pixels.dtype.kind in "OUS":  # Paths, or images of several sizes.
-        return pixels.astype(str) if pixels.dtype.kind == "S" else pixels
-    if pixels.ndim == 4 and pixels.shape[1] in (1, 3) and pixels.shape[3] > 4:
-        pixels = pixels.transpose(0, 2, 3, 1)
-    if (
-        pixels.ndim not in (3, 4)
-        or pixels.shape[3:] not in ((), (1,), (3,), (4,))
-        or not pixels.size
-    ):
+def _as_bytes(given: Iterable[Any], source: object) -> list[Any]:
+    """Arrays become `[H, W]` or `[H, W, channels]` in uint8, all by the same scale."""
+    items = [os.fsdecode(item) if isinstance(item, bytes | str) else item for item in given]
+    arrays = {at: np.asarray(item) for at, item in enumerate(items) if hasattr(item, "ndim")}
+    scaled = [array for array in arrays.values() if array.dtype != np.uint8 and array.size]
+    low, high = np.min([0, *map(np.min, scaled)]), np.max([0, *map(np.max, scaled)])
+    if not (low >= 0 and (high <= 1 or (high <= 255 and not any((a % 1).any() for a in scaled)))):
         raise UserError(
-            f"The images of {source} must be [N, H, W] or [N, H, W, 1, 3 or 4], not "
-            f"{list(pixels.shape)}."
+            f"The pixels of {source} run from {low:g} to {high:g}. Give them from 0 to 1, or as "
+            "whole numbers from 0 to 255, and not normalised."
         )
-    if pixels.dtype == np.uint8:
-        return pixels
-    low, high = pixels.min(), pixels.max()
-    if not (low >= 0 and (high <= 1 or (high <= 255 and (pixels % 1 == 0).all()))):
-        raise UserError(
-            f"The pixels of {source} run from {low:g} to {high:g}. "
-            "Give them from 0 to 1, or as whole "
-            "numbers from 0 to 255, and not normalised."
-        )
-    return np.rint(pixels * (255.0 if high <= 1 else 1)).astype(np.uint8)
+    for at, array in arrays.items():
+        if array.ndim == 3 and len(array) in (1, 3, 4) and array.shape[2] > _MOST_CHANNELS:
+            array = array.transpose(1, 2, 0)
+        if array.ndim < 2 or array.shape[2:] not in ((), (1,), (3,), (4,)) or not array.size:
+            raise UserError(
+                f"The images of {source} must be [N, H, W] or [N, H, W, 1, 3 or 4], not "
+                f"{[len(items), *array.shape]}."
+            )
+        if array.dtype != np.uint8:
+            array = np.rint(array * (255.0 if high <= 1 else 1)).astype(np.uint8)
+        items[at] = array
+    return items
 
 
 def _kind(name: str) -> str | None:
-    words = set(re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+", name))
-    return next(
-        (kind for kind in reversed(_KINDS) if _KINDS[kind] & set(map(str.lower, words))), None
-    )
+    return next((kind for kind in reversed(_KINDS) if _KINDS[kind] & set(roles.words(name))), None)
 
 
 def _idx(file: Path) -> np.ndarray:
     """Two zero bytes, 8 for uint8, the number of axes, their big-endian sizes, and the values."""
     try:
-        content = (
-            gzip.decompress(file.read_bytes())
-            if file.suffix.lower() == ".gz"
-            else file.read_bytes()
-        )
+        content = file.read_bytes()
+        content = gzip.decompress(content) if file.suffix.lower() == ".gz" else content
         if content[:3] != b"\0\0\x08":
             raise ValueError("it does not start as one does")
         shape = np.frombuffer(content, ">u4", content[3], offset=4)

@@ -13,7 +13,7 @@ from fscil_jax.core import paths
 from fscil_jax.core.errors import UserError
 from fscil_jax.core.options import Options
 from fscil_jax.core.registry import REGISTRY, wrong_signature
-from fscil_jax.data.dataset import Dataset, Examples, Listed
+from fscil_jax.data.dataset import Dataset, Examples, ImageStore, Listed
 from fscil_jax.data.images import ImageLike
 from fscil_jax.data.sources.entries import canonical
 from fscil_jax.data.sources.layout import Layout
@@ -55,9 +55,16 @@ class DataSource(Options):
 
 
 def assemble(
-    samples: list[Sample], source: str, layout: str, names: Sequence[str] | None = None
+    samples: list[Sample],
+    source: str,
+    layout: str,
+    names: Sequence[str] | None = None,
+    store: ImageStore | None = None,
 ) -> Dataset:
-    """Classes are in the order of their numbers, or else of their labels. `names` are by number."""
+    """Classes are in the order of their numbers, or else of their labels. `names` are by number.
+
+    The images are the samples' own, unless a `store` has them in the same order.
+    """
     if fault := _fault(samples):
         raise UserError(f"{source} {fault}.")
     labels = [canonical(str(sample.label)) for sample in samples]
@@ -76,7 +83,8 @@ def assemble(
             for c in classes
         ]
     images = [os.fspath(s.image) if isinstance(s.image, os.PathLike) else s.image for s in samples]
-    examples = Examples.of(Listed(images), [number[label] for label in labels], _ids(samples))
+    numbers = [number[label] for label in labels]
+    examples = Examples.of(store or Listed(images), numbers, _ids(samples))
     tested = np.array([sample.split == "test" for sample in samples])
     return Dataset(
         tuple(classes), examples[~tested], examples[tested] if tested.any() else None, layout

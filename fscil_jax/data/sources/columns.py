@@ -4,9 +4,9 @@ import re
 from pathlib import Path
 
 from fscil_jax.core.errors import UserError, unknown
-from fscil_jax.data.images import EXTENSIONS
-from fscil_jax.data.sources import roles, tree
+from fscil_jax.data.sources import roles
 from fscil_jax.data.sources.layout import Layout
+from fscil_jax.data.sources.tree import is_image_name
 
 Rows = list[tuple[int, list[str]]]  # Each with the number of its line.
 Columns = dict[str, int]
@@ -72,11 +72,11 @@ def by_next_row(rows: Rows, index: int, layout: Layout) -> Columns:
 def completed(
     columns: Columns, header: list[str], body: Rows, layout: Layout, file: Path
 ) -> Columns:
-    # As of unlabelled test images. It has no column to mistake.
-    names_alone = len(header) == 1 and not layout.as_released
     for column, stated in (("label", layout.stated_label), ("split", layout.split_column)):
-        if stated and stated != _NO_SPLIT and column not in columns and not names_alone:
-            raise UserError(f"In {file}: {unknown('column', stated, filter(None, header))}")
+        # A list of names alone, as of unlabelled test images, has no column to mistake.
+        lacking = stated and stated != _NO_SPLIT and column not in columns
+        if lacking and (header[1:] or layout.as_released):
+            raise UserError(f"In {file}: {unknown('column', str(stated), filter(None, header))}")
     if not layout.split_column:
         flags = [
             at
@@ -113,7 +113,3 @@ def flag_meanings(heading: str) -> dict[str, str]:
 
 def plain_heading(heading: str) -> str:
     return re.sub(r"[\W_]", "", heading).lower()
-
-
-def is_image_name(text: str) -> bool:
-    return tree.suffix(text) in EXTENSIONS

@@ -1,12 +1,24 @@
 """What a user may state about a data set, in place of having it found."""
 
+import glob
+from pathlib import Path
 from typing import Literal
 
 from pydantic import PositiveInt
 
-from fscil_jax.core.options import Incidental, Options
+from fscil_jax.core.errors import UserError
+from fscil_jax.core.options import Incidental, Options, StoredOnly
 
 Names = str | tuple[str, ...] | None
+
+STATE_THEM = "State the splits with data.train_path and data.test_path"
+OR_CLASSES = "or set data.class_depth=any if these folders are classes."
+
+
+def to_ignore(path: str | Path) -> str:
+    """The end of a refusal. A comma would divide the pattern."""
+    pattern = glob.escape(Path(path).name).replace(",", "?")
+    return f"If it is no part of the data, move it or set data.ignore='{pattern}'."
 
 
 def names_in(given: Names) -> tuple[str, ...]:
@@ -35,7 +47,7 @@ class Layout(Options):
     With `none`, the folders are the classes."""
     split_column: str | None = None
     """The heading of the split. `none` says that no column, list or file name states one."""
-    as_released: Incidental[bool] = False
+    as_released: StoredOnly[Incidental[bool]] = False
     """Plan the data as runs of formats 1 and 2 did. Only those runs set it."""
 
     @property
@@ -47,11 +59,11 @@ class Layout(Options):
         return None if self.label_column in (None, "none") else str(self.label_column)
 
     @property
-    def doubts_names(self) -> bool:
-        """Whether folders may be something other than classes."""
-        return not self.as_released and self.class_depth != "any"
-
-    @property
     def doubts_split(self) -> bool:
         """Whether anything that was not read may state a split."""
         return not self.as_released and self.split_column != "none"
+
+    def refuse(self, doubt: str) -> None:
+        """A stored run goes on past what its release accepted."""
+        if not self.as_released:
+            raise UserError(doubt)

@@ -14,7 +14,7 @@ from fscil_jax.core.errors import UserError
 from fscil_jax.core.options import Fraction, Incidental, Seed
 from fscil_jax.core.registry import REGISTRY
 from fscil_jax.data.dataset import Dataset
-from fscil_jax.data.sources import accounting, arrays, digits, downloads, folders, parquet, tree
+from fscil_jax.data.sources import arrays, digits, downloads, folders, tree
 from fscil_jax.data.sources.base import DataSource
 from fscil_jax.data.sources.benchmarks import BENCHMARKS
 from fscil_jax.data.sources.layout import Layout, Names, names_in
@@ -112,6 +112,11 @@ class Data(Layout):
         return not (self.source.needs_path or self.path or self.train_path)
 
     @property
+    def own_shots(self) -> str | None:
+        """`shot_lists`, unless they stand in for a benchmark's."""
+        return None if self.name in BENCHMARKS or self.as_released else self.shot_lists
+
+    @property
     def location(self) -> epath.Path:
         usual: str = "images" if self.name == "folder" else self.name
         if self.name in BENCHMARKS:
@@ -125,6 +130,13 @@ class Data(Layout):
 
 
 def open_dataset(data: Data) -> Dataset:
+    dataset = _open(data)
+    if doubt := arrays.doubt_about(dataset.train):
+        data.refuse(doubt)
+    return dataset
+
+
+def _open(data: Data) -> Dataset:
     if data.generated:
         return data.source.open(None, data.split_seed, data)
     location, benchmark = data.location, BENCHMARKS.get(data.name)
@@ -144,8 +156,8 @@ def open_dataset(data: Data) -> Dataset:
         ):
             raise UserError(f"{location} is missing. {benchmark.advice}")
         downloads.archive(data.name, Path(location), benchmark.advice)
-    if data.shot_lists and not (benchmark or data.as_released):  # They are read, though not here.
-        own = glob.escape(paths.expanded(data.shot_lists).name)
+    if data.own_shots:  # They are read, though not here.
+        own = glob.escape(paths.expanded(data.own_shots).name)
         data = data.model_copy(update={"ignore": (*names_in(data.ignore), own)})
     if data.train_path or data.test_path:
         train, test = (
@@ -165,7 +177,7 @@ def _stated(given: str, data: Data) -> Path:
         places.insert(0, Path(data.location, given))
     if (path := next(filter(Path.exists, places), None)) is None:
         raise UserError(f"There is no {' and no '.join(map(str, dict.fromkeys(places)))}.")
-    if path.is_file() and path.suffix.lower() not in tree.TABLE_SUFFIXES:
+    if path.is_file() and not tree.is_list_name(path.name):
         raise UserError(
             f"data.train_path and data.test_path take a folder or a list, and {path} is neither."
         )
@@ -188,8 +200,10 @@ def read(location: epath.Path, layout: Layout, *, for_run: bool = False) -> Data
         if path.suffix.lower() == ".npz":
             return arrays.read_npz(path, layout)
         if path.suffix.lower() == ".parquet":
+            from fscil_jax.data.sources import parquet  # So is pyarrow.
+
             return parquet.read([path], layout)
-        if path.suffix.lower() not in tree.TABLE_SUFFIXES:
+        if not tree.is_list_name(path.name):
             raise UserError(
                 f"{path} is neither a folder nor a CSV, .npz or parquet file. Unpack an archive; "
                 "save a workbook as 'CSV UTF-8'."
@@ -199,12 +213,11 @@ def read(location: epath.Path, layout: Layout, *, for_run: bool = False) -> Data
         if dataset := benchmark.read(path):
             return replace(dataset, layout=f"the files of {benchmark.folder}")
     root = tree.scan(path, names_in(layout.ignore))
-    if files := parquet.files_in(root, layout):
-        dataset = parquet.read(files, layout)
-        if for_run and dataset.test is None and layout.doubts_split:
-            unread = set(root.other_files(hidden=True)) - set(files)
-            accounting.check_files(sorted(unread), [], None, drawing=True)
-        return dataset
+    if any(file.suffix == ".parquet" for file in root.other_files()):
+        from fscil_jax.data.sources import parquet
+
+        if dataset := parquet.read_folder(root, layout, for_run=for_run):
+            return dataset
     return arrays.read_idx(path) or folders.read(tree.with_images(root), layout, for_run=for_run)
 
 

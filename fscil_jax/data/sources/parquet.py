@@ -7,24 +7,25 @@ import re
 import tempfile
 import weakref
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import repeat
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pyarrow
 from PIL import Image
+from pyarrow import parquet
 
 from fscil_jax.core.console import warn
 from fscil_jax.core.errors import UserError, unknown
 from fscil_jax.core.paths import temporary_space
 from fscil_jax.data import images
-from fscil_jax.data.dataset import Dataset, Examples
+from fscil_jax.data.dataset import Dataset
 from fscil_jax.data.sources import accounting, base, roles
-from fscil_jax.data.sources.columns import is_image_name
 from fscil_jax.data.sources.entries import Entry
 from fscil_jax.data.sources.layout import Layout
-from fscil_jax.data.sources.tree import Folder
+from fscil_jax.data.sources.tree import Folder, is_image_name
 
 _WITHHELD = {None, -1}
 
@@ -46,38 +47,38 @@ class Unpacked:
         return images.decode(io.BytesIO(self.encoded(row)), self.ids[row], least_side=least_side)
 
 
-def files_in(root: Folder, layout: Layout) -> list[Path]:
-    """Those that hold the data: at the top or one folder down, or else at any depth."""
+def read_folder(root: Folder, layout: Layout, *, for_run: bool) -> Dataset | None:
+    """The files near the top, or else at any depth. None if none has images."""
     found = sorted(file for file in root.other_files() if file.suffix == ".parquet")
     near = [file for file in found if Path(root.path) in file.parents[:2]]
-    for files in (near,) if layout.as_released else (near, found):
-        if any(map(_may_hold_images, files)):
-            return files
-    return [] if root.count() else found
+    choices = (near,) if layout.as_released else (near, found)
+    files = next((own for own in choices if any(map(_may_hold_images, own))), None)
+    if not files and root.count():
+        return None
+    dataset = read(files := files or found, layout)
+    if for_run and dataset.test is None and layout.doubts_split:
+        unread = set(root.other_files(hidden=True)) - set(files)
+        accounting.check_files(sorted(unread), [], root, drawing=True)
+    return dataset
 
 
 def _may_hold_images(file: Path) -> bool:
-    import pyarrow.parquet  # Slow to import.
-
     try:
-        return any("binary" in str(field.type) for field in pyarrow.parquet.read_schema(file))
+        return any("binary" in str(field.type) for field in parquet.read_schema(file))
     except pyarrow.ArrowException:
         return True  # Reading it will say that it is damaged.
 
 
 def read(files: list[Path], layout: Layout) -> Dataset:
-    import pyarrow  # Slow to import.
-
     groups: dict[str, list[Path]] = {}
     for file in files:
-        role = roles.read(file.stem).role or roles.plain(file.parent.name)
-        groups.setdefault(role if len(files) > 1 else "", []).append(file)
-    for name, group in () if layout.as_released else groups.items():
+        groups.setdefault(roles.of_file(file) if len(files) > 1 else "", []).append(file)
+    for name, group in groups.items():
         # Shards differ in their numbers alone. The hub adds a hash to some.
         kinds = {(f.parent, re.sub(r"-\d+-of-.*|\d+", "", f.stem)): f for f in group}
         if len(kinds) > 1 or (not name and "train" in groups):
             one, other = [*kinds.values(), *groups.get("train", ())][:2]
-            raise UserError(
+            layout.refuse(
                 f"{one} and {other} may be different splits or data sets. Name one folder as "
                 "data.path, put train or test in the files' names, or leave some out with a "
                 f"pattern such as data.ignore='{re.sub(r'[-.].*', '', other.name)}*'."
@@ -89,66 +90,50 @@ def read(files: list[Path], layout: Layout) -> Dataset:
 
 
 def _read(groups: dict[str, list[Path]], layout: Layout) -> Dataset:
-    from pyarrow import parquet
-
     if not (trained := groups.get("train") or groups.get("")):
         raise UserError(f"There is no parquet file for training beside {min(groups.values())[0]}.")
-    image, label, names = _columns(schema := parquet.read_schema(trained[0]), layout, trained[0])
-    split_column = _split_column(schema, layout, trained[0])
-
-    def labelled(file: Path) -> bool:
-        if label not in parquet.read_schema(file).names:
-            return False
-        return bool(set(parquet.read_table(file, columns=[label])[label].to_pylist()) - _WITHHELD)
-
-    tests = (groups[role] for role in ("test", "validation") if role in groups)
-    tested = next((files for files in tests if any(map(labelled, files))), [])
-    if unused := [
-        file.name for files in groups.values() for file in files if file not in (*trained, *tested)
-    ]:
-        warn(f"Not using {', '.join(unused[:10])}.")
+    image, label, names = _columns(trained[0], layout)
+    split_column = _split_column(trained[0], layout)
+    tests = (groups.get(role, []) for role in ("test", "validation"))
+    tested = next((own for own in tests if any({*_values(f, label)} - _WITHHELD for f in own)), [])
+    if unused := sorted({f for files in groups.values() for f in files} - {*trained, *tested}):
+        warn(f"Not using {', '.join(file.name for file in unused[:10])}.")
     samples, sizes = [], [0]
     with temporary_space(), tempfile.NamedTemporaryFile(prefix="fscil-", delete=False) as spool:
-        ends = np.zeros(
-            sum(parquet.read_metadata(file).num_rows for file in (*trained, *tested)) + 1, int
-        )
+        ends = np.zeros(sum(parquet.read_metadata(f).num_rows for f in trained + tested) + 1, int)
         weakref.finalize(ends, os.unlink, spool.name)
-        for file in (*trained, *tested):
-            if _columns(parquet.read_schema(file), layout, file)[2] != names:
+        for file in trained + tested:
+            if _columns(file, layout)[2] != names:
                 raise UserError(
                     f"{file} numbers its classes differently from {trained[0]}. "
                     "Save both with the same class names."
                 )
-            split_of: Iterable[Any] = (
-                _splits(file, split_column)
-                if split_column and (not tested or (file in trained and not layout.as_released))
-                else repeat("test" if file in tested else "train")
-            )
+            splits: Iterable[Any] = repeat("test" if file in tested else "train")
+            if split_column and file in trained and not (tested and layout.as_released):
+                splits = _splits(file, split_column)
             batches = parquet.ParquetFile(file).iter_batches(256, columns=[image, label])
             rows = (row for batch in batches for row in batch.to_pylist())
-            for number, (row, split) in enumerate(zip(rows, split_of, strict=False)):
+            for number, (row, split) in enumerate(zip(rows, splits, strict=False)):
                 content = row[image]["bytes"] if isinstance(row[image], dict) else row[image]
                 if split and row[label] not in _WITHHELD:
                     if content is None:
                         raise _only_paths(file, image)
                     sizes.append(spool.write(content))
-                    samples.append(
-                        base.Sample(
-                            "", row[label], split, f"{file.parent.name}/{file.name}/{number:08d}"
-                        )
-                    )
+                    name = f"{file.parent.name}/{file.name}/{number:08d}"
+                    samples.append(base.Sample("", row[label], split, name))
     if layout.doubts_split and all(sample.split == "train" for sample in samples):
         _check_unread(trained, image, label)
     ends[: len(sizes)] = np.cumsum(sizes)
-    dataset = base.assemble(
-        samples, str(trained[0]), f"parquet files, with labels from the column {label}", names
-    )
     store = Unpacked(spool.name, ends, [str(sample.id) for sample in samples])
+    how = f"parquet files, with labels from the column {label}"
+    return base.assemble(samples, str(trained[0]), how, names, store)
 
-    def stored(part: Examples) -> Examples:
-        return replace(part, source=store)
 
-    return replace(dataset, train=stored(dataset.train), test=dataset.test and stored(dataset.test))
+def _values(file: Path, column: str) -> list[Any]:
+    """There are none if the file lacks that column."""
+    if column not in parquet.read_schema(file).names:
+        return []
+    return parquet.read_table(file, columns=[column])[column].to_pylist()
 
 
 def _only_paths(file: Path, column: str) -> UserError:
@@ -160,8 +145,6 @@ def _only_paths(file: Path, column: str) -> UserError:
 
 def _check_unread(files: list[Path], image: str, label: str) -> None:
     """The other columns and the images' own names, before a split is drawn."""
-    from pyarrow import parquet
-
     schema = parquet.read_schema(files[0])
     plain = [f.name for f in schema if f.name != image and not f.type.num_fields]
     named = [f"{image}.path"] if "path" in str(schema.field(image).type) else []
@@ -170,27 +153,20 @@ def _check_unread(files: list[Path], image: str, label: str) -> None:
     for heading, column in zip(plain + named, table.columns, strict=True):
         values = column.to_pylist()
         accounting.check_column(heading, values, labels, files[0])
-        names = [
-            (v.replace("/", " "), c)
-            for v, c in zip(values, labels, strict=True)
-            if isinstance(v, str)
-        ]
-        accounting.check_names(
-            [Entry(name, str(c), name) for name, c in names if is_image_name(name)]
-        )
+        rows = ((str(v).replace("/", " "), str(c)) for v, c in zip(values, labels, strict=True))
+        accounting.check_names([Entry(name, c, name) for name, c in rows if is_image_name(name)])
 
 
-def _split_column(schema: Any, layout: Layout, file: Path) -> str | None:
-    if layout.split_column not in (None, "none", *schema.names):
-        raise UserError(f"In {file}: {unknown('column', str(layout.split_column), schema.names)}")
-    usual = next((name for name in schema.names if name.lower() == "split"), None)
+def _split_column(file: Path, layout: Layout) -> str | None:
+    headings = parquet.read_schema(file).names
+    if layout.split_column not in (None, "none", *headings):
+        raise UserError(f"In {file}: {unknown('column', str(layout.split_column), headings)}")
+    usual = next((name for name in headings if name.lower() == "split"), None)
     return None if layout.split_column == "none" else layout.split_column or usual
 
 
 def _splits(file: Path, column: str) -> Iterable[Any]:
     """Each row's: train, test, or None for validation rows where there are test ones too."""
-    from pyarrow import parquet
-
     words = list(map(str, parquet.read_table(file, columns=[column])[column].to_pylist()))
     role_of = {word: roles.read(word).role for word in set(words)}
     if odd := [word for word, role in role_of.items() if not role]:
@@ -201,27 +177,17 @@ def _splits(file: Path, column: str) -> Iterable[Any]:
     return [split_of.get(role_of[word]) for word in words]
 
 
-def _columns(schema: Any, layout: Layout, file: Path) -> tuple[str, str, list[str] | None]:
+def _columns(file: Path, layout: Layout) -> tuple[str, str, list[str] | None]:
     """The image's, the label's, and the class names that the hub keeps with the latter."""
-    described = (
-        json.loads((schema.metadata or {}).get(b"huggingface", "{}"))
-        .get("info", {})
-        .get("features", {})
-    )
+    schema = parquet.read_schema(file)
+    about = json.loads((schema.metadata or {}).get(b"huggingface", "{}")).get("info", {})
+    described = {k: v for k, v in about.get("features", {}).items() if isinstance(v, dict)}
 
     def column(field: str, stated: str | None, kind: str, usual: tuple[str, ...]) -> str:
         if stated and stated not in schema.names:
             raise UserError(f"In {file}: {unknown('column', stated, schema.names)}")
-        typed = [
-            name
-            for name, about in described.items()
-            if isinstance(about, dict) and about.get("_type") == kind
-        ]
-        found = (
-            [stated]
-            if stated
-            else [name for name in schema.names if name.lower() in usual] or typed
-        )
+        typed = [name for name in described if described[name].get("_type") == kind]
+        found = [stated] if stated else [n for n in schema.names if n.lower() in usual] or typed
         if len(found) != 1:
             raise UserError(
                 f"Set data.{field} to one of the columns of {file}: "

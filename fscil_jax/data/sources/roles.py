@@ -2,6 +2,7 @@
 
 import re
 from functools import lru_cache
+from pathlib import Path
 from typing import Literal, NamedTuple
 
 Role = Literal["train", "test", "validation", ""]
@@ -20,6 +21,7 @@ _GLUED = re.compile(rf"(?:{_FILLER})?({'|'.join(_ROLES)})(?:{_FILLER})?")
 _HINTS = "dev|devel|tst|heldout|held|hold|unseen|query|folds?|splits?|teste|prueba|pruebas|testen"
 _NOT_TRAIN = "|".join(name for name, role in _ROLES.items() if role != "train")
 _HELD_OUT = re.compile(rf"(?:{_FILLER})?(?:{_NOT_TRAIN}|{_HINTS})(?:{_FILLER})?")
+_HELD_OUT_WITHIN = re.compile(f"{_NOT_TRAIN}|{_HINTS}")  # Quick, and rules out most names.
 MASKS = frozenset(
     "mask masks gt ground truth groundtruth seg segmentation segmentations trimap trimaps matte "  # noqa: SIM905
     "annotation annotations label labels".split()
@@ -55,11 +57,18 @@ def plain(name: str) -> Role:
     return "" if rest else role
 
 
+def of_file(file: Path) -> Role:
+    return read(file.stem).role or plain(file.parent.name)
+
+
 def may_hold_out(text: str) -> bool:
     """Whether any of its words could mark images as not for training."""
-    return any(map(_HELD_OUT.fullmatch, set(words(text))))
+    return bool(_HELD_OUT_WITHIN.search(text.lower())) and any(
+        map(_HELD_OUT.fullmatch, set(words(text)))
+    )
 
 
+@lru_cache(maxsize=4096)
 def says_mask(name: str) -> bool:
     return any(word in MASKS and word != "ground" for word in words(name))
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from fscil_jax.core.errors import UserError
 from fscil_jax.data.sources import roles
-from fscil_jax.data.sources.accounting import STATE_THEM
+from fscil_jax.data.sources.layout import OR_CLASSES, STATE_THEM
 from fscil_jax.data.sources.tree import Folder
 
 
@@ -40,8 +40,7 @@ def beside(root: Folder, test: str, *, doubt: bool) -> Folder:
     """The training images in `root`, where only the test folder has been stated."""
     if len(found := _pairs_below(root)) == 1:
         return found[0].train
-    for _, folder in root.walk():
-        folder.children = [child for child in folder.children if child.path != test]
+    root.set_aside(lambda _, folder: folder.path == test)
     found = find(root, doubt=doubt)
     return found[0].train if found else root
 
@@ -94,7 +93,7 @@ def _train_alone(folder: Folder, doubt: bool) -> list[Split]:
                 )
                 raise UserError(
                     f"{folder.path} has {child.name}, but no test folder among: {others}. "
-                    f"{STATE_THEM}, or set data.class_depth=any if these folders are classes."
+                    f"{STATE_THEM}, {OR_CLASSES}"
                 )
     return _train_alone(folder.children[0], doubt) if len(folder.children) == 1 else []
 

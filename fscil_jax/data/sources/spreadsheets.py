@@ -23,12 +23,12 @@ from fscil_jax.data.sources.columns import (
     completed,
     could_head_labels,
     flag_meanings,
-    is_image_name,
     one_hot,
     split_by_values,
 )
 from fscil_jax.data.sources.entries import Entry
 from fscil_jax.data.sources.layout import Layout
+from fscil_jax.data.sources.tree import is_image_name
 
 _SEPARATORS = ",;\t|"
 _ROWS_ABOVE_THE_HEADER = 50
@@ -60,8 +60,8 @@ def read(file: Path, layout: Layout, *, needs_labels: bool = True) -> Table:
     table = _with_labels(_table(file, layout), layout, needs_labels)
     if layout.label_column == "none":
         table.columns.pop("label", None)
-    elif "label" in table.columns and not (layout.as_released or layout.stated_label):
-        _check_single_labels(table)
+    elif "label" in table.columns and not layout.stated_label:
+        _check_single_labels(table, layout)
     return table
 
 
@@ -83,10 +83,11 @@ def entries(table: Table, root: Path, layout: Layout) -> Iterator[Entry]:
                 "Write train or test, or set data.split_column=none. "
                 "If 0, 1 and 2 mean train, val and test, name the column with data.split_column."
             )
-        if (other := spellings.setdefault(label.casefold(), label)) != label:
+        other = spellings.setdefault(label.casefold(), label)
+        if other != label and layout.stated_label is None:
             raise UserError(
                 f"{where} has the label {label!r}, and an earlier line {other!r}. "
-                "Spell them alike, or rename one."
+                "Spell them alike or, if they are two classes, set data.label_column."
             )
         first, *meaning = listed.setdefault(name, (line, label, split))
         if meaning != [label, split]:
@@ -98,8 +99,9 @@ def entries(table: Table, root: Path, layout: Layout) -> Iterator[Entry]:
             yield Entry(name if Path(name[:3]).anchor else prefix + name, label, name, split)
 
 
-def listed(file: Path, root: Path) -> list[Entry]:
-    return list(entries(read(file, Layout()), root, Layout()))
+def listed(file: Path, root: Path, label_column: str | None = None) -> list[Entry]:
+    layout = Layout(label_column=label_column)
+    return list(entries(read(file, layout), root, layout))
 
 
 def lines(file: Path) -> list[tuple[int, str]]:
@@ -117,17 +119,13 @@ def _with_labels(table: Table, layout: Layout, needed: bool) -> Table:
     if len(others) == 1 and (layout.as_released or could_head_labels(header[others[0]])):
         return table._replace(columns=columns | {"label": others[0]})
     if marked := one_hot(body, others):
+        kept = [at for at in range(len(header)) if at not in others]
         body = [
-            (
-                line,
-                [
-                    *(c if i not in others else "" for i, c in enumerate(cells[: len(header)])),
-                    header[at],
-                ],
-            )
+            (line, [*("".join(cells[i : i + 1]) for i in kept), header[at]])
             for (line, cells), at in zip(body, marked, strict=True)
         ]
-        return Table(file, [*header, "label"], body, columns | {"label": len(header)})
+        columns = {name: kept.index(at) for name, at in columns.items()} | {"label": len(kept)}
+        return Table(file, [*(header[at] for at in kept), "label"], body, columns)
     if needed:
         raise UserError(
             f"Which column of {file} is the label? An image can have only one. Set "
@@ -137,18 +135,19 @@ def _with_labels(table: Table, layout: Layout, needed: bool) -> Table:
     return table
 
 
-def _check_single_labels(table: Table) -> None:
+def _check_single_labels(table: Table, layout: Layout) -> None:
     labels = table.column(table.columns["label"])
     tags = {label: re.findall(r"[^\s,;|+\[\]'\"]+", label) for label in set(labels)}
     alone = {own[0] for own in tags.values() if len(own) == 1}
     for (line, cells), label in zip(table.body, labels, strict=True):
         ragged = not table.header and any(cells[2:]) != any(table.body[0][1][2:])
         if ragged or (len(tags[label]) > 1 and alone >= set(tags[label])):
-            raise UserError(
+            return layout.refuse(
                 f"Line {line} of {table.file} has another number of labels than others: "
                 f"{' '.join(cells[1:]) if ragged else label!r}. An image can have only one. "
                 "To take one column as it is, name it with data.label_column."
             )
+    return None
 
 
 def _records(table: Table, layout: Layout) -> Iterator[tuple[int, dict[str, str]]]:
@@ -169,7 +168,7 @@ def _records(table: Table, layout: Layout) -> Iterator[tuple[int, dict[str, str]
 def _table(file: Path, layout: Layout) -> Table:
     """The separator is the one that reveals a header, or else a first cell that names an image."""
     text = text_of(file, only_utf_8=layout.as_released)
-    text = _from_json_lines(text, file) if file.suffix.lower() == ".jsonl" else text
+    text = _from_json(text, file) if file.suffix.lower() in (".json", ".jsonl") else text
     starts = {s: list(islice(_rows(text, s, file), _ROWS_ABOVE_THE_HEADER)) for s in _SEPARATORS}
     headers = [
         (separator, index, cells, columns)
@@ -205,15 +204,13 @@ def _table(file: Path, layout: Layout) -> Table:
 
 def _headless(file: Path, rows: Rows, layout: Layout, *, spaced: bool) -> Table:
     """The path comes first and the label second, unless that column says train and test."""
-    if spaced and not layout.as_released:
-        rows = _in_columns(rows)
-    width = len(rows[0][1]) if rows else 1
-    columns = dict(zip(("path", "label"), range(width), strict=False))
+    columns = dict(zip(("path", "label"), range(len(rows[0][1]) if rows else 1), strict=False))
     if layout.as_released:
         return Table(file, [], rows, split_by_values(rows, columns, layout) | columns)
-    split = split_by_values(
-        rows, columns if len({tuple(c[1:2]) for _, c in rows}) == 1 else {"path": 0}, layout
-    )
+    rows = _in_columns(rows) if spaced else rows
+    width = len(rows[0][1]) if rows else 1
+    one_value = len({tuple(cells[1:2]) for _, cells in rows}) == 1  # As of a class named train.
+    split = split_by_values(rows, {"path": 0, "label": 1} if one_value else {"path": 0}, layout)
     free = [at for at in range(1, width) if at not in split.values()]
     if (layout.stated_label or "").isdecimal():
         free = [int(layout.stated_label or 0) - 1]
@@ -261,11 +258,21 @@ def _by_spaces(text: str) -> Rows:
     ]
 
 
-def _from_json_lines(text: str, file: Path) -> str:
+def _from_json(text: str, file: Path) -> str:
+    """As CSV: an object a line, or CoOp's lists of a path, a number and a class for each split."""
     try:
-        records = [dict(json.loads(line)) for line in text.splitlines() if line.strip()]
+        if file.suffix.lower() == ".jsonl":
+            records = [dict(json.loads(line)) for line in text.splitlines() if line.strip()]
+        else:
+            records = [
+                {"path": path, "label": name, "split": split}
+                for split, rows in dict(json.loads(text)).items()
+                for path, _, name in rows
+            ]
     except (ValueError, TypeError) as error:
-        raise UserError(f"{file} does not have one JSON object a line: {error}.") from error
+        raise UserError(
+            f"{file} has neither a JSON object a line nor CoOp's splits: {error}."
+        ) from error
     writer = csv.DictWriter(
         out := io.StringIO(), list(dict.fromkeys(k for r in records for k in r))
     )

@@ -3,8 +3,9 @@
 import os
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from fnmatch import fnmatch
 from pathlib import Path, PurePath
 
 from fscil_jax.core.console import warn
@@ -28,6 +29,7 @@ class Folder:
     """`children` are the subfolders that have images somewhere below, and `bare` the others.
 
     `hidden` names the files and folders that begin with a dot, and are not known to be litter.
+    Those set `aside` are no part of the data, but their other files still count.
     """
 
     path: str
@@ -36,6 +38,7 @@ class Folder:
     hidden: list[str] = field(default_factory=list)
     children: list["Folder"] = field(default_factory=list)
     bare: list["Folder"] = field(default_factory=list)
+    aside: list["Folder"] = field(default_factory=list)
 
     @property
     def name(self) -> str:
@@ -50,6 +53,15 @@ class Folder:
     def count(self) -> int:
         return sum(len(folder.images) for _, folder in self.walk())
 
+    def set_aside(self, unwanted: Callable[["Folder", "Folder"], bool]) -> list["Folder"]:
+        """Each folder below for which `unwanted(its parent, it)` holds."""
+        found = []
+        for _, folder in self.walk():
+            found += (own := [child for child in folder.children if unwanted(folder, child)])
+            folder.children = [child for child in folder.children if child not in own]
+            folder.aside += own
+        return found
+
     def other_files(self, *, hidden: bool = False) -> Iterator[Path]:
         """Every file below that is not an image, but for those of runs that were saved there."""
         if "run.json" in self.others and not self.count():
@@ -58,9 +70,9 @@ class Folder:
         for path in (Path(self.path, name) for name in self.hidden if hidden):
             if path.is_dir():
                 yield from scan(path).other_files(hidden=True)
-            elif suffix(path.name) not in EXTENSIONS:
+            elif not is_image_name(path.name):
                 yield path
-        for child in (*self.children, *self.bare):
+        for child in (*self.children, *self.bare, *self.aside):
             yield from child.other_files(hidden=hidden)
 
 
@@ -77,7 +89,7 @@ def scan(
         found = sorted((entry.name, entry.is_dir()) for entry in listing)
     for name, is_folder in found:
         path = f"{folder.path}{os.sep}{name}"
-        if _LITTER.fullmatch(name) or matches(path, ignore):
+        if _LITTER.fullmatch(name) or (ignore and matches(path, ignore)):
             continue
         if name.startswith("."):
             folder.hidden.append(name)
@@ -85,7 +97,7 @@ def scan(
             child = scan(path, ignore, ancestors | {real})
             (folder.children if child.images or child.children else folder.bare).append(child)
         else:
-            (folder.images if suffix(name) in EXTENSIONS else folder.others).append(name)
+            (folder.images if is_image_name(name) else folder.others).append(name)
     return folder
 
 
@@ -118,6 +130,15 @@ def images_below(root: Path) -> list[Path]:
 def suffix(name: str) -> str:
     stem, _, ending = name.rpartition(".")
     return f".{ending.lower()}" if stem else ""
+
+
+def is_image_name(name: str) -> bool:
+    return suffix(name) in EXTENSIONS
+
+
+def is_list_name(name: str) -> bool:
+    """CoOp's split files are the only JSON whose meaning is known."""
+    return suffix(name) in TABLE_SUFFIXES or fnmatch(name, "split_zhou_*.json")
 
 
 def _other_kinds(folder: Folder, but: Sequence[str] = ()) -> str:
