@@ -131,7 +131,7 @@ class Data(Layout):
 
 def open_dataset(data: Data) -> Dataset:
     dataset = _open(data)
-    if doubt := arrays.doubt_about(dataset.train):
+    if isinstance(data.source, Files) and (doubt := arrays.doubt_about(dataset.train)):
         data.refuse(doubt)
     return dataset
 
