@@ -7,11 +7,11 @@ import numpy as np
 from PIL import Image
 
 from fscil_jax.data import images
-from fscil_jax.data.dataset import Examples
+from fscil_jax.data.dataset import Examples, ImageStore
 
 
 @dataclass(frozen=True)
-class Repeated:
+class Repeated(ImageStore):
     """One JPEG file's contents, decoded anew for every row."""
 
     file: bytes

@@ -1,10 +1,12 @@
-"""An array that lives on disk when it would not fit its memory allowance."""
+"""What would not fit in memory, kept in temporary files."""
 
 import math
+import os
 import tempfile
 import threading
 import weakref
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -80,3 +82,21 @@ class RowCache:
         rows = Rows(batches, count, memory_bytes=self._memory_left)
         self._alive.add(rows)
         return rows
+
+
+class Spool:
+    """Strings of bytes, end to end in a named file that input workers share."""
+
+    def __init__(self, records: Iterable[bytes]) -> None:
+        with temporary_space(), tempfile.NamedTemporaryFile(prefix="fscil-", delete=False) as file:
+            self._path = file.name
+            weakref.finalize(self, Path(file.name).unlink, missing_ok=True)
+            self._ends = np.cumsum([0, *map(file.write, records)])
+
+    def __getitem__(self, row: int) -> bytes:
+        start, end = self._ends[row : row + 2].tolist()
+        with open(self._path, "rb", buffering=0) as file:  # noqa: PTH123  Making a Path is slower.
+            return os.pread(file.fileno(), end - start, start)
+
+    def close(self) -> None:
+        Path(self._path).unlink(missing_ok=True)

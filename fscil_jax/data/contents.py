@@ -5,7 +5,7 @@ import io
 import os
 import weakref
 from collections import Counter
-from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
@@ -18,22 +18,13 @@ _SHRUNK_SIDE = 64  # Pixels.
 _WORTH_THREADS = 2**14  # Bytes. With smaller images, threads only contend for the interpreter.
 
 
-@dataclass
-class _Known:
-    """What has been learnt of a source's rows. The two pixel digests are also by least side."""
-
-    stored: dict[int, bytes] = field(default_factory=dict)
-    top: dict[tuple[int, int | None], bytes] = field(default_factory=dict)
-    whole: dict[tuple[int, int | None], bytes] = field(default_factory=dict)
-    bits: dict[int, int] = field(default_factory=dict)
-
-
-_KNOWN: dict[int, _Known] = {}  # By identity: sources hold lists and arrays, so cannot be keys.
+# By a source's identity, by what was learnt, and by row. Sources hold lists, so cannot be keys.
+_KNOWN: dict[int, dict[object, dict[int, Any]]] = {}
 
 
 def digests(examples: Examples) -> list[bytes]:
     """Of each image as it is stored: a file's bytes, or an array's shape and values."""
-    source, known = examples.source, _known(examples.source).stored
+    source, known = examples.source, _known(examples.source, "stored")
 
     def digest(row: int) -> bytes:
         if row not in known:
@@ -67,47 +58,49 @@ def copies_across(train: Examples, test: Examples) -> dict[int, tuple[str, str]]
 
 def bits_in_use(*parts: Examples) -> int | None:
     """The most that any 16-bit image needs, of those that were searched for copies."""
-    found = (_known(part.source).bits.get(row, 0) for part in parts for row in part.rows.tolist())
-    return max(found, default=0) or None
+    known = ((_known(part.source, "bits"), part.rows.tolist()) for part in parts)
+    return max((bits[row] for bits, rows in known for row in rows if row in bits), default=None)
 
 
 def _pixel_digests(examples: Examples, side: int | None, *, whole: bool) -> list[bytes]:
     """Of the `whole` pictures, or of their top lines, which are often quicker to decode."""
-    source, known = examples.source, _known(examples.source)
-    wanted = known.whole if whole else known.top
+    source = examples.source
+    of_stored, bits = _known(source, "stored"), _known(source, "bits")
+    of_top, of_whole = _known(source, ("top", side)), _known(source, ("whole", side))
+    wanted = of_whole if whole else of_top
 
     def learn(row: int) -> int:
         try:
             stored = _stored(source, row)
-            known.stored[row] = _digest(stored)
+            of_stored[row] = _digest(stored)
             line = images.top_line(stored) if isinstance(stored, bytes) and not whole else None
             if line is None:
                 if isinstance(stored, bytes):
                     image = images.decode(io.BytesIO(stored), "", least_side=side)
                 else:
                     image = source.open(row)
-                known.whole[row, side] = _digest(np.asarray(image))
+                of_whole[row] = _digest(np.asarray(image))
                 if images.LEVELS in image.info:
-                    known.bits[row] = images.fewest_bits(image.info[images.LEVELS])
+                    bits[row] = images.fewest_bits(image.info[images.LEVELS])
                 line = image.crop((0, 0, image.width, 1)).tobytes()
-            known.top[row, side] = _digest(line)
+            of_top[row] = _digest(line)
             return len(stored)
         except UserError:  # It is like no other image. Whoever opens it next names it.
-            known.top[row, side] = known.whole[row, side] = f"{id(source)}/{row}".encode()
+            of_top[row] = of_whole[row] = f"{id(source)}/{row}".encode()
             return 0
 
     rows = examples.rows.tolist()
-    if len(new := examples[np.flatnonzero([(row, side) not in wanted for row in rows])]):
+    if len(new := examples[np.flatnonzero([row not in wanted for row in rows])]):
         large = learn(new.rows[0]) > _WORTH_THREADS
         list(each_row(learn, new[1:], "Finding copies", threaded=large))
-    return [wanted[row, side] for row in rows]
+    return [wanted[row] for row in rows]
 
 
-def _known(source: ImageStore) -> _Known:
+def _known(source: ImageStore, kind: object) -> dict[int, Any]:
     if id(source) not in _KNOWN:
-        _KNOWN[id(source)] = _Known()
+        _KNOWN[id(source)] = {}
         weakref.finalize(source, _KNOWN.pop, id(source), None)
-    return _KNOWN[id(source)]
+    return _KNOWN[id(source)].setdefault(kind, {})
 
 
 def _stored(source: ImageStore, row: int) -> bytes | np.ndarray:

@@ -1,28 +1,34 @@
 """Labelled images, whatever they are stored in."""
 
+import io
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Protocol
 
 import numpy as np
 from jaxtyping import ArrayLike, Float, Int
 from PIL import Image
 
 from fscil_jax.data import images
-from fscil_jax.data.cache import Rows
+from fscil_jax.data.cache import Rows, Spool
 
 
-class ImageStore(Protocol):
+class ImageStore:
+    """Images by row. A subclass defines either method, and the other follows."""
+
+    ids: Sequence[str]  # To name a damaged one, where `open` follows from `encoded`.
+
     def open(self, row: int, *, least_side: int | None = None) -> Image.Image:
         """Upright RGB. To save time it may be shrunk, but to no less than `least_side`."""
+        return images.decode(io.BytesIO(self.encoded(row)), self.ids[row], least_side=least_side)
 
     def encoded(self, row: int) -> bytes:
         """An image file's contents that decode to the same pixels."""
+        return images.as_png(self.open(row))
 
 
 @dataclass(frozen=True)
-class Listed:
+class Listed(ImageStore):
     """Paths, PIL images or arrays, each decoded when asked for."""
 
     items: Sequence[images.ImageLike]
@@ -32,11 +38,11 @@ class Listed:
 
     def encoded(self, row: int) -> bytes:
         item = self.items[row]
-        return images.read_bytes(item) if isinstance(item, str) else images.as_png(self.open(row))
+        return images.read_bytes(item) if isinstance(item, str) else super().encoded(row)
 
 
 @dataclass(frozen=True)
-class Decoded:
+class Decoded(ImageStore):
     """RGB pixels of one size, so that a whole batch is one look-up."""
 
     pixels: np.ndarray | Rows
@@ -46,12 +52,20 @@ class Decoded:
     def open(self, row: int, *, least_side: int | None = None) -> Image.Image:
         return Image.fromarray(self.pixels[np.array([row])][0])
 
+
+@dataclass(frozen=True)
+class Spooled(ImageStore):
+    """Image files' contents, for a source that cannot give one row cheaply."""
+
+    files: Spool
+    ids: Sequence[str]
+
     def encoded(self, row: int) -> bytes:
-        return images.as_png(self.open(row))
+        return self.files[row]
 
 
 @dataclass(frozen=True)
-class Joined:
+class Joined(ImageStore):
     """Several sets of examples, whose rows are numbered on from one to the next."""
 
     parts: tuple["Examples", ...]
@@ -67,9 +81,6 @@ class Joined:
     def open(self, row: int, *, least_side: int | None = None) -> Image.Image:
         ((_, found),) = self.divide(np.array([row]))
         return found.source.open(found.rows[0], least_side=least_side)
-
-    def encoded(self, row: int) -> bytes:
-        return images.as_png(self.open(row))
 
 
 @dataclass(frozen=True, eq=False)

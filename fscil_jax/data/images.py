@@ -4,6 +4,7 @@ import io
 import os
 import struct
 import warnings
+import zlib
 from contextlib import suppress
 from typing import IO
 
@@ -36,7 +37,9 @@ _TURNS = {  # By the orientation tag.
 }
 # A PNG's chunks that can turn, animate or clear its pixels. Text may hold an orientation tag.
 _ALTERING_CHUNKS = (b"eXIf", b"tEXt", b"zTXt", b"iTXt", b"acTL", b"tRNS")
-_PLAIN_MODES = {(8, 0, 0): "L", (8, 2, 0): "RGB"}  # By a PNG's bits, colour type and interlacing.
+_CHANNELS = {(8, 0, 0): 1, (8, 2, 0): 3}  # By a PNG's bits, colour type and interlacing.
+# By its filter: none, Sub, Up or Paeth. The top line has only zeros above it.
+_ADDS_THE_LEFT_PIXEL = {0: False, 1: True, 2: False, 4: True}
 
 
 def load(image: ImageLike, *, least_side: int | None = None) -> Image.Image:
@@ -84,16 +87,18 @@ def decode(file: IO[bytes], name: str, *, least_side: int | None = None) -> Imag
 
 def top_line(file: bytes) -> bytes | None:
     """The first line of what `decode` gives, if it can be had alone: as from a plain PNG."""
-    if not file.startswith(b"\x89PNG") or any(chunk in file for chunk in _ALTERING_CHUNKS):
+    if not file.startswith(b"\x89PNG") or any(map(file.__contains__, _ALTERING_CHUNKS)):
         return None
-    # `Image.open` would take twice as long as all of this.
-    with suppress(struct.error, KeyError, ValueError):
+    # Pillow decodes only whole pictures, and takes several times as long over even a tiny one.
+    with suppress(struct.error, zlib.error, LookupError, ValueError):
         width, *kind = struct.unpack_from(">I4xBB2xB", file, 16)
-        mode, start = _PLAIN_MODES[tuple(kind)], file.index(b"IDAT")
-        first_chunk = file[start + 4 :][: int.from_bytes(file[start - 4 : start])]
-        if width <= MAX_PIXELS:
-            line = Image.frombytes(mode, (width, 1), first_chunk, "zip", mode)
-            return (line if mode == "RGB" else line.convert("RGB")).tobytes()
+        channels, start = _CHANNELS[tuple(kind)], file.index(b"IDAT") + 4
+        first_chunk = file[start : start + int.from_bytes(file[start - 8 : start - 4])]
+        line = zlib.decompressobj().decompress(first_chunk, 1 + min(width, 2**16) * channels)
+        pixels = np.frombuffer(line, np.uint8, offset=1).reshape(width, channels)
+        if _ADDS_THE_LEFT_PIXEL[line[0]]:
+            pixels = pixels.cumsum(axis=0, dtype=np.uint8)
+        return pixels.repeat(3 // channels).tobytes()
     return None
 
 

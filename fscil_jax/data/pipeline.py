@@ -1,14 +1,16 @@
 """grain pipelines. A batch is a pure function of its number, so a step count resumes a run."""
 
+import io
 import multiprocessing
 import os
 import signal
 import threading
 from collections.abc import Callable, Iterator, Sized
+from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from itertools import chain
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import grain
 import jax
@@ -20,10 +22,9 @@ from fscil_jax.core import machine
 from fscil_jax.core.console import progress, warn
 from fscil_jax.core.errors import UserError
 from fscil_jax.core.seeds import generator
-from fscil_jax.data import shrunk
 from fscil_jax.data.augment import Transform
-from fscil_jax.data.cache import RowCache
-from fscil_jax.data.dataset import Decoded, Examples, Joined
+from fscil_jax.data.cache import RowCache, Spool
+from fscil_jax.data.dataset import Decoded, Examples, Joined, Spooled
 from fscil_jax.data.order import Order
 from fscil_jax.data.views import View
 
@@ -63,30 +64,9 @@ class Loader:
 
         Rows take the `transforms` in turn, so that each of an image's views can have its own.
         """
+        if self.view.crops and self.view.crop_from and len(steps) * order.rows > len(examples):
+            return self._from_a_copy(examples, order, steps, share, transforms)
 
-        if not (
-            self.view.crops and self.view.crop_from and len(steps) * order.rows > len(examples)
-        ):
-            return self._batches(examples, order, steps, share, transforms)
-
-        def from_a_decoded_copy() -> Iterator[tuple[RawImages, np.ndarray]]:
-            def small(row: int) -> Image.Image:
-                return self.view.to_crop_from(self._open(examples, row))
-
-            with shrunk.stored(each_row(small, examples, "Decoding images")) as source:
-                copy = replace(examples, source=source, rows=np.arange(len(examples)))
-                yield from self._batches(copy, order, steps, share, transforms)
-
-        return from_a_decoded_copy()
-
-    def _batches(
-        self,
-        examples: Examples,
-        order: Order,
-        steps: range,
-        share: slice,
-        transforms: tuple[Transform, ...],
-    ) -> Iterator[tuple[RawImages, Int[np.ndarray, " b"]]]:
         def transformed(pixels: np.ndarray, step: int, row: int) -> np.ndarray:
             rng = generator(order.seed, "transform", step, row)
             return np.asarray(transforms[row % len(transforms)](Image.fromarray(pixels), rng))
@@ -143,6 +123,20 @@ class Loader:
     def revive(self, pixels: UInt8[np.ndarray, "k side side 3"], labels: np.ndarray) -> Examples:
         source = Decoded(pixels, pixels.shape[1], viewed=True)
         return Examples.of(source, labels, ["(kept)"] * len(labels))
+
+    def _from_a_copy(
+        self, examples: Examples, *how: Any
+    ) -> Iterator[tuple[RawImages, Int[np.ndarray, " b"]]]:
+        """Training batches from images that were shrunk once, into a format without compression."""
+
+        def small(row: int) -> bytes:
+            self.view.to_crop_from(self._open(examples, row)).save(file := io.BytesIO(), "PPM")
+            return file.getvalue()
+
+        with closing(Spool(each_row(small, examples, "Decoding images"))) as spool:
+            source, rows = Spooled(spool, list(examples.ids)), np.arange(len(examples))
+            loader = replace(self, view=self.view.model_copy(update={"crop_from": None}))
+            yield from loader.training_batches(replace(examples, source=source, rows=rows), *how)
 
     def _open(self, examples: Examples, row: int) -> Image.Image:
         return self.view.at_depth(examples.source.open(row, least_side=self.view.least_side))

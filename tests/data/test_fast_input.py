@@ -42,16 +42,14 @@ def test_crops_from_a_decoded_copy_are_those_from_the_files(tmp_path, monkeypatc
     def batches(steps, workers=0, **fields):
         loader = Loader(View(size=28, augment="crop_flip", **fields), workers)
         for raw, _ in loader.training_batches(examples, Order(6, 3, 0), steps, slice(None)):
-            assert len(list(tmp_path.glob("fscil-crops-*"))) == (
-                len(steps) > 2 and "crop_from" in fields
-            )
+            assert len(list(tmp_path.glob("fscil-*"))) == (len(steps) > 2 and "crop_from" in fields)
             yield raw.pixels
 
     copied = list(batches(range(4), workers, crop_from=40))
     assert_identical(copied[2:], list(batches(range(2, 4), crop_from=40)))  # As when resuming.
     assert not np.array_equal(copied, list(batches(range(4))))
     assert_identical(*(list(batches(range(4), fit="crop", **f)) for f in ({"crop_from": 32}, {})))
-    assert not list(Path(tmp_path).glob("fscil-crops-*"))
+    assert not list(Path(tmp_path).glob("fscil-*"))
 
 
 def test_features_past_the_limit_are_never_written_and_give_the_same_results(

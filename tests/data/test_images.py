@@ -1,4 +1,5 @@
 import struct
+import zlib
 
 import numpy as np
 import pytest
@@ -138,3 +139,19 @@ def test_every_orientation_is_pillows(tmp_path, orientation, kind):
 def test_a_large_colour_profile_is_no_damage(tmp_path):
     file = save(PHOTO, tmp_path / "a.png", icc_profile=bytes(1_500_000))
     np.testing.assert_array_equal(images.load(file), PHOTO)
+
+
+@pytest.mark.parametrize("kind", range(5))
+@pytest.mark.parametrize(("colour", "channels"), [(0, 1), (2, 3)])
+def test_a_pngs_top_line_is_pillows_under_each_filter(tmp_path, kind, colour, channels):
+    def chunk(name, content):
+        checksum = zlib.crc32(name + content)
+        return len(content).to_bytes(4) + name + content + checksum.to_bytes(4)
+
+    lines = 2 * (bytes([kind]) + np.random.default_rng(kind).bytes(7 * channels))
+    header = struct.pack(">IIBBBBB", 7, 2, 8, colour, 0, 0, 0)
+    png = b"\x89PNG\r\n\x1a\n" + chunk(b"IHDR", header) + chunk(b"IDAT", zlib.compress(lines))
+    (tmp_path / "a.png").write_bytes(png + chunk(b"IEND", b""))
+    expected = np.asarray(images.load(tmp_path / "a.png"))[0].tobytes()
+    assert images.top_line(png) == (None if kind == 3 else expected)
+    assert images.top_line(png[:45]) is None

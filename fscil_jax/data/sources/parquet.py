@@ -1,50 +1,25 @@
 """Image data sets as the Hugging Face hub stores them."""
 
-import io
 import json
-import os
 import re
-import tempfile
-import weakref
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
 from itertools import repeat
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import pyarrow
-from PIL import Image
 from pyarrow import parquet
 
 from fscil_jax.core.console import warn
 from fscil_jax.core.errors import UserError, unknown
-from fscil_jax.core.paths import temporary_space
-from fscil_jax.data import images
-from fscil_jax.data.dataset import Dataset
+from fscil_jax.data.cache import Spool
+from fscil_jax.data.dataset import Dataset, Spooled
 from fscil_jax.data.sources import accounting, base, roles
 from fscil_jax.data.sources.entries import Entry
 from fscil_jax.data.sources.layout import Layout
 from fscil_jax.data.sources.tree import Folder, is_image_name
 
 _WITHHELD = {None, -1}
-
-
-@dataclass(frozen=True)
-class Unpacked:
-    """Encoded images, end to end in a temporary file. Parquet cannot give one row cheaply."""
-
-    file: str
-    ends: np.ndarray
-    ids: list[str]
-
-    def encoded(self, row: int) -> bytes:
-        with Path(self.file).open("rb") as file:
-            file.seek(self.ends[row])
-            return file.read(self.ends[row + 1] - self.ends[row])
-
-    def open(self, row: int, *, least_side: int | None = None) -> Image.Image:
-        return images.decode(io.BytesIO(self.encoded(row)), self.ids[row], least_side=least_side)
 
 
 def read_folder(root: Folder, layout: Layout, *, for_run: bool) -> Dataset | None:
@@ -98,33 +73,33 @@ def _read(groups: dict[str, list[Path]], layout: Layout) -> Dataset:
     tested = next((own for own in tests if any({*_values(f, label)} - _WITHHELD for f in own)), [])
     if unused := sorted({f for files in groups.values() for f in files} - {*trained, *tested}):
         warn(f"Not using {', '.join(file.name for file in unused[:10])}.")
-    samples, sizes = [], [0]
-    with temporary_space(), tempfile.NamedTemporaryFile(prefix="fscil-", delete=False) as spool:
-        ends = np.zeros(sum(parquet.read_metadata(f).num_rows for f in trained + tested) + 1, int)
-        weakref.finalize(ends, os.unlink, spool.name)
-        for file in trained + tested:
-            if _columns(file, layout)[2] != names:
-                raise UserError(
-                    f"{file} numbers its classes differently from {trained[0]}. "
-                    "Save both with the same class names."
-                )
-            splits: Iterable[Any] = repeat("test" if file in tested else "train")
-            if split_column and file in trained and not (tested and layout.as_released):
-                splits = _splits(file, split_column)
-            batches = parquet.ParquetFile(file).iter_batches(256, columns=[image, label])
-            rows = (row for batch in batches for row in batch.to_pylist())
-            for number, (row, split) in enumerate(zip(rows, splits, strict=False)):
-                content = row[image]["bytes"] if isinstance(row[image], dict) else row[image]
-                if split and row[label] not in _WITHHELD:
-                    if content is None:
-                        raise _only_paths(file, image)
-                    sizes.append(spool.write(content))
-                    name = f"{file.parent.name}/{file.name}/{number:08d}"
-                    samples.append(base.Sample("", row[label], split, name))
+    samples: list[base.Sample] = []
+
+    def contents(file: Path) -> Iterator[bytes]:
+        """Those of the images in use, whose samples are noted on the way."""
+        if _columns(file, layout)[2] != names:
+            raise UserError(
+                f"{file} numbers its classes differently from {trained[0]}. "
+                "Save both with the same class names."
+            )
+        splits: Iterable[Any] = repeat("test" if file in tested else "train")
+        if split_column and file in trained and not (tested and layout.as_released):
+            splits = _splits(file, split_column)
+        batches = parquet.ParquetFile(file).iter_batches(256, columns=[image, label])
+        rows = (row for batch in batches for row in batch.to_pylist())
+        for number, (row, split) in enumerate(zip(rows, splits, strict=False)):
+            content = row[image]["bytes"] if isinstance(row[image], dict) else row[image]
+            if split and row[label] not in _WITHHELD:
+                if content is None:
+                    raise _only_paths(file, image)
+                name = f"{file.parent.name}/{file.name}/{number:08d}"
+                samples.append(base.Sample("", row[label], split, name))
+                yield content
+
+    spool = Spool(content for file in trained + tested for content in contents(file))
     if layout.doubts_split and all(sample.split == "train" for sample in samples):
         _check_unread(trained, image, label)
-    ends[: len(sizes)] = np.cumsum(sizes)
-    store = Unpacked(spool.name, ends, [str(sample.id) for sample in samples])
+    store = Spooled(spool, [str(sample.id) for sample in samples])
     how = f"parquet files, with labels from the column {label}"
     return base.assemble(samples, str(trained[0]), how, names, store)
 

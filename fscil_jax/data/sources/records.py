@@ -13,15 +13,13 @@ from typing import Any
 import filelock
 import tensorflow_datasets as tfds
 from etils import epath
-from PIL import Image
 from tensorflow_datasets.proto import tf_example_pb2
 
 from fscil_jax.core import paths
 from fscil_jax.core.console import progress, say
 from fscil_jax.core.errors import UserError
 from fscil_jax.core.machine import cache_folder
-from fscil_jax.data import images
-from fscil_jax.data.dataset import Dataset, Examples
+from fscil_jax.data.dataset import Dataset, Examples, ImageStore
 from fscil_jax.data.sources import roles
 
 FORMAT = 1
@@ -31,7 +29,7 @@ _ID_FEATURES = ("id", "image/filename", "file_name", "filename", "image_id")
 
 
 @dataclass(frozen=True)
-class Records:
+class Records(ImageStore):
     """We decode the images ourselves: TFDS's pixels depend on whether OpenCV is installed."""
 
     examples: Any
@@ -40,9 +38,6 @@ class Records:
 
     def encoded(self, row: int) -> bytes:
         return _fields(self.examples[row])[self.feature].bytes_list.value[0]
-
-    def open(self, row: int, *, least_side: int | None = None) -> Image.Image:
-        return images.decode(io.BytesIO(self.encoded(row)), self.ids[row], least_side=least_side)
 
 
 def read(folder: epath.Path) -> Dataset:
