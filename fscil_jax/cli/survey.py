@@ -53,7 +53,8 @@ def _missing_or_empty(examples: Examples) -> Examples:
     source = examples.source
     items = (source.items[row] if isinstance(source, Listed) else None for row in examples.rows)
     files = (Path(item) if isinstance(item, str) else None for item in items)
-    return examples[np.flatnonzero([f and not (f.is_file() and f.stat().st_size) for f in files])]
+    empty = [file is not None and not (file.is_file() and file.stat().st_size) for file in files]
+    return examples[np.flatnonzero(empty)]
 
 
 def draw_sheet(plan: Plan, file: Path) -> None:

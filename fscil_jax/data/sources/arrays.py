@@ -80,7 +80,7 @@ def from_python(train: Any, test: Any) -> Dataset:
 
 def doubt_about(examples: Examples) -> str | None:
     """Why the axes or the range of its arrays could be other than they were taken for."""
-    items = examples.source.items if isinstance(examples.source, Listed) else ()
+    items: Any = examples.source.items if isinstance(examples.source, Listed) else ()
     if not (items and isinstance(items[0], np.ndarray)):
         return None
     if min(items[0].shape[:2], default=0) <= _MOST_CHANNELS:

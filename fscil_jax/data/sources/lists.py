@@ -76,7 +76,7 @@ def read(file: Path, layout: Layout, within: Path | None = None) -> tuple[Table,
     table = spreadsheets.read(file, layout)
     listed = _located(table, layout, within)
     if ignore := names_in(layout.ignore):
-        ways = ((entry, (entry.path, *Path(entry.id).parents)) for entry in listed)
+        ways = ((entry, [Path(entry.path), *Path(entry.id).parents]) for entry in listed)
         listed = [entry for entry, own in ways if not any(tree.matches(p, ignore) for p in own)]
     labelled = [e._replace(class_name=e.class_name or Path(e.path).parent.name) for e in listed]
     if not any(e.class_name for e in listed) and len({e.class_name for e in labelled}) == 1:
