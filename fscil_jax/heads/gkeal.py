@@ -15,7 +15,7 @@ class Gkeal(RidgeHead):
     """Base features that serve as centres, at most 20,000."""
     bandwidth: PositiveFloat = 1.0
     """The kernel's sigma, over the base features' root mean square distance from their mean."""
-    session_weight: SessionField[PositiveFloat] = 100.0
+    session_weight: SessionField[PositiveFloat | None] = 100.0
 
     def expansion(self, pooled: Pooled, rng: np.random.Generator) -> Tree:
         sigma = self.bandwidth * (pooled.var(axis=0).sum() ** 0.5 or 1)

@@ -35,8 +35,9 @@ class RidgeHead(Head):
 
     ridge: PositiveFloat | None = None
     """By default it is chosen on held-out base images."""
-    session_weight: SessionField[PositiveFloat] = 1.0
-    """The weight of a novel image, where a base image's is 1."""
+    session_weight: SessionField[PositiveFloat | None] = None
+    """The weight of a novel image, where a base image's is 1. None makes each novel class weigh as
+    much as the average base class."""
 
     @abstractmethod
     def expansion(self, pooled: Pooled, rng: np.random.Generator) -> Tree:
@@ -55,14 +56,13 @@ class RidgeHead(Head):
         if session.index == 0:
             return self._base(pooled, labels, session)
         head = params["head"]
-        inverse, weights = (
-            head["inverse"],
-            np.pad(head["weights"], [(0, 0), (0, session.new_classes)]),
-        )
+        inverse = head["inverse"]
+        weights = np.pad(head["weights"], [(0, 0), (0, session.new_classes)])
+        of_class = self._image_weights(head, labels)
         for h, targets in self._blocks(head, pooled, labels, weights.shape[1]):
             # Woodbury's identity.
             reach = h @ inverse
-            core = (reach @ h.T).astype(np.float64) + np.eye(len(h)) / self.session_weight
+            core = (reach @ h.T).astype(np.float64) + np.diag(1 / (targets @ of_class))
             gain = np.linalg.solve(core, reach).T.astype(np.float32)
             weights = weights + gain @ (targets - h @ weights)
             inverse = inverse - gain @ reach
@@ -73,6 +73,15 @@ class RidgeHead(Head):
 
     def keep_classes(self, head: Tree, kept: np.ndarray) -> Tree:
         return head | {"weights": head["weights"][:, kept]}
+
+    def _image_weights(self, head: Tree, labels: Labels) -> Float[np.ndarray, " C"]:
+        """By class, the weight of each of this session's images."""
+        counts = np.bincount(labels).clip(1)
+        if self.session_weight:
+            return np.full(len(counts), self.session_weight)
+        if "class_size" not in head:
+            raise UserError("An earlier release made this head, so it needs a session_weight.")
+        return head["class_size"] / counts
 
     def _base(self, pooled: Pooled, labels: Labels, session: Session) -> Tree:
         rng = session.numpy_rng()
@@ -101,6 +110,7 @@ class RidgeHead(Head):
         upper, _ = linalg.lapack.dpotri(_factor(gram, ridge), overwrite_c=True)
         inverse = upper + np.triu(upper, 1).T
         fitted = {"inverse": inverse, "weights": inverse @ sums, "ridge": np.float32(ridge)}
+        fitted["class_size"] = np.float32(len(labels) / session.new_classes)
         return fixed | {k: v.astype(np.float32) for k, v in fitted.items()}
 
     def _blocks(

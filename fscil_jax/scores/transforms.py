@@ -4,6 +4,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float
 
+_FAINT = 0.01
+
 
 def centre(x: Float[Array, "... d"]) -> Float[Array, "... d"]:
     """Subtract from each row its mean over channels."""
@@ -14,10 +16,16 @@ def centre(x: Float[Array, "... d"]) -> Float[Array, "... d"]:
 
 
 def power_transform(x: Float[Array, "..."], power: float | Array) -> Float[Array, "..."]:
-    """`x ** power` where x is positive, and x elsewhere."""
+    """`x ** power` where x is positive, and x elsewhere.
+
+    The slope has no bound near 0, and below a power of 0.5 its square has no mean. The faintest
+    entries would then decide every step, so they pass no gradient.
+    """
     if isinstance(power, int | float) and power == 1:
         return x
     positive = x > 0
+    if isinstance(power, float) and power < 0.5:
+        x = jnp.where(positive & (x < _FAINT), jax.lax.stop_gradient(x), x)
     # The slope at 0 is infinite, so the argument is guarded as well as the result.
     # exp(log) vectorises on CPUs, where pow is a scalar library call.
     return jnp.where(positive, jnp.exp(power * jnp.log(jnp.where(positive, x, 1))), x)

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 import pytest
 from pytest import approx
-from scipy.spatial.distance import mahalanobis
+from scipy.spatial.distance import cdist, mahalanobis
 from scipy.special import log_softmax, softmax
 from sklearn.linear_model import Ridge
 
@@ -16,8 +16,9 @@ from fscil_jax.data.order import Order
 from fscil_jax.heads import ranpac, ridge
 from fscil_jax.heads.fecam import Fecam
 from fscil_jax.heads.teen import Teen
+from fscil_jax.interface import Batch
 from fscil_jax.interface.optimisers import Training
-from fscil_jax.methods import Batch, nc_fscil
+from fscil_jax.methods import nc_fscil
 from fscil_jax.methods.clom import Clom
 from fscil_jax.methods.closer import Closer
 from fscil_jax.methods.nc_fscil import NcFscil
@@ -42,11 +43,11 @@ def initial(method, classes=3):
     return jax.tree.map(np.asarray, method.initial(session))
 
 
-def calibrated(label, shift):
+def calibrated(label, shift, means=MEANS):
     """TEEN's weights of the base classes, and its prototype."""
-    weights = softmax([16 * unit(MEANS[label]) @ unit(base) for base in MEANS[:3]])
-    pull = unit(sum(w * unit(base) for w, base in zip(weights, MEANS, strict=False)))
-    return weights, MEANS[label] if label < 3 else (1 - shift) * unit(MEANS[label]) + shift * pull
+    weights = softmax([16 * unit(means[label]) @ unit(base) for base in means[:3]])
+    pull = unit(sum(w * unit(base) for w, base in zip(weights, means, strict=False)))
+    return weights, means[label] if label < 3 else (1 - shift) * unit(means[label]) + shift * pull
 
 
 def test_teen():
@@ -69,10 +70,10 @@ def test_fecam():
         np.testing.assert_allclose(scores[:, label], expected, rtol=1e-3)
 
 
-@pytest.mark.parametrize("weight", [1, 4])
-def test_ranpacs_updates_end_at_one_ridge_regression_on_all_images(weight, monkeypatch):
+@pytest.mark.parametrize(("given", "weight"), [(1, 1), (9, 9), (None, 20 / 5)])
+def test_ranpacs_updates_end_at_one_ridge_regression_on_all_images(given, weight, monkeypatch):
     monkeypatch.setattr(ridge, "_ROWS_AT_ONCE", 7)
-    branch, scores = scores_of(ranpac.Ranpac(width=40, session_weight=weight))
+    branch, scores = scores_of(ranpac.Ranpac(width=40, session_weight=given))
     labels = np.repeat(np.arange(6), list(map(len, POOLED)))
     fitted = Ridge(float(branch["ridge"]), fit_intercept=False).fit(
         np.maximum(np.concatenate(POOLED) @ branch["projection"], 0),
@@ -193,7 +194,28 @@ def test_too_many_classes_for_the_simplex_are_refused_before_training(photos, tm
     assert not (tmp_path / "run").exists()
 
 
-@pytest.mark.parametrize("head", [Teen(), Fecam(), ranpac.Ranpac(width=20)])
-def test_one_image_a_class_is_enough(head):
+LONE = np.concatenate([BASE[:, 0], FIRST[:, 0]]).mean(axis=1)  # One image a class.
+
+
+def from_lone_images(head):
     branch = taught(head, BASE[:, :1], FIRST[:, :1])
-    assert np.isfinite(head.scores(branch, QUERIES)[head.headline]).all()
+    return branch, head.scores(branch, QUERIES)[head.headline]
+
+
+@pytest.mark.parametrize(
+    ("head", "metric", "best"),
+    [(Teen(session_shift=0.25), "cosine", 1), (Fecam(session_shift=0.25), "sqeuclidean", 0)],
+)
+def test_lone_images_have_no_spread_and_are_scored_by_plain_distances(head, metric, best):
+    prototypes = unit(np.stack([calibrated(label, 0.25, LONE)[1] for label in range(5)]))
+    expected = best - cdist(unit(QUERIES.pooled), prototypes, metric)
+    np.testing.assert_allclose(from_lone_images(head)[1], expected, atol=1e-5)
+
+
+def test_ranpac_regresses_on_lone_images():
+    branch, scores = from_lone_images(ranpac.Ranpac(width=20))
+    seen, asked = (np.maximum(x @ branch["projection"], 0) for x in (LONE, QUERIES.pooled))
+    expected = (
+        Ridge(float(branch["ridge"]), fit_intercept=False).fit(seen, np.eye(5)).predict(asked)
+    )
+    np.testing.assert_allclose(scores, expected, atol=1e-3 * abs(expected).max())
