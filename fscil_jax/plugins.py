@@ -30,9 +30,11 @@ sweeps.
 A field of the type `BatchSize` is checked against the number of devices before training.
 """
 
+import fscil_jax.methods  # noqa: F401  A plug-in may replace a built-in part, so those come first.
 from fscil_jax.backbones import Backbone, Features, Pretrained
 from fscil_jax.core.errors import UserError
 from fscil_jax.core.options import BaseField, BatchSize, HeadField, Incidental, SessionField
+from fscil_jax.core.registry import register
 from fscil_jax.data.augment import Augmentation, augmentations
 from fscil_jax.data.dataset import Examples
 from fscil_jax.data.sources.base import DataSource, Sample
@@ -48,7 +50,6 @@ from fscil_jax.interface import (
 )
 from fscil_jax.interface.optimisers import Training
 from fscil_jax.interface.tables import appended, pooled_means, random_table
-from fscil_jax.methods import register
 from fscil_jax.scores.pooled import cosine
 
 __all__ = [

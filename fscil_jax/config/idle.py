@@ -1,16 +1,19 @@
-"""Fields that nothing in a run would read. A flag that sets one is refused."""
+"""Fields that nothing in a run would read. A flag that sets one is refused.
 
-import inspect
+A class that is both a method and a head has one section for both. It may name the fields that
+serve one role alone, in `training_only` and `head_only`.
+"""
+
 from collections.abc import Iterable
-from typing import Any
 
 from fscil_jax.config.settings import Settings
 from fscil_jax.core.errors import UserError
-from fscil_jax.core.options import Affects, affects
 from fscil_jax.core.registry import REGISTRY
-from fscil_jax.interface import Head, Method
+from fscil_jax.methods.cec import Cec
+from fscil_jax.methods.lifelong.embedding import Embedding
+from fscil_jax.methods.session_tuning import SessionTuning
 
-_HOOKS = {"begin", "stages", "finish", "start_session", "end_session"}
+_OWN_RATES = Cec, Embedding, SessionTuning  # Only their first stage slows the backbone.
 _READ_WITHOUT_EPOCHS = "train.epochs", "train.precision", "train.rematerialise"
 
 
@@ -29,17 +32,21 @@ def without_effect(settings: Settings, fields: Iterable[str]) -> list[str]:
 
 
 def _why_idle(settings: Settings, name: str) -> str | None:
-    section, train, view = name.partition(".")[0], settings.train, settings.view
+    section, _, field = name.partition(".")
+    method, train, view = settings.chosen_method, settings.train, settings.view
     if section in REGISTRY.sections().keys() - settings.sections.keys():
         if section in REGISTRY.parts("augmentation"):
             return f"unless view.transforms names {section}"
         if section in REGISTRY.parts("data source"):
             return f"under data.name={settings.data.name}"
         return f"under method={settings.method}"
-    if _is_for_unused_training(settings, name):
+    training_only = getattr(settings.chosen_head, "training_only", ())
+    if section == settings.head != settings.method and field in training_only:
         return f"under method={settings.method}"
-    if _is_for_unused_head(settings, name):
+    if section == settings.method != settings.head and field in getattr(method, "head_only", ()):
         return f"under head={settings.head}"
+    if name == "backbone.rate_factor" and not train.epochs and isinstance(method, _OWN_RATES):
+        return f"under train.epochs=0, as {settings.method} then trains at rates of its own"
     if section == "train" and not train.epochs and name not in _READ_WITHOUT_EPOCHS:
         return "under train.epochs=0"
     if name.startswith("train.milestone") and train.schedule == "cosine":
@@ -54,29 +61,6 @@ def _why_idle(settings: Settings, name: str) -> str | None:
         if name == "backbone.rate_factor":
             return "on a frozen backbone"
         augments = {"view.transforms": view.transforms, "view.augment": view.augment != "none"}
-        if augments.get(name) and not settings.chosen_method.has_own_embed:
+        if augments.get(name) and not method.has_own_embed:
             return "on the cached features of a frozen backbone"
     return None
-
-
-def _is_for_unused_training(settings: Settings, name: str) -> bool:
-    """A head that is also a method shares its section with a training that may not be used."""
-    (section, _, field), kind = name.partition("."), type(settings.chosen_head)
-    if section != settings.head or section == settings.method or not issubclass(kind, Method):
-        return False
-    return field not in _as_head(kind).model_fields and affects(kind, field) is Affects.BASE
-
-
-def _is_for_unused_head(settings: Settings, name: str) -> bool:
-    """Likewise a method whose own head is replaced."""
-    (section, _, field), kind = name.partition("."), type(settings.chosen_method)
-    if section != settings.method or section == settings.head or not issubclass(kind, Head):
-        return False
-    head = _as_head(kind)
-    only_head = field in inspect.get_annotations(head) and not _HOOKS & vars(head).keys()
-    return only_head and affects(kind, field) in (Affects.HEAD, Affects.SESSIONS)
-
-
-def _as_head(kind: type) -> Any:
-    """The class among its parents that makes it a head."""
-    return next(each for each in kind.__mro__ if {"enrol", "scores"} & vars(each).keys())

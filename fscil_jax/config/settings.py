@@ -9,6 +9,7 @@ import pydantic
 from flax.traverse_util import flatten_dict, unflatten_dict
 from ml_collections import ConfigDict
 
+import fscil_jax.methods  # noqa: F401  It registers the built-in parts.
 from fscil_jax.core.console import say
 from fscil_jax.core.errors import UserError, unknown
 from fscil_jax.core.options import Affects, Incidental, Options, Seed, affects, is_batch_size
@@ -18,8 +19,8 @@ from fscil_jax.data.held_out import HeldOut
 from fscil_jax.data.protocol import Protocol
 from fscil_jax.data.sources.opening import Data
 from fscil_jax.data.views import View
+from fscil_jax.interface import Head, Method
 from fscil_jax.interface.optimisers import Training
-from fscil_jax.methods import Head, Method
 
 T = TypeVar("T", bound=Options)
 
@@ -42,7 +43,8 @@ class BackboneSettings(Options):
     trained_blocks: pydantic.PositiveInt | None = None
     """Train only so many of the last layers. The others stay in inference mode."""
     rate_factor: pydantic.PositiveFloat = 1.0
-    """The backbone's share of the learning rate. Pretrained presets set 0.1."""
+    """The backbone's share of the learning rate. Pretrained presets set 0.1. It does not apply to
+    triplets, to the episodes of `cec`, or to the sessions of `softnet` and `warp`."""
 
     @pydantic.model_validator(mode="after")
     def _frozen_or_not(self) -> "BackboneSettings":

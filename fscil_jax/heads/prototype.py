@@ -19,8 +19,7 @@ class PrototypeHead(Head):
         return "prototype"
 
     def enrol(self, params: Tree, session: Session) -> Tree:
-        means = tables.pooled_means(session.features(params))
-        return tables.appended(params["head"], {"prototypes": means})
+        return with_prototypes(params["head"], params, session)
 
     def scores(self, head: Tree, features: Features) -> dict[str, Float[Array, "B C"]]:
         return {"prototype": cosine(features.pooled, head["prototypes"])}
@@ -30,3 +29,8 @@ class PrototypeHead(Head):
 
     def merged(self, pair: Tree, counts: np.ndarray) -> Tree:
         return {"prototypes": tables.mean_row(pair["prototypes"], counts)}
+
+
+def with_prototypes(branch: Tree, params: Tree, session: Session) -> Tree:
+    """The branch with the mean of each of the session's classes added to its `prototypes`."""
+    return tables.appended(branch, {"prototypes": tables.pooled_means(session.features(params))})

@@ -1,13 +1,12 @@
 """Methods and heads by name. Each name is also a section of the config, holding its fields."""
 
-from fscil_jax.core.registry import REGISTRY, register
+from fscil_jax.core.registry import REGISTRY
 from fscil_jax.heads.deepemd import DeepEmd
 from fscil_jax.heads.fecam import Fecam
 from fscil_jax.heads.frn import Frn
 from fscil_jax.heads.gkeal import Gkeal
 from fscil_jax.heads.ranpac import Ranpac
 from fscil_jax.heads.teen import Teen
-from fscil_jax.interface import Batch, Head, Method, Session, Stage
 from fscil_jax.methods.alice import Alice
 from fscil_jax.methods.cec import Cec
 from fscil_jax.methods.clom import Clom
@@ -30,8 +29,6 @@ from fscil_jax.methods.vit.aper import Aper
 from fscil_jax.methods.vit.asp import Asp
 from fscil_jax.methods.vit.sec_prompt import SecPrompt
 from fscil_jax.methods.warp import Warp
-
-__all__ = ["Batch", "Head", "Method", "Session", "Stage", "register"]
 
 REGISTRY.add_built_in(
     {

@@ -1,6 +1,7 @@
 """ALICE (Peng et al., ECCV 2022): an angular margin above a projector, and pairs as classes."""
 
 from dataclasses import replace
+from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -31,6 +32,8 @@ class Alice(BaseOnly, PrototypeHead):
     """The `projector` and the `weights` serve only the base session."""
 
     default_head = "alice"
+    head_only: ClassVar = ("nearest",)
+    training_only: ClassVar = ("scale", "margin", "width", "shuffles")
 
     scale: PositiveFloat = 30.0
     """The scale of the cosine logits."""

@@ -12,7 +12,8 @@ from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 from fscil_jax.backbones import Features
 from fscil_jax.core.errors import UserError
 from fscil_jax.data.views import View
-from fscil_jax.interface import Batch, Head, Method, Network, Scalars, Session, Stage, Tree, tables
+from fscil_jax.heads.prototype import with_prototypes
+from fscil_jax.interface import Batch, Head, Method, Network, Scalars, Session, Stage, Tree
 from fscil_jax.interface.optimisers import Training
 from fscil_jax.methods.prototype import CosineTraining, Prototype
 from fscil_jax.scores.pooled import cosine
@@ -107,7 +108,7 @@ class Cec(CosineTraining, Head):
 
     def enrol(self, params: Tree, session: Session) -> Tree:
         head = params["head"] | {"attention": params["method"]["attention"]}
-        return tables.appended(head, {"prototypes": tables.pooled_means(session.features(params))})
+        return with_prototypes(head, params, session)
 
     def scores(self, head: Tree, features: Features) -> dict[str, Float[Array, "B C"]]:
         prototypes, is_class = head["prototypes"], head.get("is_class")

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from functools import partial
+from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +13,8 @@ from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
 
 from fscil_jax.backbones import Features
 from fscil_jax.core.options import HeadField, Proportion
-from fscil_jax.interface import Batch, Head, Network, Scalars, Session, Stage, Tree, tables
+from fscil_jax.heads.prototype import with_prototypes
+from fscil_jax.interface import Batch, Head, Network, Scalars, Session, Stage, Tree
 from fscil_jax.methods.prototype import CosineTraining
 from fscil_jax.scores.pooled import cosine
 
@@ -29,6 +31,7 @@ class Fact(CosineTraining, Head):
     reads = ("pooled",)
     class_tables = ("prototypes",)
     stored_tables = ()
+    head_only: ClassVar = ("blend",)
 
     virtual_classes: PositiveInt = 40
     """Virtual rows. The authors have one for each class to come."""
@@ -104,7 +107,7 @@ class Fact(CosineTraining, Head):
 
     def enrol(self, params: Tree, session: Session) -> Tree:
         head = params["head"] | {"shared": {"virtual": params["method"]["virtual"]}}
-        return tables.appended(head, {"prototypes": tables.pooled_means(session.features(params))})
+        return with_prototypes(head, params, session)
 
     def scores(self, head: Tree, features: Features) -> dict[str, Float[Array, "B C"]]:
         virtual, direct = head["shared"]["virtual"], cosine(features.pooled, head["prototypes"])

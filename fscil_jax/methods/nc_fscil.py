@@ -1,6 +1,7 @@
 """NC-FSCIL (Yang et al., ICLR 2023): project each class onto its own corner of a fixed simplex."""
 
 from functools import partial
+from typing import ClassVar
 
 import flax.linen as nn
 import jax
@@ -11,7 +12,7 @@ from pydantic import Field, NonNegativeInt, PositiveFloat, model_validator
 
 from fscil_jax.backbones import Features
 from fscil_jax.core.errors import UserError
-from fscil_jax.core.options import Proportion, SessionField
+from fscil_jax.core.options import Proportion, SessionField, StoredOnly
 from fscil_jax.interface import BaseOnly, Batch, Head, Scalars, Session, Tree, tables
 from fscil_jax.interface.optimisers import Training, descend
 from fscil_jax.scores.transforms import normalise
@@ -38,6 +39,7 @@ class NcFscil(BaseOnly, Head):
 
     default_head = "nc_fscil"
     stands_alone = False
+    head_only: ClassVar = ("session_steps", "session_rate", "session_nesterov", "session_mixing")
     reads = ("pooled",)
     class_tables = ("means",)
 
@@ -50,7 +52,7 @@ class NcFscil(BaseOnly, Head):
     """Full-batch steps of a session, on a cosine schedule."""
     session_rate: SessionField[PositiveFloat] = 0.25
     """Their peak learning rate."""
-    session_nesterov: SessionField[bool] = False
+    session_nesterov: StoredOnly[SessionField[bool]] = False
     """Nesterov's momentum instead of the authors' plain one. It can diverge at their rate."""
     session_mixing: SessionField[Proportion] = 0.75
     """The chance that such a step mixes pairs of projected features."""

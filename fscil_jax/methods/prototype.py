@@ -29,13 +29,14 @@ class CosineTraining(BaseOnly):
 
     def loss(self, params: Tree, batch: Batch) -> tuple[Float[Array, ""], Scalars]:
         logits = self.scale * cosine(batch.features.pooled, params["method"]["weights"])
-        return batch.cross_entropy(logits), {
-            "accuracy": (logits.argmax(axis=1) == batch.labels).mean()
-        }
+        right = logits.argmax(axis=1) == batch.labels
+        return batch.cross_entropy(logits), {"accuracy": right.mean()}
 
 
 class Prototype(CosineTraining, PrototypeHead):
     needs_training = False
+    head_only: ClassVar = ("keep_classifier",)
+    training_only: ClassVar = ("scale",)
 
     keep_classifier: HeadField[bool] = False
     """Score base classes by their trained rows, and not by their means."""

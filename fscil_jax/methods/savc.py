@@ -14,6 +14,7 @@ from pydantic import BeforeValidator, Field, PositiveInt
 from fscil_jax.backbones import Features, Images
 from fscil_jax.core.options import Fraction, Proportion
 from fscil_jax.data.augment import augmentations
+from fscil_jax.heads.prototype import with_prototypes
 from fscil_jax.interface import Batch, Head, Network, Scalars, Session, Stage, Tree, tables
 from fscil_jax.methods.prototype import CosineTraining
 from fscil_jax.scores.pooled import cosine
@@ -52,12 +53,23 @@ class Savc(CosineTraining, Head):
 
     def initial(self, session: Session) -> Tree:
         keys, d = jax.random.split(session.key, 4), session.feature_shape[1]
-        weights = tables.random_table(keys[0], (session.new_classes * self.transforms, d))
-        return {"weights": weights} | projector_and_queue(keys[1:], d, self.dimensions, self.queue)
+        return {
+            "weights": tables.random_table(keys[0], (session.new_classes * self.transforms, d)),
+            "projector": {
+                "hidden": tables.random_table(keys[1], (d, d)),
+                "output": tables.random_table(keys[2], (self.dimensions, d)),
+            },
+            "queue": {
+                "keys": normalise(jax.random.normal(keys[3], (self.queue, self.dimensions))),
+                "labels": np.full(self.queue, -1, np.int32),
+            },
+        }
 
     def begin(self, params: Tree, session: Session) -> Tree:
         branch = super().begin(params, session)
-        return branch if session.index else with_teacher(params, branch)
+        if session.index:
+            return branch
+        return branch | {"teacher": _encoder(params | {"method": branch})}
 
     def finish(self, params: Tree, session: Session) -> Tree:
         return {"weights": params["method"]["weights"]}
@@ -113,9 +125,8 @@ class Savc(CosineTraining, Head):
             "large": contrast(batch.extras["large"], *own, queue),
             "small": contrast(batch.extras["small"], next(of_crops), next(of_crops), queue),
         }
-        return terms["classes"] + LARGE_WEIGHT * terms["large"] + SMALL_WEIGHT * terms[
-            "small"
-        ], terms
+        contrasts = LARGE_WEIGHT * terms["large"] + SMALL_WEIGHT * terms["small"]
+        return terms["classes"] + contrasts, terms
 
     def embed(self, params: Tree, net: Network, images: Images) -> Features:
         patches, pooled = net(params, self._transformed(images))
@@ -126,9 +137,7 @@ class Savc(CosineTraining, Head):
         return "transforms"
 
     def enrol(self, params: Tree, session: Session) -> Tree:
-        return tables.appended(
-            params["head"], {"prototypes": tables.pooled_means(session.features(params))}
-        )
+        return with_prototypes(params["head"], params, session)
 
     def scores(self, head: Tree, features: Features) -> dict[str, Float[Array, "B C"]]:
         parts = (
@@ -144,23 +153,6 @@ class Savc(CosineTraining, Head):
         return jnp.vstack(
             [jnp.roll(jnp.rot90(images, turns, (1, 2)), shift, 3) for turns, shift in pairs]
         )
-
-
-def projector_and_queue(keys: PRNGKeyArray, d: int, dimensions: int, length: int) -> Tree:
-    return {
-        "projector": {
-            "hidden": tables.random_table(keys[0], (d, d)),
-            "output": tables.random_table(keys[1], (dimensions, d)),
-        },
-        "queue": {
-            "keys": normalise(jax.random.normal(keys[2], (length, dimensions))),
-            "labels": np.full(length, -1, np.int32),
-        },
-    }
-
-
-def with_teacher(params: Tree, branch: Tree) -> Tree:
-    return branch | {"teacher": _encoder(params | {"method": branch})}
 
 
 def follow(momentum: float, params: Tree, batch: Batch) -> Tree:

@@ -50,10 +50,6 @@ class SessionTuning(BaseOnly):
         cosines = cosine(batch.features.pooled, params["method"]["prototypes"])
         return batch.cross_entropy(self.session_scale * cosines), {}
 
-    def with_prototypes(self, params: Tree, session: Session) -> Tree:
-        means = {"prototypes": tables.pooled_means(session.features(params))}
-        return tables.appended(params["method"], means)
-
     def keep_rows(self, branch: Tree, kept: np.ndarray) -> Tree:
         return branch | {"prototypes": branch["prototypes"][kept]}
 

@@ -10,8 +10,9 @@ from jaxtyping import Array
 from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 
 from fscil_jax.core.options import Fraction, SessionField
-from fscil_jax.data.dataset import Examples
-from fscil_jax.interface import Batch, Network, Session, Stage, Tree, tables
+from fscil_jax.heads.prototype import with_prototypes
+from fscil_jax.interface import Batch, Network, Session, Stage, Tree
+from fscil_jax.methods import memory
 from fscil_jax.methods.session_tuning import Kernels, SessionTuning, kernels, with_kernels
 
 
@@ -29,7 +30,7 @@ class SoftNet(SessionTuning):
 
     def begin(self, params: Tree, session: Session) -> Tree:
         if session.index:
-            return self.with_prototypes(params, session)
+            return with_prototypes(params["method"], params, session)
         self.tuned_kernels(params, session)
         rng, found = session.numpy_rng(), unflatten_dict(kernels(params["backbone"]))
         noise = jax.tree.map(lambda kernel: rng.random(kernel.shape, np.float32), found)
@@ -42,34 +43,26 @@ class SoftNet(SessionTuning):
         if session.index == 0:
             trainable = "backbone", "method/weights", "method/scores"
             return (replace(self.stage(session), forward=forward, trainable=trainable),)
-        branch, examples = params["method"], session.examples
-        if "memory" in branch:
-            examples = Examples.joined(session.loader.revive(**branch["memory"]), examples)
-        minor = flatten_dict(branch["minor"])
+        examples = memory.rehearsed(params["method"], session)
+        minor = flatten_dict(params["method"]["minor"])
         # A step on a weight moves its product with the mask by the mask's square.
         return (self.tuning(params, session, examples, lambda keys, u: u * minor[keys] ** 2, 5e-4),)
 
     def end_session(self, params: Tree, session: Session) -> Tree:
-        branch, examples = params["method"], session.examples
+        branch = params["method"]
         if session.index:
-            shots = {"pixels": session.loader.keep(examples), "labels": examples.labels}
-            return params | {
-                "method": branch | {"memory": tables.appended(branch.get("memory", {}), shots)}
-            }
+            shots = memory.stored(branch.get("memory", {}), session, session.examples)
+            return params | {"method": branch | {"memory": shots}}
         masks, params = self._masks(branch), jax.device_get(self._masked(params))
         minor = {
             keys: jnp.where(masks[keys] < 1, masks[keys], 0)
             for keys in self.tuned_kernels(params, session)
         }
-        params |= {"method": {"minor": unflatten_dict(minor)}}
-        return params | {"method": self.with_prototypes(params, session)}
+        branch = with_prototypes({"minor": unflatten_dict(minor)}, params, session)
+        return params | {"method": branch}
 
     def keep_rows(self, branch: Tree, kept: np.ndarray) -> Tree:
-        branch = super().keep_rows(branch, kept)
-        memory = branch.pop("memory", {})
-        return branch | (
-            {"memory": left} if memory and (left := tables.of_classes(memory, kept)) else {}
-        )
+        return memory.forgetting(super().keep_rows(branch, kept), kept)
 
     def _masked(self, params: Tree) -> Tree:
         found, masks = kernels(params["backbone"]), self._masks(params["method"])
@@ -79,8 +72,7 @@ class SoftNet(SessionTuning):
         def mask(scores: Array, noise: Array) -> Array:
             held = jax.lax.stop_gradient(scores)
             major = held >= jnp.quantile(held, 1 - self.major)
-            return jnp.where(major, 1, noise) + (
-                scores - held
-            )  # The gradient passes straight through.
+            straight_through = scores - held  # It is 0, and has the scores' gradient.
+            return jnp.where(major, 1, noise) + straight_through
 
         return flatten_dict(jax.tree.map(mask, branch["scores"], branch["noise"]))

@@ -11,7 +11,7 @@ from jaxtyping import Array, Float
 
 from fscil_jax.backbones import Images
 from fscil_jax.core.options import Fraction
-from fscil_jax.heads.prototype import PrototypeHead
+from fscil_jax.heads.prototype import PrototypeHead, with_prototypes
 from fscil_jax.interface import Batch, Head, Method, Network, Session, Stage, Tree
 from fscil_jax.methods.session_tuning import Kernels, SessionTuning, with_kernels
 
@@ -34,7 +34,9 @@ class Warp(SessionTuning, PrototypeHead):
 
     def begin(self, params: Tree, session: Session) -> Tree:
         self.tuned_kernels(params, session)
-        return self.with_prototypes(params, session) if session.index else self.initial(session)
+        if session.index == 0:
+            return self.initial(session)
+        return with_prototypes(params["method"], params, session)
 
     def stages(self, params: Tree, session: Session) -> tuple[Stage, ...]:
         if session.index == 0:
@@ -53,9 +55,7 @@ class Warp(SessionTuning, PrototypeHead):
             some = examples[session.numpy_rng().permutation(len(examples))[:IMAGES_FOR_BASES]]
             moments = session.summed(partial(input_moments, tuned), params, some, BASE_BATCH)
             bases = jax.tree.map(lambda moment: np.linalg.eigh(moment)[1], moments)
-            params = params | {
-                "method": self.with_prototypes(params | {"method": {"bases": bases}}, session)
-            }
+            params = params | {"method": with_prototypes({"bases": bases}, params, session)}
         branch = params["method"]
 
         def slopes(params: Tree, net: Network, images: Images, labels: Array) -> Tree:

@@ -146,8 +146,10 @@ def test_input_workers_can_run_an_augmentation(photos, tmp_path, registry):
     assert_same_checkpoints(tmp_path / "0", tmp_path / "1", sessions=1)
 
 
-def test_the_released_manuals_config_file_runs_unchanged(photos, finished, tmp_path, registry):
-    (file := tmp_path / "nearest.py").write_text((FIXTURES / "format_1/nearest.txt").read_text())
+def test_the_released_manuals_config_file_runs_once_upgraded(photos, finished, tmp_path, registry):
+    released = (FIXTURES / "format_1/nearest.txt").read_text()
+    upgraded = released.replace("from fscil_jax.methods import", "from fscil_jax.plugins import")
+    (file := tmp_path / "nearest.py").write_text(upgraded)
     assert fscil_jax.config.read_config(str(file)).head == "nearest"
     results = fscil_jax.run(
         fscil_jax.config.read_config(

@@ -7,7 +7,7 @@ import numpy as np
 
 from fscil_jax.backbones import Features
 from fscil_jax.data.dataset import Examples
-from fscil_jax.methods import Session
+from fscil_jax.interface import Session
 
 
 def classes(count, images, *, seed=0, n=4, d=6):

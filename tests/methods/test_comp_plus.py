@@ -10,8 +10,8 @@ from pytest import approx
 
 from fscil_jax.backbones import Features
 from fscil_jax.heads.whitened import CompPlusHead
+from fscil_jax.interface import Batch
 from fscil_jax.learner.explanation import base_sources, of_class
-from fscil_jax.methods import Batch
 from fscil_jax.methods.comp.plus import CompPlus
 from fscil_jax.methods.comp.sessions import Comp
 from fscil_jax.scores.estimators import whitening

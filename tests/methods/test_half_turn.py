@@ -11,7 +11,7 @@ from fscil_jax.backbones import Features
 from fscil_jax.config import read_config
 from fscil_jax.config.idle import without_effect
 from fscil_jax.config.settings import Settings
-from fscil_jax.methods import Batch
+from fscil_jax.interface import Batch
 from fscil_jax.methods.comp.plus import CompPlus
 from tests.support import picture, run
 

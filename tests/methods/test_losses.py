@@ -12,9 +12,10 @@ from sklearn.decomposition import PCA
 
 from fscil_jax.backbones import Features
 from fscil_jax.data.order import Balanced, Order
+from fscil_jax.interface import Batch
 from fscil_jax.interface.optimisers import Training
-from fscil_jax.methods import Batch
-from fscil_jax.methods.lifelong import eeil, icarl, lucir, memory, topic
+from fscil_jax.methods import memory
+from fscil_jax.methods.lifelong import eeil, icarl, lucir, topic
 from fscil_jax.methods.lifelong.fsc import Fsc
 from fscil_jax.scores.embeddings import drift, triplet_loss
 from fscil_jax.scores.estimators import neural_gas, pca

@@ -6,6 +6,9 @@ import re
 import pytest
 
 from fscil_jax.config import Recipe, read_config, with_published_recipe
+from fscil_jax.config.idle import without_effect
+from fscil_jax.config.settings import Settings
+from fscil_jax.core.registry import REGISTRY
 from fscil_jax.core.resources import CONFIGS
 
 
@@ -46,3 +49,25 @@ def test_a_row_names_the_result_of_its_own_command():
     named = re.findall(r"# (--config=\S+) is ([\w-]+)\.", text)
     assert named
     assert [(flag, name) for flag, name in named if flag not in commands[name]] == []
+
+
+@pytest.mark.parametrize(
+    ("spec", "field", "idle"),
+    [
+        ("demo:method=icarl,head=prototype", "icarl.session_rate", False),
+        ("demo:method=comp,head=prototype", "comp.session_rate", True),
+        ("demo:method=comp,head=prototype", "comp.power", False),
+        ("demo:method=comp,head=prototype", "prototype.scale", True),
+        ("cub:method=fsc", "backbone.rate_factor", False),
+        ("cub_many:method=fsc", "backbone.rate_factor", True),
+        ("cub_many:method=icarl", "backbone.rate_factor", False),
+    ],
+)
+def test_a_field_is_idle_only_where_nothing_reads_it(spec, field, idle):
+    assert bool(without_effect(Settings.of(read_config(spec)), [field])) == idle
+
+
+def test_the_fields_that_serve_one_role_exist():
+    for kind in REGISTRY.parts("method").values():
+        named = {*getattr(kind, "head_only", ()), *getattr(kind, "training_only", ())}
+        assert named <= kind.model_fields.keys()

@@ -14,9 +14,8 @@ from fscil_jax.backbones import Features
 from fscil_jax.backbones.outline import Outline
 from fscil_jax.data.pipeline import RawImages
 from fscil_jax.data.views import View
-from fscil_jax.interface import Network
+from fscil_jax.interface import Batch, Network, Session, Stage
 from fscil_jax.interface.optimisers import Training
-from fscil_jax.methods import Batch, Session, Stage
 from fscil_jax.methods.comp.sessions import Comp
 from fscil_jax.scores import composition
 from fscil_jax.training import devices, partition, pixels

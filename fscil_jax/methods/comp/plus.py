@@ -5,6 +5,7 @@ docs/composition.md derives it.
 
 from dataclasses import replace
 from functools import partial
+from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -28,6 +29,10 @@ class CompPlus(CompTraining, CompPlusHead):
     default_head = "comp_plus"
     needs_training = False
     embeds_with = ()
+    head_only: ClassVar = CompPlusHead.model_fields.keys() - {"power"}
+    training_only: ClassVar = {*CompTraining.model_fields, "closeness_weight", "half_turn"} - {
+        "power"
+    }
 
     composition_weight: NonNegativeFloat = 1.5
     reuse_weight: NonNegativeFloat = 0.0
@@ -48,7 +53,7 @@ class CompPlus(CompTraining, CompPlusHead):
         return super().begin(params, session) if session.training.epochs else params["method"]
 
     def initial(self, session: Session) -> Tree:
-        classes = session.new_classes * (1 + self.half_turn)
+        classes = session.new_classes * self.maps_side_by_side
         return super().initial(replace(session, class_counts=(classes,)))
 
     def stage(self, session: Session) -> Stage:
@@ -74,7 +79,7 @@ class CompPlus(CompTraining, CompPlusHead):
 
     @property
     def maps_side_by_side(self) -> int:
-        return 1 + self.half_turn
+        return 2 if self.half_turn else 1
 
     def embed(self, params: Tree, net: Network, images: Images) -> Features:
         upright = net(params, images)

@@ -5,6 +5,7 @@ maths, and says where the release and the paper differ.
 """
 
 from functools import partial
+from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -36,6 +37,13 @@ class Comp(CompTraining, Head):
     explained = "composition"
     has_primitives = True
     class_tables = ("weights", "primitives")
+    head_only: ClassVar = (
+        "session_steps",
+        "session_rate",
+        "session_trains_weights",
+        "session_reuse_weight",
+        "session_sharpness",
+    )
 
     session_steps: SessionField[NonNegativeInt] = 100
     """Gradient steps of an incremental session."""

@@ -5,20 +5,27 @@ from dataclasses import replace
 import jax
 import optax
 from jaxtyping import Array, Float
-from pydantic import PositiveFloat
+from pydantic import NonNegativeFloat, PositiveInt
 
 from fscil_jax.core.options import SessionField
 from fscil_jax.interface import Batch, Scalars, Session, Stage, Tree
-from fscil_jax.methods.lifelong.finetune import columns, logits_of_all, previous_logits
-from fscil_jax.methods.lifelong.memory import Rehearsal
+from fscil_jax.methods.lifelong.baseline import Baseline
+from fscil_jax.methods.lifelong.classifier import columns, logits_of_all, previous_logits
+from fscil_jax.methods.memory import herded
 
 TEMPERATURE = 2
 
 
-class Eeil(Rehearsal):
+class Eeil(Baseline):
     default_head = "eeil"
 
-    session_rate: SessionField[PositiveFloat] = 0.01
+    memory: PositiveInt = 400
+    """Images kept in memory."""
+    session_weight: SessionField[NonNegativeFloat] = 0.3
+    """The weight of the distillation."""
+
+    def remember(self, params: Tree, session: Session) -> Tree:
+        return {"memory": herded(params, session, self.memory)}
 
     def stages(self, params: Tree, session: Session) -> tuple[Stage, ...]:
         (stage,) = super().stages(params, session)

@@ -20,9 +20,10 @@ from pydantic import (
 
 from fscil_jax.core.errors import UserError
 from fscil_jax.core.options import BatchSize, SessionField
-from fscil_jax.interface import Batch, Method, Scalars, Session, Stage, Tree
-from fscil_jax.methods.lifelong.finetune import Finetune
-from fscil_jax.methods.lifelong.softmax import Softmax, copy_of_layers, linear
+from fscil_jax.interface import Batch, Head, Method, Scalars, Session, Stage, Tree
+from fscil_jax.methods.lifelong import classifier
+from fscil_jax.methods.lifelong.baseline import Baseline
+from fscil_jax.methods.lifelong.classifier import copy_of_layers, linear
 from fscil_jax.scores.embeddings import Mining, drift, triplet_loss
 from fscil_jax.scores.transforms import normalise
 
@@ -41,7 +42,12 @@ _TRAIN_THE_BASE = (
 )
 
 
-class Embedding(Softmax):
+class Embedding(Method, Head):
+    """The base session trains a linear classifier first, and then the embedding on triplets."""
+
+    stands_alone = False
+    lifelong = True
+    reads = ("pooled",)
     needs_training = False  # Its second stage has epochs of its own.
 
     dimensions: int = Field(512, ge=2, le=4096)
@@ -57,7 +63,7 @@ class Embedding(Softmax):
     base_epochs: NonNegativeInt = 1
     """Epochs of the base session's triplet stage."""
     base_rate: PositiveFloat = 1e-5
-    """Its learning rate."""
+    """Its learning rate, for the backbone too: `backbone.rate_factor` applies to no triplets."""
 
     regulariser: Literal["lwf", "ewc", "mas", "none"] = "lwf"
     """`lwf`, `ewc`, `mas` or `none`."""
@@ -81,7 +87,7 @@ class Embedding(Softmax):
 
     def stages_done_by(self, other: Method) -> int:
         if not isinstance(other, Embedding):
-            return int(isinstance(other, Finetune))
+            return int(isinstance(other, Baseline))
         if unlike := [f for f in _TRAIN_THE_BASE if getattr(self, f) != getattr(other, f)]:
             raise UserError(
                 f"its embedding was trained with another {unlike[0]}. To train a new one on a "
@@ -97,16 +103,16 @@ class Embedding(Softmax):
         weights = jax.nn.initializers.orthogonal()(jax.random.fold_in(session.key, 1), shape)
         projection = {"weights": weights, "bias": np.zeros(self.dimensions, np.float32)}
         return {
-            "classifier": self.first_classifier(params, session),
+            "classifier": classifier.first_rows(params, session),
             "projection": params["method"].get("projection", projection),
         }
 
     def stages(self, params: Tree, session: Session) -> tuple[Stage, ...]:
         if session.index == 0:
             triplets = self._stage(self._triplets, session, self.base_epochs, self.base_rate)
-            return self.first_stage(session), triplets
+            return classifier.first_stage(session), triplets
         # One class alone has no triplet, and Adam would magnify the weight decay that is left.
-        epochs = self.session_epochs * (session.new_classes > 1)
+        epochs = self.session_epochs if session.new_classes > 1 else 0
         return (self._stage(self.loss, session, epochs, self.session_rate),)
 
     def loss(self, params: Tree, batch: Batch) -> tuple[Float[Array, ""], Scalars]:
@@ -134,6 +140,10 @@ class Embedding(Softmax):
                 branch["importance"] = importance
         now = embed_all(network(params, session.layers), params, session)
         return branch | self.enrolled(now, params, session)
+
+    def keep_rows(self, branch: Tree, kept: np.ndarray) -> Tree:
+        centres = {name: branch[name][kept] for name in branch.keys() & {"centres", "base_centres"}}
+        return branch | centres | {"classifier": classifier.kept_rows(branch["classifier"], kept)}
 
     def enrolled(self, now: Embeddings, params: Tree, session: Session) -> Tree:
         """The tables to keep, given the embeddings of the session's images after its training."""

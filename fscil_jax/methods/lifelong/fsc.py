@@ -33,17 +33,20 @@ class Fsc(Embedding):
     def enrolled(self, now: Embeddings, params: Tree, session: Session) -> Tree:
         branch, tables = params["method"], super().enrolled(now, params, session)
         moments = pca.accumulate(branch.get("moments", {}), np.asarray(now))
-        if session.index == 0 or self.incremental_pca:
-            tables["axes"] = pca.components(moments, self.dimensions // 2)
         if self.incremental_pca:
             tables["moments"] = moments
         if session.index == 0:
+            # A linear layer's output spans no more directions than the backbone has channels.
+            spanned = min(self.dimensions, session.feature_shape[1])
+            tables["axes"] = pca.components(moments, max(1, spanned // 2))
             base = network(params, session.layers)
             return tables | {
                 "base": base,
                 "base_centres": tables["centres"],
                 "base_axes": tables["axes"],
             }
+        if self.incremental_pca:
+            tables["axes"] = pca.components(moments, branch["axes"].shape[1])
         new = session.examples.class_means(embed_all(branch["base"], params, session))
         return tables | {"base_centres": np.concatenate([branch["base_centres"], new])}
 

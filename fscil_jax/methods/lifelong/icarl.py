@@ -4,24 +4,31 @@ import jax
 import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Float, Int
-from pydantic import PositiveFloat
+from pydantic import NonNegativeFloat, PositiveInt
 
 from fscil_jax.backbones import Features
 from fscil_jax.core.options import SessionField
 from fscil_jax.interface import Batch, Scalars, Session, Tree
-from fscil_jax.methods.lifelong.finetune import columns, logits_of_all, previous_logits
-from fscil_jax.methods.lifelong.memory import Rehearsal, recall
+from fscil_jax.methods.lifelong.baseline import Baseline
+from fscil_jax.methods.lifelong.classifier import columns, logits_of_all, previous_logits
+from fscil_jax.methods.memory import herded, recall
 from fscil_jax.scores.attribution import Terms, cosine_terms
 from fscil_jax.scores.pooled import cosine
 from fscil_jax.scores.transforms import normalise
 
 
-class Icarl(Rehearsal):
+class Icarl(Baseline):
     default_head = "icarl"
     explained = "exemplars"
     class_tables = ("weights", "bias", "means")
 
-    session_rate: SessionField[PositiveFloat] = 0.01
+    memory: PositiveInt = 400
+    """Images kept in memory."""
+    session_weight: SessionField[NonNegativeFloat] = 0.3
+    """The weight of the distillation."""
+
+    def remember(self, params: Tree, session: Session) -> Tree:
+        return {"memory": herded(params, session, self.memory)}
 
     def loss(self, params: Tree, batch: Batch) -> tuple[Float[Array, ""], Scalars]:
         terms = sigmoid_losses(

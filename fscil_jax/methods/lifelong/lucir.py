@@ -4,13 +4,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
-from pydantic import PositiveFloat
+from pydantic import NonNegativeFloat, PositiveInt
 
 from fscil_jax.backbones import Features
-from fscil_jax.core.options import SessionField
+from fscil_jax.core.options import SessionField, StoredOnly
 from fscil_jax.interface import Batch, Scalars, Session, Tree
-from fscil_jax.methods.lifelong.finetune import columns, previous_pooled, without_padding
-from fscil_jax.methods.lifelong.memory import Rehearsal
+from fscil_jax.methods.lifelong.baseline import Baseline
+from fscil_jax.methods.lifelong.classifier import columns, previous_pooled, without_padding
+from fscil_jax.methods.memory import herded
 from fscil_jax.scores.attribution import Terms, cosine_terms
 from fscil_jax.scores.pooled import cosine
 from fscil_jax.scores.transforms import normalise
@@ -18,16 +19,21 @@ from fscil_jax.scores.transforms import normalise
 FIRST_SCALE, LESS_FORGETTING, MARGIN, HARD_NEGATIVES = 16.0, 5.0, 0.5, 2
 
 
-class Lucir(Rehearsal):
+class Lucir(Baseline):
     """Every row starts as its class's mean direction: linear rows have far lower cosines."""
 
     default_head = "lucir"
     class_tables = ("weights", "bias")
 
-    base_means: bool = True
-    """Base rows start at their class means. Otherwise they are the linear classifier's, whose
-    cosines are far lower than the new rows'."""
-    session_rate: SessionField[PositiveFloat] = 0.01
+    memory: PositiveInt = 400
+    """Images kept in memory."""
+    session_weight: SessionField[NonNegativeFloat] = 0.3
+    """The weight of the term that holds the features' directions."""
+    base_means: StoredOnly[bool] = True
+    """False keeps the linear classifier's base rows."""
+
+    def remember(self, params: Tree, session: Session) -> Tree:
+        return {"memory": herded(params, session, self.memory)}
 
     def begin(self, params: Tree, session: Session) -> Tree:
         branch = super().begin(params, session)
@@ -42,6 +48,7 @@ class Lucir(Rehearsal):
         linear = branch["classifier"]
         return branch | {"softmax": linear, "classifier": linear | _imprinted(params, session)}
 
+    @property
     def also_trained(self) -> tuple[str, ...]:
         return ("method/scale",)
 

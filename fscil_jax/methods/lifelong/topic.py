@@ -8,12 +8,13 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from jaxtyping import Array, Bool, Float, Int
-from pydantic import NonNegativeFloat, PositiveFloat
+from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
 
-from fscil_jax.core.options import SessionField
+from fscil_jax.core.options import SessionField, StoredOnly
 from fscil_jax.interface import Batch, Scalars, Session, Tree, tables
-from fscil_jax.methods.lifelong.finetune import columns, logits_of_all, previous_pooled
-from fscil_jax.methods.lifelong.memory import Rehearsal, stored
+from fscil_jax.methods.lifelong.baseline import Baseline
+from fscil_jax.methods.lifelong.classifier import columns, logits_of_all, previous_pooled
+from fscil_jax.methods.memory import stored
 from fscil_jax.scores.embeddings import distance
 from fscil_jax.scores.estimators import neural_gas
 from fscil_jax.scores.estimators.neural_gas import Nodes, Points
@@ -22,18 +23,20 @@ _NODES_AT_ONCE = 512  # Their tables are padded, so that sessions share a compil
 _TINY = 1e-6
 
 
-class Topic(Rehearsal):
-    """`memory` is the number of base nodes, and `session_weight` is on the anchor loss."""
+class Topic(Baseline):
+    """Old rows are frozen, and an image in memory is anchored to its own earlier feature."""
 
     default_head = "topic"
 
+    memory: PositiveInt = 400
+    """Nodes of the base session, each of which keeps an image."""
     session_rate: SessionField[PositiveFloat] = 0.001
     session_weight: SessionField[NonNegativeFloat] = 100.0
+    """The weight of the anchor loss."""
     session_min_max_weight: SessionField[NonNegativeFloat] = 0.005
     """The weight of the min-max loss."""
-    session_as_released: SessionField[bool] = True
-    """Freeze old rows, and anchor an image to its own earlier feature. Otherwise old rows train,
-    and an image is anchored to its node."""
+    session_as_released: StoredOnly[SessionField[bool]] = True
+    """False trains the old rows, and anchors an image to its node."""
 
     def begin(self, params: Tree, session: Session) -> Tree:
         branch = super().begin(params, session)
@@ -49,8 +52,9 @@ class Topic(Rehearsal):
         anchors = {name: table[rows] for name, table in nodes.items()}
         return branch | {"growth": growth, "anchors": anchors, "share_of_shots": share}
 
+    @property
     def also_trained(self) -> tuple[str, ...]:
-        return () if self.session_as_released else super().also_trained()
+        return () if self.session_as_released else ("method/classifier",)
 
     def loss(self, params: Tree, batch: Batch) -> tuple[Float[Array, ""], Scalars]:
         """A batch mixes shots and nodes' images. Each term estimates a mean over one of the two."""
@@ -62,13 +66,9 @@ class Topic(Rehearsal):
         )
         logits = logits_of_all(params, batch)
         if self.session_as_released:
-            old = len(branch["classifier"]["bias"])
-            logits = jnp.hstack([jax.lax.stop_gradient(logits[:, :old]), logits[:, old:]])
-            # The release classifies unit features. Ours have a length, which shrinks unless held.
-            then = previous_pooled(params, batch)
-            length = jnp.linalg.norm(then, axis=1, keepdims=True) + _TINY
-            moved = anchor(pooled / length, then / length, own["variances"]) * pooled.shape[1]
-            moved /= (1 / own["variances"]).mean(axis=1)  # So the channels' weights average 1.
+            old, new = jnp.split(logits, [len(branch["classifier"]["bias"])], axis=1)
+            logits = jnp.hstack([jax.lax.stop_gradient(old), new])
+            moved = relative_anchor(pooled, previous_pooled(params, batch), own["variances"])
         else:
             moved = anchor(pooled, own["centres"], own["variances"])
         new_class = jnp.maximum(batch.labels - branch["old_classes"], 0)
@@ -99,8 +99,13 @@ class Topic(Rehearsal):
         nodes, images = described(centres, points, owners)
         return {
             "nodes": tables.appended(params["method"].get("nodes", {}), nodes),
-            "memory": stored(params["method"].get("memory", {}), session, images),
+            "memory": stored(params["method"].get("memory", {}), session, session.examples[images]),
         }
+
+    def keep_rows(self, branch: Tree, kept: np.ndarray) -> Tree:
+        stays = kept[branch["memory"]["labels"]]
+        nodes = {name: rows[stays] for name, rows in branch["nodes"].items()}
+        return super().keep_rows(branch, kept) | {"nodes": nodes}
 
 
 def described(
@@ -133,6 +138,18 @@ def anchor(
     pooled: Float[Array, "B d"], centres: Float[Array, "B d"], variances: Float[Array, "B d"]
 ) -> Float[Array, " B"]:
     return (jnp.square(pooled - centres) / variances).mean(axis=1)
+
+
+def relative_anchor(
+    now: Float[Array, "B d"], then: Float[Array, "B d"], variances: Float[Array, "B d"]
+) -> Float[Array, " B"]:
+    """In units of the earlier feature's length, and with channel weights that average 1.
+
+    The release classifies unit features. Ours have a length, which shrinks unless it is held.
+    """
+    length = jnp.linalg.norm(then, axis=1, keepdims=True) + _TINY
+    moved = anchor(now / length, then / length, variances) * now.shape[1]
+    return moved / (1 / variances).mean(axis=1)
 
 
 def min_max(

@@ -72,7 +72,8 @@ class SecPrompt(VitTuning):
         def forward(params: Tree, net: Network, batch: Batch) -> Batch:
             entries = params["method"]["tuned"]["other"]["keys"].shape[1]
             noise = jax.vmap(lambda key: jax.random.normal(key, (entries,)))(batch.row_keys)
-            noise *= self.session_noise * (batch.rows % COPIES > 0)[:, None] * (session.index > 0)
+            deviation = self.session_noise if session.index else 0.0
+            noise *= jnp.where(batch.rows % COPIES > 0, deviation, 0)[:, None]
             features, prompts = self.prompted(params, net, jnp.asarray(batch.images), noise)
             return batch.replace(features=features, extras={"prompts": prompts})
 
@@ -99,9 +100,8 @@ class SecPrompt(VitTuning):
         alike = batch.labels[:, None] == batch.gather(batch.labels)[None]
         terms = [clustering(own, batch.gather(own), alike) for own in batch.extras["prompts"]]
         apart = jnp.stack(terms).mean()
-        return super().loss(params, batch)[0] + self.clustering_weight * apart, {
-            "clustering": apart
-        }
+        classes, _ = super().loss(params, batch)
+        return classes + self.clustering_weight * apart, {"clustering": apart}
 
     def finish(self, params: Tree, session: Session) -> Tree:
         means = tables.pooled_means(session.features(params))
