@@ -10,7 +10,7 @@ from benchmarks.measuring import isolated, milliseconds, peak_megabytes, print_h
 from fscil_jax import composition_score
 from fscil_jax.config import read_config
 from fscil_jax.config.settings import Settings
-from fscil_jax.experiment import origins
+from fscil_jax.experiment import initialisation
 from fscil_jax.learner.model import Model
 from fscil_jax.scores.reuse import reuse_among
 from fscil_jax.training import devices
@@ -38,8 +38,8 @@ def base_session(count: int) -> tuple[float, float]:
     # The larger set does not fit this cache.
     fields = {"view.size": 16, "data.cache_mb": 64, "train.epochs": 1, "train.batch_size": 128}
     settings = Settings.of(read_config("demo:method=prototype", fields))
-    origin = origins.untrained(settings)
-    model, began = Model(origin.settings, origin.architecture), time.perf_counter()
+    initial = initialisation.untrained(settings)
+    model, began = Model(initial.settings, initial.architecture), time.perf_counter()
     examples = model.loader.preload(stand_ins.examples(count, 60, 32), model.cache)
     model.learn(model.random_params(), model.session([stand_ins.names(60)], examples))
     return time.perf_counter() - began, peak_megabytes()

@@ -28,14 +28,14 @@ Reading = dict[str, Any]
 def base_session(settings: Any, images: int) -> tuple[Any, Any, Any]:
     """The model, its first parameters and its base session, on so many stand-in images."""
     from benchmarks import stand_ins
-    from fscil_jax.experiment import origins
+    from fscil_jax.experiment import initialisation
     from fscil_jax.learner.model import Model
 
-    origin, classes = origins.untrained(settings), settings.protocol.base_classes
-    model = Model(origin.settings, origin.architecture)
+    initial, classes = initialisation.untrained(settings), settings.protocol.base_classes
+    model = Model(initial.settings, initial.architecture)
     examples = stand_ins.examples(max(images, classes), classes, settings.view.size)
     session = model.session([stand_ins.names(classes)], model.loader.preload(examples, model.cache))
-    return model, model.begin(origin.params or model.random_params(), session), session
+    return model, model.begin(initial.params or model.random_params(), session), session
 
 
 def base_trainer(recipe: str, batch: int, steps: int, **fields: Any) -> tuple[Any, Any, Any]:

@@ -17,7 +17,7 @@ from fscil_jax.core import machine
 from fscil_jax.core.caching import LastUsed
 from fscil_jax.core.errors import UserError
 from fscil_jax.core.trees import Tree
-from fscil_jax.experiment import origins, running
+from fscil_jax.experiment import initialisation, running
 from fscil_jax.experiment.identity import folder_for
 from fscil_jax.experiment.resolving import resolve
 from fscil_jax.learner.model import Model
@@ -46,13 +46,13 @@ def findings(request: Settings, workdir: str | None) -> Iterator[Line]:
     folder = folder_for(request, workdir)
     running.check(resolved := resolve(request, folder, LastUsed()), folder)
     yield Line("Run folder", f"{folder} can be written")
-    settings, plan, origin = resolved.settings, resolved.plan, resolved.origin
+    settings, plan, initial = resolved.settings, resolved.plan, resolved.initial
     yield from (Line(*line.split(": ", 1)) for line in plan.describe().splitlines())
     room = machine.most_workers(3 * settings.view.size**2 * settings.train.batch_size)
     size = "not limited" if free is None else f"{free / 2**20:,.0f} MB free"
     yield Line("Shared memory", f"{size}; room for {min(room, machine.cores())} input workers")
 
-    model, base = Model(settings, origin.architecture), plan.tasks[0]
+    model, base = Model(settings, initial.architecture), plan.tasks[0]
     size_of_sample = settings.train.batch_size * (
         1 if settings.backbone.frozen else _SAMPLED_BATCHES
     )
@@ -62,10 +62,10 @@ def findings(request: Settings, workdir: str | None) -> Iterator[Line]:
     ]
     sample = model.loader.preload(sample, model.cache)
     params, session = (
-        origin.params or model.random_params(),
+        initial.params or model.random_params(),
         model.session([base.class_names], sample),
     )
-    trains = settings.train.epochs and origin.work is origins.Work.TRAIN
+    trains = settings.train.epochs and initial.work is initialisation.Work.TRAIN
     if model.features_are_fixed or not trains:
         images = sum(len(task.train) + len(task.test) for task in plan.tasks)
         list(model.extractor.stream(params, sample[:1]))

@@ -9,9 +9,9 @@ from fscil_jax.config.settings import Settings
 from fscil_jax.core.caching import LastUsed
 from fscil_jax.data.identity import content_fingerprint, fingerprint
 from fscil_jax.data.plan import Plan, make_plan
-from fscil_jax.experiment import origins
+from fscil_jax.experiment import initialisation
 from fscil_jax.experiment.identity import Stored, stored_run
-from fscil_jax.experiment.origins import Origin, Work
+from fscil_jax.experiment.initialisation import Initialisation, Work
 from fscil_jax.learner import provenance
 from fscil_jax.storage.run_folder import Manifest, RunFolder, SessionRecord
 from fscil_jax.training import devices
@@ -29,14 +29,14 @@ class Resolved:
     """
 
     plan: Plan
-    origin: Origin
+    initial: Initialisation
     stored: Manifest | None = None
     saved: int = -1
     left_open: tuple[str, ...] = ()
 
     @property
     def settings(self) -> Settings:
-        return self.origin.settings
+        return self.initial.settings
 
     def new_manifest(self, reused: LastUsed) -> Manifest:
         config, tasks = self.settings.to_json(), self.plan.tasks
@@ -45,17 +45,17 @@ class Resolved:
             left_open=self.left_open,
             code=provenance.library_code(),
             devices=devices.describe(),
-            architecture=self.origin.architecture,
-            weights_commit=self.origin.weights_commit,
-            plugins=provenance.code_hashes(config, self.origin.architecture),
+            architecture=self.initial.architecture,
+            weights_commit=self.initial.weights_commit,
+            plugins=provenance.code_hashes(config, self.initial.architecture),
             shots=self.plan.shots,
             split_hash=content_fingerprint(tasks),
             base_hash=content_fingerprint(tasks[:1]),
             names_hash=fingerprint(tasks),
             base_names_hash=fingerprint(tasks[:1]),
-            base_pixel_hash=origins.base_pixel_hash(self.settings, self.plan, reused),
+            base_pixel_hash=initialisation.base_pixel_hash(self.settings, self.plan, reused),
             image_copy=None if self.plan.copy == "full size" else self.plan.copy,
-            base_config=self.origin.base_config,
+            base_config=self.initial.base_config,
             sessions=tuple(
                 SessionRecord(
                     class_names=task.class_names,
@@ -72,28 +72,28 @@ def resolve(request: Settings, folder: RunFolder, reused: LastUsed) -> Resolved:
     if stored := stored_run(request, folder, reused):
         return _continued(stored, folder, reused)
     plan = make_plan(request.data, request.protocol, request.shot_seed, reused)
-    origin = _origin(request, plan, reused)
-    if origin.work is Work.TRAIN:
-        check_trains(origin.settings)
-    return Resolved(plan, origin, left_open=tuple(request.open_fields))
+    initial = _initialisation(request, plan, reused)
+    if initial.work is Work.TRAIN:
+        check_trains(initial.settings)
+    return Resolved(plan, initial, left_open=tuple(request.open_fields))
 
 
-def _origin(request: Settings, plan: Plan, reused: LastUsed) -> Origin:
+def _initialisation(request: Settings, plan: Plan, reused: LastUsed) -> Initialisation:
     if request.init_from:
-        return origins.from_donor(request, plan, reused)
+        return initialisation.from_donor(request, plan, reused)
     base = plan.tasks[0]
     settings = request.suited_to(len(base.train), jax.device_count())
-    return origins.untrained(settings, len(base.class_names))
+    return initialisation.untrained(settings, len(base.class_names))
 
 
 def _continued(stored: Stored, folder: RunFolder, reused: LastUsed) -> Resolved:
     settings, plan, manifest = stored.settings, stored.plan, stored.manifest
     if newest := folder.newest_session():
         folder.check_sessions_before(newest[0])
-        origin = Origin(settings, manifest.architecture, complete(newest[1]), Work.NOTHING)
-        return Resolved(plan, origin, manifest, saved=newest[0])
+        initial = Initialisation(settings, manifest.architecture, complete(newest[1]), Work.NOTHING)
+        return Resolved(plan, initial, manifest, saved=newest[0])
     revision = manifest.weights_commit or settings.backbone.revision
     pinned = settings.with_fields({"backbone.revision": revision}).model_copy(update={"flags": ()})
-    origin = _origin(pinned, plan, reused)
-    origin = replace(origin, settings=settings, architecture=manifest.architecture)
-    return Resolved(plan, origin, manifest)
+    initial = _initialisation(pinned, plan, reused)
+    initial = replace(initial, settings=settings, architecture=manifest.architecture)
+    return Resolved(plan, initial, manifest)

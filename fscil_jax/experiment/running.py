@@ -16,7 +16,7 @@ from fscil_jax.data.sources.opening import FromPython
 from fscil_jax.experiment import tracking
 from fscil_jax.experiment.evaluation import Evaluator
 from fscil_jax.experiment.identity import folder_for, stored_settings
-from fscil_jax.experiment.origins import Work
+from fscil_jax.experiment.initialisation import Work
 from fscil_jax.experiment.resolving import Resolved, resolve
 from fscil_jax.experiment.sessions import Experiment
 from fscil_jax.experiment.writer import RunWriter
@@ -91,20 +91,22 @@ def check(resolved: Resolved, folder: RunFolder) -> None:
     paths.check_writable(folder.path)
     tracking.check(settings.wandb)
     settings.chosen_head.check_room(resolved.plan.classes)
-    devices.check_batch_sizes(settings.batch_sizes(base_session=resolved.origin.work is Work.TRAIN))
+    devices.check_batch_sizes(
+        settings.batch_sizes(base_session=resolved.initial.work is Work.TRAIN)
+    )
     check_accumulation(settings.train.batch_size, settings.train.accumulation)
 
 
 def prepare(resolved: Resolved, folder: RunFolder, reused: LastUsed) -> Experiment:
     """Build the model and open every image, so that bad input fails before any training."""
     check(resolved, folder)
-    settings, origin = resolved.settings, resolved.origin
-    alike = Embedder.key(settings, origin.architecture)
-    model = reused.get("model", alike, lambda: Model(settings, origin.architecture))
+    settings, initial = resolved.settings, resolved.initial
+    alike = Embedder.key(settings, initial.architecture)
+    model = reused.get("model", alike, lambda: Model(settings, initial.architecture))
     model = model.with_settings(settings)
-    model.outline.check()
+    model.summary.check()
     model.reserve(resolved.plan.classes)
-    needs_base_images = origin.work is Work.TRAIN or model.method.needs_old_data
+    needs_base_images = initial.work is Work.TRAIN or model.method.needs_old_data
     tasks = [
         replace(task, train=model.loader.preload(task.train, model.cache))
         if index or needs_base_images
@@ -132,7 +134,7 @@ def train(resolved: Resolved, experiment: Experiment) -> dict[str, Any]:
     # This also holds the first write back until every host has read the folder.
     writer.check_same_everywhere(resolved.saved, len(tested))
     with writer.claimed(begin, resolved.settings):
-        return experiment.finish(resolved.origin, resolved.saved, tested)
+        return experiment.finish(resolved.initial, resolved.saved, tested)
 
 
 def _data_has_gone(request: Settings, folder: RunFolder) -> bool:

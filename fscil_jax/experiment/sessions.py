@@ -11,9 +11,9 @@ from fscil_jax.core import console
 from fscil_jax.data.dataset import Examples
 from fscil_jax.data.held_out import HeldOut
 from fscil_jax.data.protocol import Task
-from fscil_jax.experiment import origins, self_calibration
+from fscil_jax.experiment import initialisation, self_calibration
 from fscil_jax.experiment.evaluation import Evaluation, Evaluator
-from fscil_jax.experiment.origins import Work
+from fscil_jax.experiment.initialisation import Work
 from fscil_jax.experiment.times import Stopwatch, Times
 from fscil_jax.experiment.writer import RunWriter, SessionObserver
 from fscil_jax.interface import Session, Tree
@@ -31,12 +31,14 @@ class Experiment:
     writer: RunWriter
     manifest: Manifest
 
-    def finish(self, origin: origins.Origin, saved: int, tested: list[Tree]) -> Tree:
+    def finish(
+        self, initial: initialisation.Initialisation, saved: int, tested: list[Tree]
+    ) -> Tree:
         """Carry on from the checkpoint of session `saved` and the results so far."""
         folder, tested = self.writer.folder, tested[: max(saved, 0)]
         self.writer.commit(self._record_images)
         times = Times(folder, saved)
-        sessions = self._sessions(origin, saved, len(tested), times)
+        sessions = self._sessions(initial, saved, len(tested), times)
         for index, (figures, collapsed), seconds in self._tested(sessions):
             tested.append(figures)
             times.sessions[index]["testing"] = seconds
@@ -97,18 +99,18 @@ class Experiment:
         return [base[~self._held_out] if self._held_out.any() else base, *shots]
 
     def _sessions(
-        self, origin: origins.Origin, saved: int, first: int, times: Times
+        self, initial: initialisation.Initialisation, saved: int, first: int, times: Times
     ) -> Iterator[tuple[int, Tree]]:
         """Each one's parameters, once they are saved."""
-        folder, params = self.writer.folder, origin.params or self.model.random_params()
+        folder, params = self.writer.folder, initial.params or self.model.random_params()
         for index in range(first, len(self.tasks)):
             if index <= saved:
                 params = partition.complete(folder.load_session(index))
             else:
-                params = self._learn(params, index, origin, stopwatch := Stopwatch())
+                params = self._learn(params, index, initial, stopwatch := Stopwatch())
                 times.sessions.append({"learning": (seconds := stopwatch.seconds), "testing": 0.0})
                 if index == 0:
-                    times.base_training = _base_training(origin, seconds)
+                    times.base_training = _base_training(initial, seconds)
                 self.writer.commit(times.write)
                 self.writer.commit(partial(folder.save_session, index, params))
             yield index, params
@@ -132,18 +134,20 @@ class Experiment:
             yield index, evaluation, seconds / len(evaluations)
 
     def _learn(
-        self, params: Tree, index: int, origin: origins.Origin, stopwatch: Stopwatch
+        self, params: Tree, index: int, initial: initialisation.Initialisation, stopwatch: Stopwatch
     ) -> Tree:
         names = [task.class_names for task in self.tasks[: index + 1]]
-        trains = index > 0 or origin.work is Work.TRAIN
+        trains = index > 0 or initial.work is Work.TRAIN
         if trains:
             *earlier, own = self._trained_on[: index + 1]
             session = self.model.session(names, own, earlier)
             observer = SessionObserver(
                 self.writer, index, partial(self._accuracy, session), stopwatch
             )
-            params = self.model.learn(params, session, observer, 0 if index else origin.stages_done)
-        if index == 0 and (origin.work is Work.ENROL or (trains and self._held_out.any())):
+            params = self.model.learn(
+                params, session, observer, 0 if index else initial.stages_done
+            )
+        if index == 0 and (initial.work is Work.ENROL or (trains and self._held_out.any())):
             with self.model.extractor.temporary():
                 session = self.model.session(names, self.tasks[0].train)
                 params = self.model.enrol(params | {"head": {}}, session)
@@ -157,9 +161,9 @@ class Experiment:
         ]
 
 
-def _base_training(origin: origins.Origin, seconds: float) -> float | None:
+def _base_training(initial: initialisation.Initialisation, seconds: float) -> float | None:
     """Of a run whose base session took so many seconds, with those of its donor."""
-    if not (donor := origin.settings.init_from):
+    if not (donor := initial.settings.init_from):
         return seconds
     theirs = (RunFolder(donor).read_times() or {}).get("base_training")
-    return theirs + seconds if theirs is not None and origin.work is Work.TRAIN else theirs
+    return theirs + seconds if theirs is not None and initial.work is Work.TRAIN else theirs

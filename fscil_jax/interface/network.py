@@ -13,7 +13,7 @@ import jax
 from jaxtyping import Array, PRNGKeyArray
 
 from fscil_jax.backbones import Backbone, Features, Images
-from fscil_jax.backbones.outline import Outline
+from fscil_jax.backbones.summary import Summary
 from fscil_jax.core.errors import UserError, unknown
 from fscil_jax.core.trees import Tree
 
@@ -36,7 +36,7 @@ class Network:
     """
 
     backbone: Backbone
-    outline: Outline
+    summary: Summary
     training: bool = False
     key: PRNGKeyArray | None = None
     fixed_until: str | None = None
@@ -52,7 +52,7 @@ class Network:
         and ResNet-20; `block1` to `block4` in ResNet-12; `embed`, `block1` and so on in a ViT; and
         `embed`, `stage1_block1` and so on in Swin.
         """
-        return self.outline.layers
+        return self.summary.layers
 
     def __call__(
         self,
@@ -174,7 +174,7 @@ class _Blending(Network):
         until: str | None = None,
         **mode: Any,
     ) -> Any:
-        run, stage = super().__call__, self.outline.blendable_layers
+        run, stage = super().__call__, self.summary.blendable_layers
         if after or until or not stage:
             return run(params, x, after=after, until=until, **mode)
         total: Any = 0

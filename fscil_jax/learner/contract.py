@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from fscil_jax.backbones.convnets import ResNet
-from fscil_jax.backbones.outline import Outline
+from fscil_jax.backbones.summary import Summary
 from fscil_jax.config.settings import Settings
 from fscil_jax.core.errors import UserError
 from fscil_jax.interface import Head, Method, Stage, Tree
@@ -46,15 +46,15 @@ def stages(method: Method, given: Any) -> tuple[Stage, ...]:
     return found
 
 
-def check_fields_apply(stage: Stage, settings: Settings, outline: Outline) -> None:
+def check_fields_apply(stage: Stage, settings: Settings, summary: Summary) -> None:
     """Refuse a field of the config that this stage would ignore."""
     if settings.view.transforms and stage.augment:
         field, reason = "view.transforms", "the method has its own"
     elif settings.train.views not in (1, stage.view_count):
         field, reason = "train.views", "the method has its own"
-    elif settings.train.stochastic_depth and not outline.drops_residuals:
+    elif settings.train.stochastic_depth and not summary.drops_residuals:
         field, reason = "train.stochastic_depth", "the backbone has no residual branch to drop"
-    elif settings.train.zero_residuals and not isinstance(outline.backbone, ResNet):
+    elif settings.train.zero_residuals and not isinstance(summary.backbone, ResNet):
         field, reason = "train.zero_residuals", "the backbone is no ResNet of basic blocks"
     else:
         return

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 from fscil_jax import backbones
 from fscil_jax.backbones import Architecture
-from fscil_jax.backbones.outline import Outline
+from fscil_jax.backbones.summary import Summary
 from fscil_jax.config.settings import Settings
 from fscil_jax.core.errors import UserError
 from fscil_jax.data.cache import RowCache
@@ -28,12 +28,12 @@ class Embedder:
                 f"The method {settings.method!r} needs a backbone that is a "
                 f"{method.backbone_type.__name__}, and {settings.backbone.name!r} is not."
             )
-        self.outline = Outline(self.backbone, settings.view.size)
+        self.summary = Summary(self.backbone, settings.view.size)
         self.loader = Loader(settings.view, settings.data.workers)
         self.cache = RowCache(settings.data.cache_mb * 2**20, settings.data.temporary_mb * 2**20)
         own_paths = method.embeds_with if method.has_own_embed else ()
         self.paths = "backbone", "batch_stats", *own_paths
-        common = self.paths, Network(self.backbone, self.outline), self.loader, self.cache
+        common = self.paths, Network(self.backbone, self.summary), self.loader, self.cache
         self._extractors = {
             ways: Extractor(_averaged(method.embed, *ways), *common)
             for ways in product((False, True), repeat=2)
@@ -57,8 +57,8 @@ class Embedder:
         return self._siblings[extractor][name]
 
     def random_params(self, key: jax.Array) -> Tree:
-        shape = 1, self.outline.image_size, self.outline.image_size, 3
-        memory.check_fits("The backbone", memory.size_of(self.outline.variables))
+        shape = 1, self.summary.image_size, self.summary.image_size, 3
+        memory.check_fits("The backbone", memory.size_of(self.summary.variables))
         variables = jax.jit(lambda key: self.backbone.init(key, jnp.zeros(shape), train=False))(key)
         branches = {
             "backbone": variables["params"],

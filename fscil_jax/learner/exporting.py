@@ -73,7 +73,7 @@ def _scoring_one(model: Model, params: Tree, platform: str | None = None) -> Sco
         images = (pixels[None].astype(jnp.float32) / 255 - mean) / deviation
 
         def features(weights: Tree) -> Any:
-            return embed(arrays | {"backbone": weights}, Network(backbone, model.outline), images)
+            return embed(arrays | {"backbone": weights}, Network(backbone, model.summary), images)
 
         others = {name: features(w) for name, w in model.head.other_backbones(arrays).items()}
         scores = model.head.scores(arrays["head"], features(arrays["backbone"]), **others)

@@ -37,7 +37,7 @@ class Model:
         self.settings, self.architecture = settings, architecture
         self.method, self.head = settings.chosen_method, settings.chosen_head
         self._embedder = embedder = Embedder(settings, architecture)
-        self.backbone, self.outline = embedder.backbone, embedder.outline
+        self.backbone, self.summary = embedder.backbone, embedder.summary
         self.loader, self.cache = embedder.loader, embedder.cache
         self.scoring_batch = _SCORED_PER_DEVICE * devices.local_count()
         self._score = _scoring(self.head)
@@ -63,7 +63,7 @@ class Model:
 
     @property
     def feature_shape(self) -> tuple[int, int]:
-        _, patches, channels = self.outline.features.patches.shape
+        _, patches, channels = self.summary.features.patches.shape
         return patches, channels
 
     @property
@@ -123,7 +123,7 @@ class Model:
         @jax.jit
         def of_batch(params: Tree, raw: RawImages, labels: np.ndarray) -> Tree:
             images = pixels.prepare(raw, self.loader.view)
-            return function(params, Network(self.backbone, self.outline), images, labels)
+            return function(params, Network(self.backbone, self.summary), images, labels)
 
         labels = np.split(examples.labels, range(batch_size, len(examples), batch_size))
         batches = self.loader.single_pass(examples, batch_size)
@@ -138,8 +138,8 @@ class Model:
         limits = [
             count for count in (blocks, self.settings.backbone.trained_blocks) if count is not None
         ]
-        return self.outline.parameters_after(
-            self.outline.before_last(min(limits)) if limits else None
+        return self.summary.parameters_after(
+            self.summary.before_last(min(limits)) if limits else None
         )
 
     def _reader(self, extractor: Extractor, own: Examples, index: int, patches: bool) -> Extract:
@@ -184,7 +184,7 @@ class Model:
                     *(partition.split(p, ())[1] for p in (params, resumed.params))
                 )
             elif stages and not (session.index or stages_done):
-                contract.check_fields_apply(stages[0], self.settings, self.outline)
+                contract.check_fields_apply(stages[0], self.settings, self.summary)
             for number, stage in enumerate(stages):
                 if stage.training.epochs and number >= (resumed.stage if resumed else stages_done):
                     trainer = self.trainer(params, stage, session.index, number, observer)
@@ -231,7 +231,7 @@ class Model:
             stochastic_depth=training.stochastic_depth,
         )
         fixed_until = (
-            self.outline.before_last(chosen.trained_blocks) if chosen.trained_blocks else None
+            self.summary.before_last(chosen.trained_blocks) if chosen.trained_blocks else None
         )
         cached = (
             None
@@ -243,7 +243,7 @@ class Model:
             number=number,
             network=Network(
                 backbone,
-                self.outline,
+                self.summary,
                 fixed_until=fixed_until,
                 rematerialise=training.rematerialise,
             ),
@@ -295,8 +295,8 @@ class Model:
         """How many columns the head's scores have, found without computing any."""
 
         def scores(params: Tree) -> Tree:
-            blank = jnp.zeros((1, self.outline.image_size, self.outline.image_size, 3))
-            features = self.method.embed(params, Network(self.backbone, self.outline), blank)
+            blank = jnp.zeros((1, self.summary.image_size, self.summary.image_size, 3))
+            features = self.method.embed(params, Network(self.backbone, self.summary), blank)
             others = dict.fromkeys(self.head.other_backbones(params), features)
             return self.head.scores(params["head"], features, **others)
 

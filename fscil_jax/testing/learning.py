@@ -17,7 +17,7 @@ from fscil_jax.config.settings import Settings
 from fscil_jax.core import paths
 from fscil_jax.core.registry import Role
 from fscil_jax.data.protocol import Task
-from fscil_jax.experiment import origins
+from fscil_jax.experiment import initialisation
 from fscil_jax.experiment.evaluation import Evaluator
 from fscil_jax.interface import Session, Stage, Tree
 from fscil_jax.learner.model import Model
@@ -107,11 +107,11 @@ class _Taught:
 
 
 def findings(settings: Settings) -> Iterator[Finding]:
-    origin, tasks = origins.untrained(settings), textures.tasks(settings.view.size)
+    initial, tasks = initialisation.untrained(settings), textures.tasks(settings.view.size)
     needs_vit = settings.chosen_method.backbone_type is ViT and not settings.backbone.weights
-    model = _Watched(origin.settings, _SMALL_VIT if needs_vit else origin.architecture)
+    model = _Watched(initial.settings, _SMALL_VIT if needs_vit else initial.architecture)
     history = list[_Taught]()
-    evaluate, params = Evaluator(model, tasks), origin.params or model.random_params()
+    evaluate, params = Evaluator(model, tasks), initial.params or model.random_params()
     for index in range(len(tasks)):
         *earlier, own = (task.train for task in tasks[: index + 1])
         session = model.session([task.class_names for task in tasks[: index + 1]], own, earlier)

@@ -11,7 +11,7 @@ from fscil_jax.config.settings import Settings
 from fscil_jax.data.augment import Chain
 from fscil_jax.data.dataset import Dataset
 from fscil_jax.data.sources.opening import open_dataset
-from fscil_jax.experiment import origins
+from fscil_jax.experiment import initialisation
 from fscil_jax.interface import Network
 from fscil_jax.learner.model import Model
 from fscil_jax.testing import textures
@@ -21,9 +21,9 @@ _TRIES = 64
 
 
 def backbone(settings: Settings) -> Iterator[Finding]:
-    origin = origins.untrained(settings)
-    model = Model(origin.settings, origin.architecture)
-    net, size = Network(model.backbone, model.outline), settings.view.size
+    initial = initialisation.untrained(settings)
+    model = Model(initial.settings, initial.architecture)
+    net, size = Network(model.backbone, model.summary), settings.view.size
     middle = net.layers[(len(net.layers) - 1) // 2]
 
     @jax.jit
@@ -36,7 +36,7 @@ def backbone(settings: Settings) -> Iterator[Finding]:
     images = np.random.default_rng(0).standard_normal((2, size, size, 3), np.float32)
     with jax.default_matmul_precision("highest"):
         whole, halves, alone = jax.device_get(
-            passes(origin.params or model.random_params(), images)
+            passes(initial.params or model.random_params(), images)
         )
     close = {"rtol": 0, "atol": 1e-3 * np.abs(whole).max()}
     yield Finding(

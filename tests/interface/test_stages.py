@@ -11,7 +11,7 @@ import pytest
 import fscil_jax
 from fscil_jax import UserError
 from fscil_jax.backbones.convnets import ConvNet5
-from fscil_jax.backbones.outline import Outline
+from fscil_jax.backbones.summary import Summary
 from fscil_jax.interface.optimisers import descend
 from fscil_jax.learner import contract
 from fscil_jax.methods.prototype import CosineTraining
@@ -62,7 +62,7 @@ def test_carry_sees_the_updated_parameters_and_the_forward_pass(params):
 
     fields = {"trainable": ("method",), "carry": {"method/kept": kept}, "order": in_order}
     after, model = trained(params, forward=forward, **fields), model_of()
-    net = Network(model.backbone, model.outline, training=True)  # One whole pass, on one device.
+    net = Network(model.backbone, model.summary, training=True)  # One whole pass, on one device.
     expected = 2 * net(params, IMAGES).pooled + 0.9 * 3
     np.testing.assert_allclose(after["method"]["kept"], expected, atol=1e-4)
     jax.tree.map(
@@ -268,6 +268,6 @@ def test_the_optimisers_are_pytorchs(fields, name, options):
 def test_a_field_that_a_stage_would_ignore_is_refused(field, value):
     model, own = model_of(**{field: value}), {"views": 2, "augment": augmentations("greyscale")}
     plain = Stage(loss=half_square, trainable=(), examples=EXAMPLES, training=model.settings.train)
-    contract.check_fields_apply(plain, model.settings, model.outline)
+    contract.check_fields_apply(plain, model.settings, model.summary)
     with pytest.raises(UserError, match=f"{field} would have no effect"):
-        contract.check_fields_apply(replace(plain, **own), model.settings, Outline(ConvNet5(), 16))
+        contract.check_fields_apply(replace(plain, **own), model.settings, Summary(ConvNet5(), 16))

@@ -9,7 +9,7 @@ import pytest
 
 import fscil_jax
 from fscil_jax.backbones.convnets import ConvNet5, ResNet, ResNet12, ResNet20
-from fscil_jax.backbones.outline import Outline
+from fscil_jax.backbones.summary import Summary
 from fscil_jax.config import read_config
 from fscil_jax.config.settings import Settings
 from fscil_jax.core.registry import REGISTRY
@@ -48,7 +48,7 @@ def test_only_blocks_that_share_their_channels_are_averaged(backbone, blocks):
         params = {"backbone": variables["params"], "batch_stats": variables["batch_stats"]}
         embed = blended(lambda params, net, images: net(params, images))
         maps = [backbone.apply(variables, images, False, until=block) for block in blocks]
-        return embed(params, Network(backbone, Outline(backbone, 16)), images), maps
+        return embed(params, Network(backbone, Summary(backbone, 16)), images), maps
 
     found, maps = found_and_maps()
     expected = np.mean(maps, axis=0).reshape(2, -1, 3)

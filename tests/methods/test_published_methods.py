@@ -89,7 +89,7 @@ def test_fact_without_its_virtual_parts_is_the_baseline():
 
 def test_savc_is_symmetric_under_its_half_turn():
     method, model, params = savc.Savc(), model_of(), start_params()
-    embed = jax.jit(lambda x: method.embed(params, Network(model.backbone, model.outline), x))
+    embed = jax.jit(lambda x: method.embed(params, Network(model.backbone, model.summary), x))
     prototypes = RNG.random((3, 16), np.float32)
     upright = method.scores({"prototypes": prototypes}, embed(IMAGES))
     turned = method.scores({"prototypes": np.roll(prototypes, 8, 1)}, embed(IMAGES[:, ::-1, ::-1]))
@@ -158,7 +158,7 @@ def test_cec_turns_each_class_by_an_angle_of_its_own():
 def test_warps_moments_give_a_convolutions_energy():
     model, params = model_of(), start_params()
     net, tuned = (
-        Network(model.backbone, model.outline),
+        Network(model.backbone, model.summary),
         kernels({"stage2_block1": params["backbone"]["stage2_block1"]}),
     )
     moments = jax.jit(lambda: warp.input_moments(tuned, params, net, IMAGES, None))()

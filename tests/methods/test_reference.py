@@ -11,7 +11,7 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 
 from fscil_jax import backbones, composition_score
 from fscil_jax.backbones import Features
-from fscil_jax.backbones.outline import Outline
+from fscil_jax.backbones.summary import Summary
 from fscil_jax.data.pipeline import RawImages
 from fscil_jax.data.views import View
 from fscil_jax.interface import Batch, Network, Session, Stage
@@ -198,7 +198,7 @@ def check_backbone_and_steps(file, tolerances):
         loss=comp.loss, trainable=("backbone", "method"), examples=None, training=training
     )
     optimiser = training.optimiser(steps_per_epoch=1)
-    network = Network(backbone.clone(axis_name=devices.AXIS), Outline(backbone, view.size))
+    network = Network(backbone.clone(axis_name=devices.AXIS), Summary(backbone, view.size))
     step = devices.parallel(make_step(stage, optimiser, network, comp.embed, view))
     trainable, statistics = partition.split(params, stage.trainable)
     state = devices.replicate(State(trainable, statistics, optimiser.init(trainable)))

@@ -14,7 +14,7 @@ from fscil_jax import UserError
 from fscil_jax.config import read_config
 from fscil_jax.config.settings import Settings
 from fscil_jax.data.dataset import Examples, Listed
-from fscil_jax.experiment import origins
+from fscil_jax.experiment import initialisation
 from fscil_jax.interface import Batch, Network
 from fscil_jax.learner.model import Model
 from fscil_jax.methods.vit import asp, sec_prompt
@@ -30,12 +30,12 @@ IMAGES = RNG.standard_normal((3, 32, 32, 3), np.float32)
 @cache
 def frozen():
     settings = Settings.of(read_config("demo:backbone=vit_base,method=prototype", VIT))
-    origin = origins.untrained(settings)
-    model = Model(origin.settings, origin.architecture)
+    initial = initialisation.untrained(settings)
+    model = Model(initial.settings, initial.architecture)
     pictures = [picture(index // 4, index) for index in range(8)]
     examples = Examples.of(Listed(pictures), np.arange(8) // 4, list(map(str, range(8))))
-    net = Network(model.backbone, model.outline)
-    return origin.params, net, model.session([("a", "b")], examples)
+    net = Network(model.backbone, model.summary)
+    return initial.params, net, model.session([("a", "b")], examples)
 
 
 def begun(method):

@@ -12,7 +12,7 @@ import fscil_jax
 from fscil_jax.config import read_config
 from fscil_jax.config.settings import Settings
 from fscil_jax.data.dataset import Decoded, Examples
-from fscil_jax.experiment import origins
+from fscil_jax.experiment import initialisation
 from fscil_jax.learner.model import Model
 from fscil_jax.training import devices
 from fscil_jax.training.trainer import Observer
@@ -96,8 +96,8 @@ def test_sigterm_to_one_host_stops_both_and_another_layout_resumes(photos, tmp_p
 @pytest.mark.slow
 def test_the_real_step_lowers_for_accelerators(platform):
     settings = Settings.of(read_config("cifar:backbone=resnet20", {"train.precision": "bfloat16"}))
-    origin = origins.untrained(settings)
-    model = Model(origin.settings, origin.architecture)
+    initial = initialisation.untrained(settings)
+    model = Model(initial.settings, initial.architecture)
     examples = Examples.of(
         Decoded(np.zeros((128, 32, 32, 3), np.uint8), 32), np.arange(128) % 60, [""] * 128
     )

@@ -36,11 +36,11 @@ def after_one_step(**fields):
 @pytest.mark.parametrize("fields", [{}, {"backbone.trained_blocks": 1}])
 def test_a_short_stage_ends_with_the_statistics_of_its_last_weights(fields):
     after, model = after_one_step(**fields), model_of()
-    fixed = model.outline.before_last(1) if fields else None
+    fixed = model.summary.before_last(1) if fields else None
     tested, training = (
         jax.jit(lambda p, net=net: net(p, IMAGES).pooled)(after)
         for net in (
-            Network(model.backbone, model.outline, training=mode, fixed_until=fixed)
+            Network(model.backbone, model.summary, training=mode, fixed_until=fixed)
             for mode in (False, True)
         )
     )
@@ -51,7 +51,7 @@ def test_a_short_stage_ends_with_the_statistics_of_its_last_weights(fields):
 
 def test_a_block_whose_residual_starts_at_zero_passes_its_input_on():
     model = model_of(**{"train.zero_residuals": True})
-    net = Network(model.backbone, model.outline)
+    net = Network(model.backbone, model.summary)
 
     @jax.jit
     def change(params):

@@ -8,7 +8,7 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 
 from fscil_jax import backbones
 from fscil_jax.backbones import Architecture
-from fscil_jax.backbones.outline import Outline
+from fscil_jax.backbones.summary import Summary
 from fscil_jax.backbones.weights.files import Tensors
 from fscil_jax.core.errors import UserError
 from fscil_jax.core.trees import Tree
@@ -29,7 +29,7 @@ class Slot(NamedTuple):
 
 def shapes(architecture: Architecture, image_size: int) -> dict[Path, Shape]:
     """Of every leaf in the `backbone` and `batch_stats` branches."""
-    variables = Outline(backbones.build(architecture), image_size).variables
+    variables = Summary(backbones.build(architecture), image_size).variables
     branches = {"backbone": variables["params"], "batch_stats": variables.get("batch_stats", {})}
     return {path: leaf.shape for path, leaf in flatten_dict(branches).items()}
 

@@ -12,7 +12,7 @@ from fscil_jax.core.caching import LastUsed
 from fscil_jax.core.errors import UserError
 from fscil_jax.data.identity import fingerprint
 from fscil_jax.data.plan import make_plan
-from fscil_jax.experiment import origins, sharing
+from fscil_jax.experiment import initialisation, sharing
 from fscil_jax.experiment.identity import EditedError, stored_run
 from fscil_jax.experiment.sweeps.grids import Cell
 from fscil_jax.learner import provenance
@@ -43,7 +43,7 @@ def plan_jobs(
 
     given = RunFolder(unswept.init_from) if unswept.init_from else None
     trained, given_base = (
-        (origins.donor_settings(given), base_images(unswept)) if given else (None, None)
+        (initialisation.donor_settings(given), base_images(unswept)) if given else (None, None)
     )
     jobs, donors = [], defaultdict[str, list[Job]](list)
     for cell in cells:
@@ -52,7 +52,7 @@ def plan_jobs(
         source, family, offered = None, cell.name, None
         if given and trained and base == given_base and _can_take(cell, trained):
             if cell.seed == unswept.seed:
-                settings = origins.with_training_of(given, trained, settings)
+                settings = initialisation.with_training_of(given, trained, settings)
                 offered = sharing.compare(settings, trained).saving
             elif not folder.holds_work:
                 raise UserError(

@@ -29,7 +29,7 @@ class Work(Enum):
 
 
 @dataclass(frozen=True)
-class Origin:
+class Initialisation:
     """Where the base session starts.
 
     Attributes:
@@ -48,10 +48,12 @@ class Origin:
     weights_commit: str | None = None
 
 
-def untrained(settings: Settings, base_classes: int | None = None) -> Origin:
+def untrained(settings: Settings, base_classes: int | None = None) -> Initialisation:
     source, size = settings.backbone.weights, settings.view.size
     if not source:
-        return Origin(settings.settled(), backbones.from_scratch(settings.backbone.name, size))
+        return Initialisation(
+            settings.settled(), backbones.from_scratch(settings.backbone.name, size)
+        )
     weights = loading.load(
         source,
         size,
@@ -75,7 +77,7 @@ def untrained(settings: Settings, base_classes: int | None = None) -> Origin:
         say(f"Left over in {source}, and not used: {matching.listed(unused)}.")
     params = complete(weights.params | {"method": taken})
     settled = settings.settled(weights.view, weights.revision)
-    return Origin(settled, weights.architecture, params, weights_commit=weights.revision)
+    return Initialisation(settled, weights.architecture, params, weights_commit=weights.revision)
 
 
 def base_pixel_hash(settings: Settings, plan: Plan, reused: LastUsed) -> str | None:
@@ -105,7 +107,7 @@ def _class_tables(weights: loading.Weights, settings: Settings, base_classes: in
     return {table: rows[:base_classes] if rows.ndim else rows for table, rows in tables.items()}
 
 
-def from_donor(settings: Settings, plan: Plan, reused: LastUsed) -> Origin:
+def from_donor(settings: Settings, plan: Plan, reused: LastUsed) -> Initialisation:
     """The base session of `init_from`, whose training fields become this run's."""
     donor = RunFolder(str(settings.init_from))
     manifest, trained = donor.read_manifest(), donor_settings(donor)
@@ -124,7 +126,7 @@ def from_donor(settings: Settings, plan: Plan, reused: LastUsed) -> Origin:
         say(f"Taking the base session from {donor}.")
     shared, params = sharing.compare(settings, trained), complete(donor.load_session(0))
     has_head = shared.head and not provenance.edited_parts(manifest)
-    return Origin(
+    return Initialisation(
         settings,
         manifest.architecture,
         params if has_head else params | {"head": {}},

@@ -20,7 +20,7 @@ class _Trace(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Outline:
+class Summary:
     backbone: Backbone
     image_size: int
 
