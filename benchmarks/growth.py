@@ -11,6 +11,7 @@ from fscil_jax import composition_score
 from fscil_jax.config import read_config
 from fscil_jax.config.settings import Settings
 from fscil_jax.experiment import initialisation
+from fscil_jax.learner import learning
 from fscil_jax.learner.model import Model
 from fscil_jax.scores.reuse import reuse_among
 from fscil_jax.training import devices
@@ -41,7 +42,9 @@ def base_session(count: int) -> tuple[float, float]:
     initial = initialisation.untrained(settings)
     model, began = Model(initial.settings, initial.architecture), time.perf_counter()
     examples = model.loader.preload(stand_ins.examples(count, 60, 32), model.cache)
-    model.learn(model.random_params(), model.session([stand_ins.names(60)], examples))
+    learning.learn(
+        model, model.random_params(), learning.make_session(model, [stand_ins.names(60)], examples)
+    )
     return time.perf_counter() - began, peak_megabytes()
 
 

@@ -29,27 +29,30 @@ def base_session(settings: Any, images: int) -> tuple[Any, Any, Any]:
     """The model, its first parameters and its base session, on so many stand-in images."""
     from benchmarks import stand_ins
     from fscil_jax.experiment import initialisation
+    from fscil_jax.learner import learning
     from fscil_jax.learner.model import Model
 
     initial, classes = initialisation.untrained(settings), settings.protocol.base_classes
     model = Model(initial.settings, initial.architecture)
     examples = stand_ins.examples(max(images, classes), classes, settings.view.size)
-    session = model.session([stand_ins.names(classes)], model.loader.preload(examples, model.cache))
-    return model, model.begin(initial.params or model.random_params(), session), session
+    session = learning.make_session(
+        model, [stand_ins.names(classes)], model.loader.preload(examples, model.cache)
+    )
+    return model, learning.begin(model, initial.params or model.random_params(), session), session
 
 
 def base_trainer(recipe: str, batch: int, steps: int, **fields: Any) -> tuple[Any, Any, Any]:
     """The model, its parameters and the trainer of its first stage."""
     from fscil_jax.config import read_config
     from fscil_jax.config.settings import Settings
-    from fscil_jax.training.trainer import Observer
+    from fscil_jax.learner import learning
 
     # A low rate, because the same few images are seen again and again.
     train = {"batch_size": batch, "learning_rate": 1e-3} | fields
     settings = Settings.of(read_config(recipe, {f"train.{k}": v for k, v in train.items()}))
     model, params, session = base_session(settings, steps * batch)
     stage = model.method.stages(params, session)[0]
-    return model, params, model.trainer(params, stage, 0, 0, Observer())
+    return model, params, learning.make_trainer(model, params, stage)
 
 
 def time_ours(recipe: str, cpu_batch: int) -> Reading:

@@ -4,7 +4,7 @@ import os
 
 from fscil_jax.backbones.convnets import ConvNet5
 from fscil_jax.config import Recipe
-from fscil_jax.learner.model import Model
+from fscil_jax.learner import learning
 from fscil_jax.training import devices, trainer
 
 # Tracing and compiling are most of a test, so at 16 px two layers stand in for the five. A run
@@ -16,7 +16,7 @@ def get_config(keys=""):
     if os.environ.get("TEST_SAVE_EVERY_EPOCH"):
         trainer.SAVE_SECONDS = 0
     if os.environ.get("TEST_UNSYNCHRONISED_BATCH_NORM"):
-        clone = Model.trainer
+        clone = learning.make_trainer
 
         def unsynchronised(*arguments):
             made = clone(*arguments)
@@ -24,7 +24,7 @@ def get_config(keys=""):
             made.network.backbone = made.network.backbone.clone(axis_name=None)
             return made
 
-        Model.trainer = unsynchronised
+        learning.make_trainer = unsynchronised
     config = Recipe.parse(keys, backbone="convnet5").config(
         {
             "protocol": {"base_classes": 4, "sessions": 2, "way": 2, "shot": 3},

@@ -22,6 +22,7 @@ from fscil_jax.data.protocol import Task
 from fscil_jax.data.sources.opening import Data
 from fscil_jax.experiment.identity import has_images_of
 from fscil_jax.interface import Tree, tables
+from fscil_jax.learner import scoring
 from fscil_jax.learner.learner import Learner, restore
 from fscil_jax.learner.model import Model
 from fscil_jax.storage.run_folder import Manifest, RunFolder
@@ -194,7 +195,7 @@ class Run:
         def read(extractor: Extractor, weights: Tree) -> Iterator[Features]:
             return extractor.cached(weights, self.test).batches(size)
 
-        for number, scores in enumerate(self.model.scores(self.params, read)):
+        for number, scores in enumerate(scoring.scores(self.model, self.params, read)):
             yield scores, self.test.labels[number * size : (number + 1) * size]
 
     @cached_property

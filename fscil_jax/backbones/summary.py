@@ -1,6 +1,6 @@
 """A backbone's layers and shapes, found without computing anything."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -23,6 +23,7 @@ class _Trace(NamedTuple):
 class Summary:
     backbone: Backbone
     image_size: int
+    _until: dict[str, _Trace] = field(default_factory=dict, compare=False, repr=False)
 
     @property
     def layers(self) -> tuple[str, ...]:
@@ -57,7 +58,9 @@ class Summary:
 
     def parameters_after(self, layer: str | None) -> tuple[str, ...]:
         """The keys of the `backbone` branch that belong to later layers: all, if there is none."""
-        earlier = self._traced(layer).variables.get("params", {}) if layer else {}
+        if layer and layer not in self._until:
+            self._until[layer] = self._traced(layer)
+        earlier = self._until[layer].variables.get("params", {}) if layer else {}
         return tuple(name for name in self.variables["params"] if name not in earlier)
 
     @cached_property

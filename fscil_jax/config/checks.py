@@ -1,16 +1,26 @@
 """Refusing a new run whose training could not do what its config says."""
 
+from contextlib import suppress
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from fscil_jax import backbones
+from fscil_jax.backbones import Architecture
+from fscil_jax.backbones.summary import Summary
 from fscil_jax.config.settings import Settings
 from fscil_jax.core.errors import UserError
+from fscil_jax.interface import Network
 
 _UNFREEZING = "--config.backbone.frozen=False --config.backbone.trained_blocks=2"
 
 
-def check_trains(settings: Settings) -> None:
+def check_trains(settings: Settings, architecture: Architecture | None = None) -> None:
     """Refuse a method that would stay untrained, or whose training could not reach the scores."""
     method, train = settings.chosen_method, settings.train
     trains = train.epochs or method.needs_training or method.lifelong
-    if trains and not _reaches_scores(settings):
+    if trains and not _reaches_scores(settings, architecture):
         advice = f"To train the backbone's last blocks, add {_UNFREEZING}."
         if not method.needs_training and not method.lifelong:
             advice += " To train nothing, set train.epochs=0."
@@ -31,9 +41,27 @@ def check_trains(settings: Settings) -> None:
         raise UserError(f"The method {settings.method!r} cannot run: {error}") from None
 
 
-def _reaches_scores(settings: Settings) -> bool:
+def _reaches_scores(settings: Settings, architecture: Architecture | None) -> bool:
     method = settings.chosen_method
-    changes_features = method.has_own_embed and bool(method.embeds_with)
-    if not settings.backbone.frozen or changes_features or method.rewrites:
+    if not settings.backbone.frozen or method.rewrites or settings.chosen_head.takes_from(method):
         return True
-    return settings.chosen_head.takes_from(method)
+    if not (method.has_own_embed and method.embeds_with):
+        return False
+    return architecture is None or _embed_has_parameters(settings, architecture)
+
+
+def _embed_has_parameters(settings: Settings, architecture: Architecture) -> bool:
+    """Whether `embed` fails to trace when all but the backbone's branches are unreadable."""
+    size = settings.view.size
+    summary = Summary(backbones.build(architecture), size)
+
+    def embed(variables: Any) -> Any:
+        params = {"backbone": variables["params"], "batch_stats": variables.get("batch_stats", {})}
+        params |= dict.fromkeys(("method", "head"), object())
+        net = Network(summary.backbone, summary)
+        return settings.chosen_method.embed(params, net, jnp.zeros((1, size, size, 3)))
+
+    with suppress(Exception):
+        jax.eval_shape(embed, summary.variables)
+        return False
+    return True

@@ -1,6 +1,5 @@
 """Testing on every test image of every class so far."""
 
-import copy
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
@@ -8,10 +7,12 @@ from typing import NamedTuple
 import numpy as np
 
 from fscil_jax.backbones import Features
+from fscil_jax.core.caching import LastUsed
 from fscil_jax.core.errors import UserError
 from fscil_jax.data.dataset import Examples
 from fscil_jax.data.protocol import Task
 from fscil_jax.interface import Tree
+from fscil_jax.learner import scoring
 from fscil_jax.learner.model import Model
 from fscil_jax.scores import metrics
 from fscil_jax.training import devices
@@ -28,19 +29,18 @@ class Evaluation(NamedTuple):
 
 
 class Evaluator:
-    """Holds this host's share of each session's test images."""
+    """Holds this host's share of each session's test images, and so finds their features again."""
 
-    def __init__(self, model: Model, tasks: Sequence[Task]) -> None:
+    def __init__(self, model: Model, tasks: Sequence[Task], reused: LastUsed | None = None) -> None:
+        def read() -> list[Examples]:
+            shares = (task.test[devices.host_slice(len(task.test))] for task in tasks)
+            return [model.loader.preload(share, model.cache) for share in shares]
+
         self._model = model
         self._counts = [len(task.class_names) for task in tasks]
         self._names = [name for task in tasks for name in task.class_names]
-        self._tests = [model.loader.preload(_own_part(each.test), model.cache) for each in tasks]
-
-    def with_model(self, model: Model) -> "Evaluator":
-        """For one that came from this one's by `with_settings`, and so finds its test features."""
-        other = copy.copy(self)
-        other._model = model
-        return other
+        alike = model.plain, [(task.class_names, task.test.ids.tolist()) for task in tasks]
+        self._tests = (reused or LastUsed()).get("tests", alike, read)
 
     @property
     def tests_all_at_once(self) -> bool:
@@ -61,14 +61,14 @@ class Evaluator:
                 yield from kept.batches(model.scoring_batch)
 
         choices: Choices = defaultdict(list)
-        for scores in model.scores(params, read):
+        for scores in scoring.scores(model, params, read):
             self._choose(scores, session, choices)
         return self._evaluation(choices, session)
 
     def all_at_once(self, by_session: Mapping[int, Tree]) -> dict[int, Evaluation]:
         """For sessions with the same features. Each batch is scored by them all, and dropped."""
         model, last = self._model, max(by_session)
-        scorers = {session: model.scorer(params) for session, params in by_session.items()}
+        scorers = {index: scoring.scorer(model, params) for index, params in by_session.items()}
         choices: dict[int, Choices] = {session: defaultdict(list) for session in by_session}
         for taught, test in enumerate(self._tests[: last + 1]):
             for batch in model.extractor.stream(by_session[last], test):
@@ -103,9 +103,3 @@ class Evaluator:
         if given < min(0.5 + due, 1) or due == 1:
             return None
         return f"{100 * given:.0f} % of the test images get one class, {self._names[favourite]!r}."
-
-
-def _own_part(test: Examples) -> Examples:
-    """A lone host's is the same object, so that features already kept for it are found."""
-    part = devices.host_slice(len(test))
-    return test if part == slice(0, len(test)) else test[part]

@@ -20,10 +20,11 @@ from fscil_jax.core.trees import Tree
 from fscil_jax.experiment import initialisation, running
 from fscil_jax.experiment.identity import folder_for
 from fscil_jax.experiment.resolving import resolve
+from fscil_jax.learner import learning
 from fscil_jax.learner.model import Model
 from fscil_jax.training import devices
 from fscil_jax.training.memory import memory_advice
-from fscil_jax.training.trainer import Observer, Trainer
+from fscil_jax.training.trainer import Trainer
 
 TIMED_SECONDS = 5.0
 _SAMPLED_BATCHES = 8
@@ -63,7 +64,7 @@ def findings(request: Settings, workdir: str | None) -> Iterator[Line]:
     sample = model.loader.preload(sample, model.cache)
     params, session = (
         initial.params or model.random_params(),
-        model.session([base.class_names], sample),
+        learning.make_session(model, [base.class_names], sample),
     )
     trains = settings.train.epochs and initial.work is initialisation.Work.TRAIN
     if model.features_are_fixed or not trains:
@@ -74,9 +75,11 @@ def findings(request: Settings, workdir: str | None) -> Iterator[Line]:
         speed = len(sample) / (time.perf_counter() - began)
         yield Line("Speed", f"features of {speed:,.1f} images a second")
         yield Line("Expected", f"{_duration(images / speed)} to extract those of {images:,} images")
-    elif stages := tuple(model.method.stages(params := model.begin(params, session), session)):
+    elif stages := tuple(
+        model.method.stages(params := learning.begin(model, params, session), session)
+    ):
         with memory_advice():
-            trainer = model.trainer(params, stages[0], 0, 0, Observer())
+            trainer = learning.make_trainer(model, params, stages[0])
             yield _against_the_cpu(model, params, trainer)
             steps = (
                 stages[0].training.epochs
@@ -99,7 +102,7 @@ def _against_the_cpu(model: Model, params: Tree, trainer: Trainer) -> Line:
             order=None,
             images_per_class=None,
         )
-        own = replace(model.trainer(params, stage, 0, 0, Observer()), **fields)
+        own = replace(learning.make_trainer(model, params, stage), **fields)
         step, state, frozen = own.start(params, optax.scale(-1))
         ((group, _),) = own.groups(range(1))
         copies = jax.tree.map(lambda x: np.stack([x] * count), (state, frozen))

@@ -74,7 +74,7 @@ def resolve(request: Settings, folder: RunFolder, reused: LastUsed) -> Resolved:
     plan = make_plan(request.data, request.protocol, request.shot_seed, reused)
     initial = _initialisation(request, plan, reused)
     if initial.work is Work.TRAIN:
-        check_trains(initial.settings)
+        check_trains(initial.settings, initial.architecture)
     return Resolved(plan, initial, left_open=tuple(request.open_fields))
 
 

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any
 
 from ml_collections import ConfigDict
@@ -14,14 +13,10 @@ from fscil_jax.core.caching import LastUsed
 from fscil_jax.core.errors import UserError
 from fscil_jax.data.sources.opening import FromPython
 from fscil_jax.experiment import tracking
-from fscil_jax.experiment.evaluation import Evaluator
 from fscil_jax.experiment.identity import folder_for, stored_settings
 from fscil_jax.experiment.initialisation import Work
 from fscil_jax.experiment.resolving import Resolved, resolve
 from fscil_jax.experiment.sessions import Experiment
-from fscil_jax.experiment.writer import RunWriter
-from fscil_jax.learner.embedder import Embedder
-from fscil_jax.learner.model import Model
 from fscil_jax.storage.run_folder import RunFolder
 from fscil_jax.training import devices
 from fscil_jax.training.memory import check_accumulation
@@ -82,7 +77,8 @@ def run_in(folder: RunFolder, request: Settings, reused: LastUsed) -> dict[str, 
     if results and resolved.saved + 1 == len(resolved.plan.tasks):
         console.say("This run is finished.")
         return results
-    return train(resolved, prepare(resolved, folder, reused))
+    check(resolved, folder)
+    return Experiment(resolved, folder, reused).run()
 
 
 def check(resolved: Resolved, folder: RunFolder) -> None:
@@ -95,46 +91,6 @@ def check(resolved: Resolved, folder: RunFolder) -> None:
         settings.batch_sizes(base_session=resolved.initial.work is Work.TRAIN)
     )
     check_accumulation(settings.train.batch_size, settings.train.accumulation)
-
-
-def prepare(resolved: Resolved, folder: RunFolder, reused: LastUsed) -> Experiment:
-    """Build the model and open every image, so that bad input fails before any training."""
-    check(resolved, folder)
-    settings, initial = resolved.settings, resolved.initial
-    alike = Embedder.key(settings, initial.architecture)
-    model = reused.get("model", alike, lambda: Model(settings, initial.architecture))
-    model = model.with_settings(settings)
-    model.summary.check()
-    model.reserve(resolved.plan.classes)
-    needs_base_images = initial.work is Work.TRAIN or model.method.needs_old_data
-    tasks = [
-        replace(task, train=model.loader.preload(task.train, model.cache))
-        if index or needs_base_images
-        else task
-        for index, task in enumerate(resolved.plan.tasks)
-    ]
-    tests = alike, [(task.class_names, task.test.ids.tolist()) for task in tasks]
-    evaluator = reused.get("evaluator", tests, lambda: Evaluator(model, tasks)).with_model(model)
-    manifest = resolved.stored or resolved.new_manifest(reused)
-    return Experiment(model, tasks, evaluator, RunWriter(folder), manifest)
-
-
-def train(resolved: Resolved, experiment: Experiment) -> dict[str, Any]:
-    writer, folder = experiment.writer, experiment.writer.folder
-    results = folder.read_results() if resolved.saved >= 0 else None
-    tested = results["sessions"] if results else []
-
-    def begin() -> None:
-        if resolved.stored:
-            return
-        if folder.holds_work:
-            raise UserError(f"Another command has just written to {folder}. Repeat this one.")
-        folder.begin(experiment.manifest)
-
-    # This also holds the first write back until every host has read the folder.
-    writer.check_same_everywhere(resolved.saved, len(tested))
-    with writer.claimed(begin, resolved.settings):
-        return experiment.finish(resolved.initial, resolved.saved, tested)
 
 
 def _data_has_gone(request: Settings, folder: RunFolder) -> bool:

@@ -16,7 +16,7 @@ from fscil_jax.data.dataset import Examples
 from fscil_jax.data.held_out import FEWEST
 from fscil_jax.data.protocol import Task
 from fscil_jax.interface import Tree
-from fscil_jax.learner import calibrating
+from fscil_jax.learner import calibrating, learning
 from fscil_jax.learner.model import Model
 from fscil_jax.learner.seen import digests
 from fscil_jax.storage.run_folder import Calibration, Manifest, RunFolder
@@ -103,8 +103,8 @@ class _Calibrator:
         """The last session's parameters, had the sessions from `first` on enrolled these images."""
         for index, examples in enumerate(sessions, first):
             names = [task.class_names for task in self._tasks[: index + 1]]
-            session = self._model.session(names, examples)
-            params = self._model.enrol(self._params(index) | {"head": head}, session)
+            session = learning.make_session(self._model, names, examples)
+            params = learning.enrol(self._model, self._params(index) | {"head": head}, session)
             head = params["head"]
         return params
 

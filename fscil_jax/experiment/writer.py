@@ -1,8 +1,8 @@
 """What a run writes as it goes. Every host calls it; one writes."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 
@@ -13,16 +13,19 @@ from fscil_jax.core.console import say
 from fscil_jax.core.errors import UserError
 from fscil_jax.experiment import tracking
 from fscil_jax.experiment.times import UNKNOWN, Stopwatch
-from fscil_jax.interface import Tree
+from fscil_jax.interface import Stage, Tree
 from fscil_jax.storage import lock
 from fscil_jax.storage.events import EventLog, event_log
-from fscil_jax.storage.run_folder import RunFolder
+from fscil_jax.storage.run_folder import Manifest, RunFolder
 from fscil_jax.training import devices
 from fscil_jax.training.trainer import Observer, Snapshot
 
 
-class RunWriter:
+class RunWriter(ExitStack):
+    """On leaving it, whatever ends the run, the last write is finished and the folder given up."""
+
     def __init__(self, folder: RunFolder) -> None:
+        super().__init__()
         self.folder = folder
         self._events: EventLog | None = None
         self._logs: list[tracking.Log] = []
@@ -30,25 +33,24 @@ class RunWriter:
         self._background = ThreadPoolExecutor(1, "snapshots")
         self._pending: Future[None] | None = None
 
-    @contextmanager
-    def claimed(self, inspect: Callable[[], None], settings: Settings) -> Iterator[None]:
-        """Hold the folder, once `inspect` has accepted it under the lock."""
-        with ExitStack() as stack:
+    def claim(self, settings: Settings, new: Manifest | None) -> None:
+        """Hold the folder, and begin a `new` run in it."""
+        folder = self.folder
 
-            def claim() -> None:
-                self.folder.create()
-                self._check_lock = stack.enter_context(lock.held(self.folder.path))
-                inspect()
-                self._events = stack.enter_context(event_log(self.folder.path / "tensorboard"))
-                self._logs = [self._events.write]
-                if settings.wandb.project:
-                    self._logs.append(
-                        stack.enter_context(tracking.wandb_log(settings, self.folder))
-                    )
+        def hold() -> None:
+            folder.create()
+            self._check_lock = self.enter_context(lock.held(folder.path))
+            if new and folder.holds_work:
+                raise UserError(f"Another command has just written to {folder}. Repeat this one.")
+            if new:
+                folder.begin(new)
+            self._events = self.enter_context(event_log(folder.path / "tensorboard"))
+            self._logs = [self._events.write]
+            if settings.wandb.project:
+                self._logs.append(self.enter_context(tracking.wandb_log(settings, folder)))
 
-            devices.on_primary(claim)
-            stack.callback(self._settle)  # Before the lock is given up, whatever ends the run.
-            yield
+        devices.on_primary(hold)
+        self.callback(self._settle)
 
     def commit(self, write: Callable[[], None]) -> None:
         def now() -> None:
@@ -91,12 +93,21 @@ class RunWriter:
 
 @dataclass(frozen=True)
 class SessionObserver(Observer):
-    """Keeps one session's training in the run folder. `accuracy` serves `train.watch`."""
+    """Keeps one session's training in the run folder.
+
+    Attributes:
+        accuracy: serves `train.watch`.
+        open_folder: what is left to do before the first step.
+    """
 
     writer: RunWriter
     session: int
     accuracy: Callable[[Tree], float]
     stopwatch: Stopwatch
+    open_folder: Callable[[], None]
+
+    def start(self, stage: Stage, snapshot: Snapshot) -> None:
+        self.open_folder()
 
     def resume(self) -> Snapshot | None:
         newest = self.writer.folder.newest_snapshot(self.session)

@@ -4,6 +4,7 @@ from abc import abstractmethod
 from typing import Any, ClassVar
 
 import numpy as np
+from flax.traverse_util import flatten_dict, unflatten_dict
 from jaxtyping import Array, Bool, Float, Int
 
 from fscil_jax.backbones import Features
@@ -107,9 +108,15 @@ class Head(Options):
         """Give the branch with only the classes that `kept` marks, for `remove_classes`.
 
         By default, the `class_tables` and every top-level array with one row a class lose the other
-        rows.
+        rows. An array that has that length by chance, and does not grow, is put back whole.
         """
-        return head | {name: head[name][kept] for name in tables.by_class(head, len(kept))}
+        named = {
+            path: np.compress(kept, table, self.class_axis)
+            for path, table in flatten_dict(head, sep="/").items()
+            if path in self.class_tables
+        }
+        others = head | {name: head[name][kept] for name in tables.by_class(head, len(kept))}
+        return unflatten_dict(flatten_dict(others, sep="/") | named, sep="/")
 
     def merged(self, pair: Tree, counts: Int[np.ndarray, " 2"]) -> Tree:
         """Give one row for each table, for `add_shots`. By default it refuses.

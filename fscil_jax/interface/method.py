@@ -1,13 +1,11 @@
 """What trains the backbone."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import numpy as np
 from jaxtyping import Bool
 
-from fscil_jax.backbones import Backbone, Features, Images, Pretrained
+from fscil_jax.backbones import Backbone, Features, Images
 from fscil_jax.core.errors import UserError
 from fscil_jax.core.options import Options
 from fscil_jax.core.registry import REGISTRY, wrong_signature
@@ -17,15 +15,6 @@ from fscil_jax.interface.network import Network
 from fscil_jax.interface.optimisers import Training
 from fscil_jax.interface.session import Session
 from fscil_jax.interface.stage import Stage
-
-
-@dataclass(frozen=True)
-class RecipeChoice:
-    """What the recipe keys chose. `frozen` is the backbone, if it is a frozen preset."""
-
-    frozen: type[Pretrained] | None
-    paper: bool
-    paper_weight: float
 
 
 def _breach(part: type["Method"]) -> str | None:
@@ -154,8 +143,3 @@ class Method(Options):
         `begin` then finds that run's `method` branch, and the remaining stages follow.
         """
         return 0
-
-    @classmethod
-    def fields_for(cls, choice: RecipeChoice, config: Mapping[str, Any]) -> dict[str, Any]:
-        """The fields of its section that a recipe sets, given the config so far."""
-        return {}

@@ -150,6 +150,11 @@ class Network:
 Embed = Callable[[Tree, Network, Images], Features]
 
 
+def averaged(embed: Embed, mirrors: bool, blends: bool) -> Embed:
+    embed = blended(embed) if blends else embed
+    return mirrored(embed) if mirrors else embed
+
+
 def mirrored(embed: Embed) -> Embed:
     """The mean of an image's features and its mirror image's, place by place."""
 

@@ -8,6 +8,7 @@ import numpy as np
 from fscil_jax.backbones.weights.files import names_a_file
 from fscil_jax.data.dataset import Examples
 from fscil_jax.interface import Tree
+from fscil_jax.learner import scoring
 from fscil_jax.learner.model import Model
 from fscil_jax.scores.estimators import calibration
 from fscil_jax.storage.run_folder import Calibration, Manifest
@@ -16,7 +17,7 @@ _MOST_CHANGE = 0.25
 
 
 def fit(model: Model, params: Tree, unseen: Examples, classes: Collection[str]) -> Calibration:
-    batches = model.scores(params, lambda extractor, weights: extractor.stream(weights, unseen))
+    batches = scoring.scores(model, params, unseen)
     scores = np.concatenate([batch[model.head.headline] for batch in batches])
     return Calibration(
         temperature=calibration.temperature(scores, unseen.labels),

@@ -1,5 +1,6 @@
 """Changing the classes that a learner knows, without a session of training."""
 
+from contextlib import suppress
 from dataclasses import replace
 from itertools import islice
 from typing import Any
@@ -10,6 +11,7 @@ from jaxtyping import Bool
 from fscil_jax.core.errors import UserError
 from fscil_jax.data.dataset import Examples
 from fscil_jax.interface import Tree, tables
+from fscil_jax.learner import given, learning, scoring
 from fscil_jax.learner.model import Model
 from fscil_jax.storage.run_folder import SessionRecord
 
@@ -21,10 +23,10 @@ def keeping(model: Model, params: Tree, sessions: Sessions, kept: Kept) -> tuple
     if not kept[: len(sessions[0].class_names)].any():
         raise UserError("At least one base class must stay.")
     branches = {
-        "head": model.head.keep_classes(params["head"], kept),
+        "head": model.head.keep_classes(params["head"], kept) | _shared(model, params, sessions),
         "method": model.method.keep_rows(params["method"], kept),
     }
-    if model.class_count(params | branches) != kept.sum():
+    if scoring.class_count(model, params | branches) != kept.sum():
         raise UserError(
             f"{type(model.head).__name__} does not hold one row a class. Define its keep_classes."
         )
@@ -50,10 +52,9 @@ def with_more_shots(
     old, classes = params["head"], sum(map(len, records))
     others, without = keeping(model, params, sessions, np.arange(classes) != label)
     as_last = replace(shots, labels=np.full_like(shots.labels, classes - 1))
-    with model.extractor.temporary():
-        session = model.session([*(s.class_names for s in without), (name,)], as_last)
-        new = model.enrol(others, session)["head"]
+    new = _with_class(model, others, without, name, as_last)["head"]
     names = set(tables.by_class(old, classes)) & set(tables.by_class(new, classes))
+    names -= _shared(model, params, sessions).keys()
     pair = old | {table: np.stack([old[table][label], new[table][-1]]) for table in names}
     head: Any = dict(old)
     for table, row in model.head.merged(pair, np.array([count, len(shots)])).items():
@@ -63,6 +64,30 @@ def with_more_shots(
     return params | {"head": head}, tuple(
         _joined([more if record is own else record for record in some]) for some in records
     )
+
+
+def _with_class(model: Model, params: Tree, sessions: Sessions, name: str, shots: Examples) -> Tree:
+    names = [*(session.class_names for session in sessions), (name,)]
+    with model.extractor.temporary():
+        return learning.enrol(model, params, learning.make_session(model, names, shots))
+
+
+def _shared(model: Model, params: Tree, sessions: Sessions) -> Tree:
+    """The head's arrays that are as long as its class tables by chance.
+
+    If there is any doubt, a class of noise is enrolled to see which arrays grow.
+    """
+    head, named = params["head"], model.head.class_tables
+    classes = sum(len(session.class_names) for session in sessions)
+    doubtful = [name for name in tables.by_class(head, classes) if name not in named]
+    if len(doubtful) > (0 if named else 1):
+        size = model.settings.view.size
+        noise = np.random.default_rng(0).integers(256, size=(5, size, size, 3), dtype=np.uint8)
+        with suppress(Exception):  # It is full, or can enrol only what has been trained.
+            more = _with_class(model, params, sessions, "", given.labelled([[*noise]], [classes]))
+            if scoring.class_count(model, more) > classes:
+                return {name: head[name] for name in doubtful if len(more["head"][name]) == classes}
+    return {}
 
 
 def _by_class(session: SessionRecord) -> list[SessionRecord]:

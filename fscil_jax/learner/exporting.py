@@ -15,7 +15,6 @@ from jaxtyping import Array, Float, UInt8
 from fscil_jax.core import paths
 from fscil_jax.core.errors import UserError
 from fscil_jax.interface import Network, Tree
-from fscil_jax.learner.embedder import embed_for_head
 from fscil_jax.learner.model import Model
 from fscil_jax.storage import files
 from fscil_jax.storage.run_folder import Calibration
@@ -66,7 +65,7 @@ def export(
 
 def _scoring_one(model: Model, params: Tree, platform: str | None = None) -> ScoringOne:
     backbone = model.backbone.clone(platform=platform)
-    embed = embed_for_head(model.settings)
+    embed = model.extractor.embed
     mean, deviation = model.settings.view.mean_and_deviation.astype(np.float32)[:, None, None, None]
 
     def of_one(pixels: UInt8[Array, "H W 3"]) -> Float[Array, " C"]:

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable, Mapping
+from functools import cached_property
 from pathlib import Path
 from typing import Any, overload
 
@@ -17,7 +18,16 @@ from fscil_jax.data.dataset import Examples
 from fscil_jax.data.held_out import FEWEST
 from fscil_jax.data.images import ImageLike
 from fscil_jax.interface import Tree
-from fscil_jax.learner import calibrating, editing, exporting, given, provenance, seen
+from fscil_jax.learner import (
+    calibrating,
+    editing,
+    exporting,
+    given,
+    learning,
+    provenance,
+    scoring,
+    seen,
+)
 from fscil_jax.learner.explanation import (
     Explanation,
     base_sources,
@@ -72,9 +82,7 @@ def restore(folder: RunFolder, session: int | None) -> tuple[Model, Tree, Manife
             f"{folder} has no session {session!r}. Choose from: {', '.join(map(str, saved))}."
         )
     manifest = manifest.model_copy(update={"sessions": manifest.sessions[: session + 1]})
-    config = manifest.config | {
-        "data": manifest.config["data"] | {"workers": None}
-    }  # Another machine's.
+    config = manifest.config | {"data": manifest.config["data"] | {"workers": None}}  # Not theirs.
     model = Model(Settings.of(config, needs_data=False), manifest.architecture)
     return model, complete(folder.load_session(session)), manifest
 
@@ -133,10 +141,7 @@ class Learner:
         """
         if name is None:
             self._refuse_stand_in_head()
-        examples = given.unlabelled(images)
-        batches = self._model.scores(
-            self._params, lambda extractor, weights: extractor.stream(weights, examples)
-        )
+        batches = scoring.scores(self._model, self._params, given.unlabelled(images), self._score)
         chosen = (look_up("score", name or self._model.head.headline, batch) for batch in batches)
         return np.concatenate([np.empty((0, len(self.class_names)), np.float32), *chosen])
 
@@ -180,7 +185,7 @@ class Learner:
             raise UserError(f"explain takes one image, not {len(examples)}.")
         score_name = explained_score(model.head, model.backbone)
         (features,) = model.extractor.stream(self._params, examples)
-        (scores,) = model.scores(self._params, lambda *_: [features])
+        scores = self._score(features)
         label = int(scores[model.head.headline].argmax())
         if class_name is not None:
             label = self._label(class_name)
@@ -224,7 +229,7 @@ class Learner:
         sessions = (*self._manifest.sessions, record)
         names = [session.class_names for session in sessions]
         examples = model.loader.preload(examples, model.cache)
-        params = model.learn(self._params, model.session(names, examples))
+        params = learning.learn(model, self._params, learning.make_session(model, names, examples))
         return self._with(params, sessions, examples)
 
     def add_shots(self, shots: Mapping[str, Images]) -> "Learner":
@@ -294,6 +299,11 @@ class Learner:
         """Write a `.jaxexport` or `.onnx` model, and beside it a JSON file that describes it."""
         self._refuse_stand_in_head()
         exporting.export(self._model, self._params, self.class_names, self._calibration, Path(path))
+
+    @cached_property
+    def _score(self) -> scoring.Scorer:
+        """It keeps the head on the devices from call to call."""
+        return scoring.scorer(self._model, self._params)
 
     @property
     def _calibration(self) -> Calibration | None:

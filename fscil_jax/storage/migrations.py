@@ -9,6 +9,7 @@ FORMER_DEFAULTS: dict[str, dict[str, Any]] = {
     "data": {"as_released": True},
     "train": {"settle": False},
     "view": {"quick_decoding": False},
+    "aper": {"ssf_noise": 0.02},
     "comp_plus": {"between_weight": 0.0, "blend": False},
     "finetune": {"session_rate": 0.0001, "session_epochs": 20},
     "joint": {"session_rate": 0.003, "session_balanced": False},

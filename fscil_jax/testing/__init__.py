@@ -35,7 +35,7 @@ def examine(name: str, fields: Mapping[str, Any] | None = None) -> list[Finding]
             return list(parts.data_source(settings))
         return [
             *(parts.backbone(settings) if role == "backbone" else ()),
-            *learning.findings(settings),
+            *learning.findings(settings, of_training=role != "head"),
         ]
 
 

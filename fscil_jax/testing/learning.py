@@ -2,9 +2,11 @@
 
 import copy
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import jax
@@ -20,12 +22,13 @@ from fscil_jax.data.protocol import Task
 from fscil_jax.experiment import initialisation
 from fscil_jax.experiment.evaluation import Evaluator
 from fscil_jax.interface import Session, Stage, Tree
+from fscil_jax.learner import learning, scoring
 from fscil_jax.learner.model import Model
 from fscil_jax.storage import checkpoints
 from fscil_jax.testing import textures
 from fscil_jax.testing.finding import Finding
 from fscil_jax.training import devices, partition
-from fscil_jax.training.trainer import Observer, Snapshot, Trainer
+from fscil_jax.training.trainer import Observer, Snapshot
 
 LEAST_GAIN = 20  # Points of base accuracy, over the same method with no step taken.
 LEAST_NOVEL = 25  # Percent of the added classes' test images. Chance is 8.
@@ -61,6 +64,10 @@ class _Recorder(Observer):
     snapshots: dict[int, list[Snapshot]] = field(default_factory=dict)
     stages: list[Stage] = field(default_factory=list)
 
+    def start(self, stage: Stage, snapshot: Snapshot) -> None:
+        self.stages.append(stage)
+        self.save(snapshot._replace(optimiser=jax.device_get(snapshot.optimiser)))
+
     def save(self, snapshot: Snapshot) -> None:
         if len(kept := self.snapshots.setdefault(snapshot.stage, [])) < 3:
             kept.append(copy.deepcopy(snapshot))
@@ -75,6 +82,7 @@ class _OneEpoch(Observer):
 
     saves_every_epoch = True
     snapshot: Snapshot
+    device_count: int | None = None
 
     def resume(self) -> Snapshot:
         return self.snapshot
@@ -84,46 +92,65 @@ class _OneEpoch(Observer):
         raise InterruptedError
 
 
-class _Watched(Model):
-    device_count: int | None = None
-
-    def trainer(
-        self, params: Tree, stage: Stage, session: int, number: int, observer: Observer
-    ) -> Trainer:
-        trainer = super().trainer(params, stage, session, number, observer)
-        if isinstance(observer, _Recorder):
-            observer.stages.append(trainer.stage)
-            optimiser = jax.tree.leaves(jax.device_get(trainer.start(params)[1].optimiser))
-            observer.save(Snapshot(number, 0, params, optimiser))
-        return replace(trainer, device_count=self.device_count)
-
-
-@dataclass(frozen=True)
 class _Taught:
-    session: Session
-    before: Tree
-    after: Tree
-    recorder: _Recorder
+    """One session, with a copy of the parameters between its phases.
+
+    Attributes:
+        states: the parameters before the first phase, and after each.
+        phases: each one's name, and the paths that it may change.
+    """
+
+    def __init__(self, model: Model, params: Tree, session: Session) -> None:
+        self.session, self.recorder, self.states = session, _Recorder(), [params]
+        with model.extractor.temporary():
+            self._then(learning.begin, model)
+            self._then(partial(learning.train, observer=self.recorder), model)
+            self._then(learning.finish, model)
+            self._then(learning.enrol, model)
+        self.states[2:2] = [first.params for first, *_ in self.recorder.snapshots.values()]
+        hooks = ["method", "head", *model.method.rewrites]
+        self.phases = [
+            ("begin", hooks),
+            ("stages", []),
+            *((f"stage {n}", _moved_by(stage)) for n, stage in enumerate(self.recorder.stages)),
+            ("finish", hooks),
+            ("enrol", ["head"]),
+        ]
+
+    def _then(self, phase: Callable[[Model, Tree, Session], Tree], model: Model) -> None:
+        self.states.append(phase(model, copy.deepcopy(self.states[-1]), self.session))
 
 
-def findings(settings: Settings) -> Iterator[Finding]:
+def _moved_by(stage: Stage) -> list[str]:
+    paths = [*stage.trainable, *stage.carry]
+    if stage.update_statistics:
+        paths.append("batch_stats")
+    if stage.before_epoch:
+        paths.append("method")
+    return paths
+
+
+def findings(settings: Settings, *, of_training: bool = True) -> Iterator[Finding]:
+    """A head has no say in training, so it needs none of the checks `of_training`."""
     initial, tasks = initialisation.untrained(settings), textures.tasks(settings.view.size)
     needs_vit = settings.chosen_method.backbone_type is ViT and not settings.backbone.weights
-    model = _Watched(initial.settings, _SMALL_VIT if needs_vit else initial.architecture)
+    architecture = _SMALL_VIT if needs_vit else initial.architecture
+    names = [task.class_names for task in tasks]
+    model = Model(initial.settings, architecture, classes=sum(map(len, names)))
     history = list[_Taught]()
     evaluate, params = Evaluator(model, tasks), initial.params or model.random_params()
     for index in range(len(tasks)):
         *earlier, own = (task.train for task in tasks[: index + 1])
-        session = model.session([task.class_names for task in tasks[: index + 1]], own, earlier)
-        before, recorder = copy.deepcopy(params), _Recorder()
-        params = model.learn(copy.deepcopy(params), session, recorder)
-        history.append(_Taught(session, before, params, recorder))
+        session = learning.make_session(model, names[: index + 1], own, earlier)
+        history.append(_Taught(model, params, session))
+        params = history[-1].states[-1]
 
     base = history[0]
     yield _loss_falls(base.recorder)
-    yield _only_trainable_leaves_move(model, history)
-    untrained = model.conclude(model.begin(copy.deepcopy(base.before), base.session), base.session)
-    worse, better = (evaluate(p, 0).figures["accuracy"] for p in (untrained, base.after))
+    yield _only_trainable_leaves_move(history)
+    untrained = learning.finish(model, copy.deepcopy(base.states[1]), base.session)
+    untrained = learning.enrol(model, untrained, base.session)
+    worse, better = (evaluate(p, 0).figures["accuracy"] for p in (untrained, base.states[-1]))
     yield Finding(
         "training beats no training",
         better >= worse + LEAST_GAIN,
@@ -135,7 +162,9 @@ def findings(settings: Settings) -> Iterator[Finding]:
         "added classes are predicted", novel >= LEAST_NOVEL, f"{novel:.0f} % of their images"
     )
     yield _reloads(model, params, tasks, last)
-    yield _padding_is_harmless(model, params, tasks[0])
+    yield _padding_is_harmless(model, history[1].states[-1], tasks[0])
+    if not of_training:
+        return
     yield _repeats("a stopped run resumes", model, history, devices.local_count())
     if devices.local_count() == 1:
         yield Finding("one device equals several", None, "this process has one")
@@ -152,27 +181,22 @@ def _loss_falls(base: _Recorder) -> Finding:
     )
 
 
-def _only_trainable_leaves_move(model: Model, history: list[_Taught]) -> Finding:
+def _only_trainable_leaves_move(history: list[_Taught]) -> Finding:
     check = "only trainable leaves move"
     for taught in history:
-        free = ["method", "head", *model.method.rewrites]
-        for stage in taught.recorder.stages:
-            free += [*stage.trainable, *stage.carry]
-            if stage.update_statistics:
-                free.append("batch_stats")
-        before, after = (
-            partition.split(params, free)[1] for params in (taught.before, taught.after)
-        )
-        if moved := [
-            path for path, leaf in before.items() if not np.array_equal(leaf, after.get(path, ()))
-        ]:
-            return Finding(check, False, f"{moved[0]} changed in session {taught.session.index}")
+        for (phase, free), states in zip(taught.phases, pairwise(taught.states), strict=True):
+            before, after = (partition.split(params, free)[1] for params in states)
+            for path in sorted(before.keys() | after.keys()):
+                if not np.array_equal(before.get(path, ()), after.get(path, ())):
+                    where = f"{phase} of session {taught.session.index}"
+                    return Finding(check, False, f"{path} changed in {where}")
     return Finding(check, True)
 
 
 def _reloads(model: Model, params: Tree, tasks: list[Task], figures: Tree) -> Finding:
     check = "a checkpoint gives the same results"
-    evaluate = Evaluator(Model(Settings.of(model.settings.to_json()), model.architecture), tasks)
+    settings = Settings.of(model.settings.to_json())
+    evaluate = Evaluator(Model(settings, model.architecture, classes=model.classes), tasks)
     stored = partition.complete(_through_a_checkpoint(params))
     try:
         return Finding(check, evaluate(stored, len(tasks) - 1).figures == figures)
@@ -182,24 +206,23 @@ def _reloads(model: Model, params: Tree, tasks: list[Task], figures: Tree) -> Fi
 
 def _padding_is_harmless(model: Model, params: Tree, task: Task) -> Finding:
     check = "padded class tables give the same scores"
-    if not model.head.class_tables:
-        return Finding(check, None, "the head names none, so it is compiled for each class count")
-    (features,), found = model.extractor.stream(params, task.test[:4]), []
-    for spare in (0, 4):
-        model.reserve(model.class_count(params) + spare)
-        found.append(model.scorer(params)(features))
+    (features,) = model.extractor.stream(params, task.test[:4])
+    exact = Model(model.settings, model.architecture, classes=scoring.class_count(model, params))
+    found = [scoring.scorer(each, params)(features) for each in (exact, model)]
     same = jax.tree.map(lambda a, b: np.abs(a - b).max() <= 1e-3 * np.abs(a).max(), *found)
     return Finding(check, jax.tree.all(same))
 
 
-def _repeats(check: str, model: _Watched, history: list[_Taught], device_count: int) -> Finding:
+def _repeats(check: str, model: Model, history: list[_Taught], device_count: int) -> Finding:
     """Whether an epoch of each stage comes out the same, from the checkpoint before it."""
-    model.device_count, drifts = device_count, []
+    drifts = []
     for taught in history[:2]:
         for *_, first, second in taught.recorder.snapshots.values():
-            again = _OneEpoch(first._replace(params=_through_a_checkpoint(first.params)))
+            again = _OneEpoch(
+                first._replace(params=_through_a_checkpoint(first.params)), device_count
+            )
             with suppress(InterruptedError):
-                model.learn(copy.deepcopy(taught.before), taught.session, again)
+                learning.learn(model, copy.deepcopy(taught.states[0]), taught.session, again)
             moved, gaps = (
                 _squared_gaps(other.params, second.params) for other in (first, again.snapshot)
             )

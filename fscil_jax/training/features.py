@@ -1,10 +1,10 @@
 """Passing images through the backbone, and not doing so twice."""
 
-import copy
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -16,8 +16,9 @@ from fscil_jax.core.errors import UserError
 from fscil_jax.data.cache import RowCache, Rows
 from fscil_jax.data.dataset import Examples
 from fscil_jax.data.pipeline import Loader, RawImages
+from fscil_jax.data.views import View
 from fscil_jax.interface import FeatureStream, Network, Tree
-from fscil_jax.interface.network import Embed
+from fscil_jax.interface.network import Embed, averaged
 from fscil_jax.training import devices, partition, pixels
 
 
@@ -38,49 +39,47 @@ class CachedFeatures:
             yield self[np.arange(start, min(start + size, self.count))]
 
 
+@dataclass(kw_only=True, eq=False)
 class Extractor:
     """Compiles `embed` once, and keeps features while the `paths` that it reads stay the same."""
 
-    def __init__(
-        self,
-        embed: Embed,
-        paths: tuple[str, ...],
-        network: Network,
-        loader: Loader,
-        cache: RowCache,
-    ) -> None:
-        def extract(params: Tree, raw: RawImages) -> Features:
-            features = embed(params, replace(network), pixels.prepare(raw, loader.view))
-            if not isinstance(features, Features):
-                raise UserError(
-                    f"Method.embed must return Features, not {type(features).__name__}."
-                )
-            return features
+    embed: Embed
+    paths: tuple[str, ...]
+    network: Network
+    loader: Loader
+    cache: RowCache
+    compiled: Any = None
 
+    def __post_init__(self) -> None:
         # On a CPU larger batches are no faster, and one photo would pay for a whole batch.
-        per_device = (
-            128 if devices.accelerated() else max(1, min(32, 320**2 // loader.view.size**2))
-        )
-        self._extract = devices.data_parallel(extract, per_device)
+        on_a_cpu = max(1, min(32, 320**2 // self.loader.view.size**2))
+        per_device = 128 if devices.accelerated() else on_a_cpu
+        extract = partial(_extract, self.embed, self.network, self.loader.view)
+        self.compiled = self.compiled or devices.data_parallel(extract, per_device)
         self._batch_size = per_device * devices.local_count()
-        self._paths, self._loader, self._cache = paths, loader, cache
         self._source: partition.Leaves = {}
         self._placed: Tree = {}
         self._kept: dict[Examples, CachedFeatures] = {}
+        self._derived: dict[Any, Extractor] = {}
 
-    def sibling(self) -> "Extractor":
-        """One for other weights: it shares the compiled backbone, and keeps its own features."""
-        other = copy.copy(self)
-        other._source, other._kept = {}, {}
-        return other
+    def averaging(self, mirrors: bool, blends: bool) -> "Extractor":
+        """One that averages with the mirror image, or over the backbone's last stage."""
+        if not (mirrors or blends):
+            return self
+        other = replace(self, embed=averaged(self.embed, mirrors, blends), compiled=None)
+        return self._derived.setdefault((mirrors, blends), other)
+
+    def sibling(self, name: str = "") -> "Extractor":
+        """One for the weights of this name. It shares the program, and keeps its own features."""
+        return self._derived.setdefault(name, replace(self))
 
     def stream(
         self, params: Tree, examples: Examples, augment_seed: int | None = None
     ) -> Iterator[Features]:
         placed = self._adopt(params)
         with progress("Extracting features", len(examples), unit="image") as bar:
-            for raw in self._loader.single_pass(examples, self._batch_size, augment_seed):
-                yield self._extract(placed, raw)
+            for raw in self.loader.single_pass(examples, self._batch_size, augment_seed):
+                yield self.compiled(placed, raw)
                 bar.update(len(raw.pixels))
 
     def cached(self, params: Tree, examples: Examples, *, patches: bool = True) -> CachedFeatures:
@@ -113,11 +112,11 @@ class Extractor:
             shape = kept.shape[1:]
             return np.hstack([kept.reshape(len(kept), -1), features.pooled])
 
-        rows = self._cache.store(map(as_rows, batches), count)
+        rows = self.cache.store(map(as_rows, batches), count)
         return CachedFeatures(rows, count, shape)
 
     def _adopt(self, params: Tree) -> Tree:
-        leaves, old = partition.split(params, self._paths)[0], self._source
+        leaves, old = partition.split(params, self.paths)[0], self._source
         same = (
             leaf is old[path] or np.array_equal(leaf, old[path]) for path, leaf in leaves.items()
         )
@@ -125,6 +124,15 @@ class Extractor:
             self._placed, self._kept = devices.place(partition.merge(leaves)), {}
         self._source = leaves
         return self._placed
+
+
+def _extract(
+    embed: Embed, network: Network, preprocessing: View, params: Tree, raw: RawImages
+) -> Features:
+    features = embed(params, replace(network), pixels.prepare(raw, preprocessing))
+    if not isinstance(features, Features):
+        raise UserError(f"Method.embed must return Features, not {type(features).__name__}.")
+    return features
 
 
 def with_labels(batches: Iterator[Features], examples: Examples) -> FeatureStream:

@@ -38,6 +38,17 @@ def size_of(tree: Any) -> int:
     return sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in arrays)
 
 
+def check_program(what: str, compiled: Any) -> None:
+    """Refuse a compiled program that needs more than the devices have."""
+    if use := compiled.memory_analysis():
+        held = use.argument_size_in_bytes + use.output_size_in_bytes - use.alias_size_in_bytes
+        size = held + use.temp_size_in_bytes
+        if room := (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit"):
+            check_fits(what, size, room)
+        else:  # The devices are cores, which share the host's memory.
+            check_fits(what, size * jax.local_device_count())
+
+
 def checked(what: str, program: Any) -> Callable[..., Any]:
     """The jitted `program`, which is first held against the devices' memory for each new shape."""
     fitting = set()
@@ -45,15 +56,7 @@ def checked(what: str, program: Any) -> Callable[..., Any]:
     def call(*arguments: Any) -> Any:
         shapes = tuple(getattr(leaf, "shape", ()) for leaf in jax.tree.leaves(arguments))
         if shapes not in fitting:
-            if use := program.lower(*arguments).compile().memory_analysis():
-                held = (
-                    use.argument_size_in_bytes + use.output_size_in_bytes - use.alias_size_in_bytes
-                )
-                size = held + use.temp_size_in_bytes
-                if room := (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit"):
-                    check_fits(what, size, room)
-                else:  # The devices are cores, which share the host's memory.
-                    check_fits(what, size * jax.local_device_count())
+            check_program(what, program.lower(*arguments).compile())
             fitting.add(shapes)
         return program(*arguments)
 

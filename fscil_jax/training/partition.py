@@ -13,9 +13,13 @@ Leaves = dict[str, Any]  # By path, such as "backbone/stem/kernel".
 BRANCHES = ("backbone", "batch_stats", "method", "head")
 
 
+def flat(params: Tree) -> Leaves:
+    return flatten_dict(params, sep="/")
+
+
 def split(params: Tree, paths: Sequence[str]) -> tuple[Leaves, Leaves]:
     """The leaves at or below `paths`, and the others."""
-    leaves = flatten_dict(params, sep="/")
+    leaves = flat(params)
     chosen = {path: leaf for path, leaf in leaves.items() if below(path, paths)}
     return chosen, {path: leaf for path, leaf in leaves.items() if path not in chosen}
 

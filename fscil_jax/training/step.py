@@ -52,13 +52,13 @@ def make_step(
     optimiser: optax.GradientTransformation,
     network: Network,
     embed: Embed,
-    view: View,
+    preprocessing: View,
 ) -> Step:
     """`step(state, frozen, inputs)`. Only `state.trainable` is differentiated."""
 
     def first_batch(params: Tree, inputs: Inputs) -> Batch:
         seen: Any = inputs.seen
-        images = pixels.prepare(seen, view) if isinstance(seen, RawImages) else None
+        images = pixels.prepare(seen, preprocessing) if isinstance(seen, RawImages) else None
 
         def features_under(layers: Tree) -> Features:
             if images is None:

@@ -2,8 +2,9 @@
 
 import time
 from collections.abc import Callable, Generator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -42,6 +43,10 @@ class Observer:
     """Is told how training goes. This one ignores it all."""
 
     saves_every_epoch = False
+    device_count: int | None = None
+
+    def start(self, stage: Stage, snapshot: Snapshot) -> None:
+        """Called before a stage's first step, while that compiles."""
 
     def resume(self) -> Snapshot | None:
         return None
@@ -82,13 +87,7 @@ class Trainer:
 
     @property
     def order(self) -> Order:
-        stage, draw, size = self.stage, self.stage.order, self.stage.training.batch_size
-        steps = stage.steps_per_epoch
-        if per_class := stage.images_per_class:
-            groups = tuple(stage.examples.positions_by_class().values())
-            steps = steps or max(1, len(stage.examples) // size)
-            draw, size = Balanced(groups, size // per_class, per_class), size - size % per_class
-        return Order(len(stage.examples), size, self.seed, draw, stage.view_count, steps)
+        return _order(self.stage, self.seed)
 
     @property
     def optimiser(self) -> optax.GradientTransformation:
@@ -110,8 +109,7 @@ class Trainer:
     ) -> tuple[Any, State, partition.Leaves]:
         """The mapped dispatch, its first state and the frozen leaves, the last two on the host."""
         stage, optimiser = self.stage, optimiser or self.optimiser
-        devices.check_batch_sizes({"A stage's batch size": self.order.rows})
-        memory.check_accumulation(self.order.batch_size, stage.training.accumulation)
+        check_batches(stage)
         memory.check_fits("The input of a step", _BATCHES_HELD * self._batch_bytes)
         measured = ["batch_stats"] if self.cached is None and stage.update_statistics else []
         carried, others = partition.split(params, [*stage.carry, *measured])
@@ -178,14 +176,16 @@ class Trainer:
 
     def run(self, params: Tree, resumed: Snapshot | None = None) -> Tree:
         step, state, frozen = self.start(params)
-        step = memory.checked(memory.TRAINING_STEP, step)
         if resumed:
             state = state._replace(
                 optimiser=jax.tree.unflatten(jax.tree.structure(state.optimiser), resumed.optimiser)
             )
         per_epoch = self.order.steps_per_epoch
         steps = range(resumed.step if resumed else 0, self.stage.training.epochs * per_epoch)
+        first = Snapshot(self.number, steps.start, params, jax.tree.leaves(state.optimiser))
         state, frozen_on_devices = devices.replicate((state, frozen), self.device_count)
+        self._compile(partial(step.lower, state, frozen_on_devices), first)
+        del first  # It holds a copy of the optimiser's state.
 
         def snapshot(done: int) -> Snapshot:
             trainable, carried, optimiser = devices.first_copy(state)
@@ -234,7 +234,16 @@ class Trainer:
         if not (self.settles_after and self.settles_after(steps.stop)):
             return last.params
         fresh = self._fresh_statistics(step, devices.first_copy(state), frozen_on_devices)
-        return partition.merge(partition.split(last.params, ())[1], fresh)
+        return partition.merge(partition.flat(last.params), fresh)
+
+    def _compile(self, lower: Callable[[dispatch.Group], Any], first: Snapshot) -> None:
+        """XLA compiles on another thread, so the observer can get on with its own work."""
+        without_workers = replace(self, loader=replace(self.loader, workers=0))
+        ((sample, _),) = without_workers.groups(range(1))
+        with memory.memory_advice(), ThreadPoolExecutor(1) as pool:
+            compiling = pool.submit(lower(sample).compile)
+            self.observer.start(self.stage, first)
+            memory.check_program(memory.TRAINING_STEP, compiling.result())
 
     def _fresh_statistics(self, step: Any, last: State, frozen: Any) -> partition.Leaves:
         """The mean of some batches' statistics under the `last` weights.
@@ -265,6 +274,22 @@ class Trainer:
             / (1 - np.median(from_one[path] - from_zero[0][path]))
             for path in moving
         }
+
+
+def check_batches(stage: Stage) -> None:
+    """Refuse a stage whose batches the devices do not divide."""
+    order = _order(stage, seed=0)
+    devices.check_batch_sizes({"A stage's batch size": order.rows})
+    memory.check_accumulation(order.batch_size, stage.training.accumulation)
+
+
+def _order(stage: Stage, seed: int) -> Order:
+    draw, size, steps = stage.order, stage.training.batch_size, stage.steps_per_epoch
+    if per_class := stage.images_per_class:
+        groups = tuple(stage.examples.positions_by_class().values())
+        steps = steps or max(1, len(stage.examples) // size)
+        draw, size = Balanced(groups, size // per_class, per_class), size - size % per_class
+    return Order(len(stage.examples), size, seed, draw, stage.view_count, steps)
 
 
 def _renewed(

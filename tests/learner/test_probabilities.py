@@ -14,8 +14,7 @@ from fscil_jax import UserError, analysis
 from fscil_jax.data.dataset import Examples, Listed
 from fscil_jax.data.held_out import HeldOut
 from fscil_jax.heads.prototype import PrototypeHead
-from fscil_jax.learner import calibrating
-from fscil_jax.learner.model import Model
+from fscil_jax.learner import calibrating, learning
 from fscil_jax.plugins import register
 from fscil_jax.scores.estimators import calibration
 from tests.support import FIXTURES, picture, run, save, write_classes
@@ -44,8 +43,8 @@ def calibrated(finished):
 def watched(data, folder, keys, **fields):
     """The ids that each part of a run was given: `trained`, `enrolled` by session, and `scored`."""
     with (
-        mock.patch.object(Model, "learn", autospec=True, side_effect=Model.learn) as learn,
-        mock.patch.object(Model, "enrol", autospec=True, side_effect=Model.enrol) as enrol,
+        mock.patch.object(learning, "learn", autospec=True, side_effect=learning.learn) as learn,
+        mock.patch.object(learning, "enrol", autospec=True, side_effect=learning.enrol) as enrol,
         mock.patch.object(calibrating, "fit", side_effect=calibrating.fit) as fit,
     ):
         run(data, folder, keys, **fields)

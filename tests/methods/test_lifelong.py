@@ -17,7 +17,7 @@ from fscil_jax.data.dataset import Examples, Listed
 from fscil_jax.data.pipeline import Loader
 from fscil_jax.data.views import View
 from fscil_jax.experiment.writer import RunWriter
-from fscil_jax.learner.model import Model
+from fscil_jax.learner import learning
 from fscil_jax.storage.run_folder import RunFolder
 from fscil_jax.training import devices, trainer
 from fscil_jax.training.readings import Readings
@@ -156,7 +156,7 @@ def test_the_scores_of_fsc_from_its_two_networks(photos, folder_of):
 def test_no_old_image_is_read_or_kept(
     photos, folder_of, tmp_path, monkeypatch, method, regulariser
 ):
-    learn, pixels, seen = Model.learn, Loader._pixels, {}
+    learn, pixels, seen = learning.learn, Loader._pixels, {}
 
     def watched(model, params, session, *arguments):
         def noted(loader, batch):
@@ -169,7 +169,7 @@ def test_no_old_image_is_read_or_kept(
             return learn(model, params, session, *arguments)
 
     fields = {"init_from": str(folder_of("fsc")), f"{method}__regulariser": regulariser}
-    monkeypatch.setattr(Model, "learn", watched)
+    monkeypatch.setattr(learning, "learn", watched)
     run(photos, tmp_path, f"method={method}", **fields)
     for session in (1, 2):
         assert seen[session] == set(read(tmp_path, "run")["sessions"][session]["shots"])

@@ -11,6 +11,7 @@ from fscil_jax.config import read_config
 from fscil_jax.config.settings import Settings
 from fscil_jax.core.registry import REGISTRY
 from fscil_jax.heads.prototype import PrototypeHead
+from fscil_jax.learner import scoring
 from fscil_jax.learner.model import Model
 from fscil_jax.plugins import Features, register
 from fscil_jax.training import memory
@@ -75,7 +76,7 @@ def test_padding_changes_no_score(name):
     others = {"base": FEATURES} if name == "fsc" else {}
     expected = jax.jit(model.head.scores)(BRANCHES[name], FEATURES, **others)
     params = {"head": BRANCHES[name], "method": {"base": {}}, "backbone": {}}
-    for score, values in model.scorer(params)(FEATURES).items():
+    for score, values in scoring.scorer(model, params)(FEATURES).items():
         np.testing.assert_allclose(values, expected[score], rtol=1e-4, atol=1e-5)
 
 
@@ -89,7 +90,7 @@ def test_a_head_with_scores_of_its_own_is_not_padded_unasked(registry):
             return {"prototype": jax.nn.softmax(super().scores(head, features)["prototype"])}
 
     register("shares", Shares)
-    scores = model_of("head=shares").scorer({"head": PROTOTYPES})(FEATURES)["prototype"]
+    scores = scoring.scorer(model_of("head=shares"), {"head": PROTOTYPES})(FEATURES)["prototype"]
     np.testing.assert_allclose(scores.sum(axis=1), 1, rtol=1e-5)
 
 
@@ -102,10 +103,10 @@ def test_weighing_a_step_against_memory_does_not_compile_it_twice():
 
 def test_a_program_is_compiled_once_for_all_reserved_classes():
     model = model_of("head=prototype")
-    model.reserve(40)
+    model.classes = 40
     with compilations() as names:
         for classes in (2, 9, 40):
-            scores = model.scorer({"head": {"prototypes": random(classes, D)}})(FEATURES)
+            scores = scoring.scorer(model, {"head": {"prototypes": random(classes, D)}})(FEATURES)
             assert scores["prototype"].shape == (2, classes)
     assert len(names) == 1
 

@@ -16,6 +16,7 @@ from fscil_jax.config.settings import Settings
 from fscil_jax.data.dataset import Examples, Listed
 from fscil_jax.experiment import initialisation
 from fscil_jax.interface import Batch, Network
+from fscil_jax.learner import learning
 from fscil_jax.learner.model import Model
 from fscil_jax.methods.vit import asp, sec_prompt
 from fscil_jax.methods.vit.aper import Aper
@@ -35,7 +36,7 @@ def frozen():
     pictures = [picture(index // 4, index) for index in range(8)]
     examples = Examples.of(Listed(pictures), np.arange(8) // 4, list(map(str, range(8))))
     net = Network(model.backbone, model.summary)
-    return initial.params, net, model.session([("a", "b")], examples)
+    return initial.params, net, learning.make_session(model, [("a", "b")], examples)
 
 
 def begun(method):

@@ -8,9 +8,9 @@ import numpy as np
 from fscil_jax.config import read_config
 from fscil_jax.config.settings import Settings
 from fscil_jax.data.dataset import Decoded, Examples
+from fscil_jax.learner import learning
 from fscil_jax.learner.model import Model
 from fscil_jax.plugins import Stage, Training
-from fscil_jax.training.trainer import Observer
 from tests.support import TINY, picture
 
 RESNET = {"family": "resnet", "widths": [4, 8], "blocks": 1, "small_images": True}
@@ -45,7 +45,7 @@ def trainer_of(params, model=None, **fields):
         "examples": EXAMPLES,
         "training": PLAIN,
     }
-    return (model or model_of()).trainer(params, Stage(**usual | fields), 0, 0, Observer())
+    return learning.make_trainer(model or model_of(), params, Stage(**usual | fields))
 
 
 def trained(params, model=None, **fields):

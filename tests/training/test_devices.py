@@ -13,9 +13,9 @@ from fscil_jax.config import read_config
 from fscil_jax.config.settings import Settings
 from fscil_jax.data.dataset import Decoded, Examples
 from fscil_jax.experiment import initialisation
+from fscil_jax.learner import learning
 from fscil_jax.learner.model import Model
 from fscil_jax.training import devices
-from fscil_jax.training.trainer import Observer
 from tests.support import finish, has_snapshot, run, start, wait_for
 
 # The batch is the whole base session. Three shots and 3 test images divide among no devices.
@@ -101,9 +101,9 @@ def test_the_real_step_lowers_for_accelerators(platform):
     examples = Examples.of(
         Decoded(np.zeros((128, 32, 32, 3), np.uint8), 32), np.arange(128) % 60, [""] * 128
     )
-    params, session = model.random_params(), model.session([range(60)], examples)
+    params, session = model.random_params(), learning.make_session(model, [range(60)], examples)
     params["method"] = model.method.begin(params, session)
-    trainer = model.trainer(params, model.method.stages(params, session)[0], 0, 0, Observer())
+    trainer = learning.make_trainer(model, params, model.method.stages(params, session)[0])
     step, state, frozen = trainer.start(params)
     ((inputs, _),) = trainer.groups(range(1))
     exported = jax.export.export(jax.jit(step), platforms=[platform])(

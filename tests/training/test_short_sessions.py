@@ -140,9 +140,15 @@ def test_the_best_head_needs_neither_many_classes_nor_many_images(base, each):
     pixels = np.stack([picture(label, index) for index, label in enumerate(labels)])
     examples = Examples.of(Decoded(pixels, 16), labels, [""] * len(labels))
     names = [tuple(map(str, range(base))), ("novel",)]
-    params = model.learn(params, model.session(names[:1], examples[: base * each]))
-    params = model.learn(params, model.session(names, examples[base * each :]))
-    (scores,) = model.scores(params, lambda extractor, _: extractor.stream(params, examples))
+    params = learning.learn(
+        model, params, learning.make_session(model, names[:1], examples[: base * each])
+    )
+    params = learning.learn(
+        model, params, learning.make_session(model, names, examples[base * each :])
+    )
+    (scores,) = scoring.scores(
+        model, params, lambda extractor, _: extractor.stream(params, examples)
+    )
     assert scores["whitened"].argmax(axis=1).tolist() == labels.tolist()
 
 

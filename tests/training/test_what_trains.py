@@ -1,5 +1,7 @@
 """A new run trains what its config says it does, or is refused."""
 
+from dataclasses import replace
+
 import pytest
 
 from fscil_jax import UserError
@@ -9,6 +11,7 @@ from fscil_jax.config.settings import Settings
 from fscil_jax.methods.comp.sessions import Comp
 from fscil_jax.methods.prototype import CosineTraining, Prototype
 from fscil_jax.plugins import BaseOnly, Head, register
+from tests.support import run
 
 FROZEN = "demo:backbone=dinov2_small"
 UNFROZEN = {"backbone.frozen": False, "backbone.trained_blocks": 2}
@@ -47,6 +50,29 @@ def test_a_loss_that_cannot_reach_the_scores_is_refused_with_flags_that_work(
 def test_a_loss_that_reaches_the_scores_gets_epochs_unasked(registry, own):
     register("mine", with_a_loss(Prototype, **{"takes_from": Head.takes_from} | own))
     assert checked(f"{FROZEN},method=mine").train.epochs == 20
+
+
+def test_an_embed_without_parameters_does_not_reach_the_scores(registry):
+    def check(embed):
+        register("mine", with_a_loss(CosineTraining, embed=embed))
+        settings = Settings.of(read_config(f"{FROZEN},method=mine"))
+        check_trains(settings, {"family": "convnet5", "widths": [4], "strides": [8]})
+
+    check(lambda self, params, net, images: net(params, images + params["method"].get("shift", 0)))
+    with pytest.raises(UserError, match="change no score"):
+        check(lambda self, params, net, images: net(params, images[:, ::-1]))
+
+
+def test_a_later_batch_size_is_refused_before_anything_is_written(registry, photos, tmp_path):
+    class Tunes(CosineTraining):
+        def stages(self, params, session):
+            training = session.training.steady(batch_size=5 if session.index == 2 else 8)
+            return (replace(self.stage(session), training=training),)
+
+    register("tunes", Tunes)
+    with pytest.raises(UserError, match="batch size = 5 does not divide among 2"):
+        run(photos, tmp_path / "run", "method=tunes")
+    assert not (tmp_path / "run").exists()
 
 
 def test_only_a_subclass_with_a_loss_of_its_own_loses_a_recipe_without_training(registry):

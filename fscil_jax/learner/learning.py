@@ -1,0 +1,232 @@
+"""Learning one session: the method begins, trains its stages and finishes; the head enrols."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial, reduce
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from fscil_jax.core.errors import UserError
+from fscil_jax.data.dataset import Examples
+from fscil_jax.data.pipeline import RawImages
+from fscil_jax.interface import FeatureStream, Network, Session, Stage, Tree
+from fscil_jax.interface.session import OfBatch
+from fscil_jax.learner import contract
+from fscil_jax.learner.model import Model
+from fscil_jax.training import devices, memory, partition, pixels
+from fscil_jax.training.features import Extractor, with_labels
+from fscil_jax.training.trainer import Observer, Trainer, check_batches
+
+_UNOBSERVED = Observer()
+_WITHOUT_IMAGES: Any = dict.fromkeys(("features", "summed", "squared_gradients"))
+
+
+def learn(
+    model: Model,
+    params: Tree,
+    session: Session,
+    observer: Observer = _UNOBSERVED,
+    stages_done: int = 0,
+) -> Tree:
+    """The parameters after `session`."""
+    with model.extractor.temporary(), memory.memory_advice("The session"):
+        params = begin(model, params, session)
+        params = train(model, params, session, observer, stages_done)
+        return enrol(model, finish(model, params, session), session)
+
+
+def begin(model: Model, params: Tree, session: Session) -> Tree:
+    start = partial(model.method.start_session, params)
+    if not session.index:
+        shapes_only = partial(start, replace(session, **_WITHOUT_IMAGES))
+        memory.check_result("What the method trains", shapes_only)
+    with devices.full_precision():
+        return contract.parameters(model.method, "begin", start(_for_method(model, session)))
+
+
+def train(
+    model: Model, params: Tree, session: Session, observer: Observer, stages_done: int = 0
+) -> Tree:
+    """Run the method's stages, or what a snapshot or `stages_done` leaves of them."""
+    stages = contract.stages(model.method, model.method.stages(params, _for_method(model, session)))
+    if resumed := observer.resume() if stages else None:
+        # A snapshot may predate some leaves that `begin` now makes.
+        params = partition.merge(partition.flat(params), partition.flat(resumed.params))
+    elif stages and not (session.index or stages_done):
+        contract.check_fields_apply(stages[0], model.settings, model.summary)
+    first = resumed.stage if resumed else stages_done
+    left = {n: stage for n, stage in enumerate(stages) if n >= first and stage.training.epochs}
+    for stage in left.values():
+        check_batches(stage)
+    for number, stage in left.items():
+        trainer = make_trainer(model, params, stage, session.index, number, observer)
+        params = trainer.run(params, resumed if number == first else None)
+    return params
+
+
+def finish(model: Model, params: Tree, session: Session) -> Tree:
+    with devices.full_precision():
+        ended = model.method.end_session(params, _for_method(model, session))
+    return contract.parameters(model.method, "finish", ended)
+
+
+def enrol(model: Model, params: Tree, session: Session) -> Tree:
+    with devices.full_precision():
+        enrolled = params | {"head": model.head.enrol(params, session)}
+    params = jax.tree.map(np.asarray, contract.parameters(model.head, "enrol", enrolled))
+    if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(params["head"])):
+        raise UserError(
+            f"Session {session.index} left weights that are not finite in the head "
+            f"{model.settings.head!r}. Lower its learning rate."
+        )
+    return params
+
+
+def check_ahead(model: Model, session: Session) -> None:
+    """Refuse a later session's batch sizes now, if they depend on no parameters or features."""
+    unknown: Any = None
+    session, stages = replace(session, earlier=unknown, **_WITHOUT_IMAGES), ()
+    with suppress(Exception):  # It reads what is not there yet.
+        stages = contract.stages(model.method, model.method.stages(unknown, session))
+    for stage in stages:
+        if stage.training.epochs:
+            check_batches(stage)
+
+
+def make_trainer(
+    model: Model,
+    params: Tree,
+    stage: Stage,
+    session: int = 0,
+    number: int = 0,
+    observer: Observer = _UNOBSERVED,
+) -> Trainer:
+    """For the stage of this `number` in a session, within what the config lets it train."""
+    partition.check_paths("trainable path", stage.trainable, params)
+    partition.check_paths("carried path", stage.carry, params)
+    chosen, training = model.settings.backbone, stage.training
+    held = [f"backbone/{name}" for name in params["backbone"].keys() - _trainable_layers(model)]
+    if held:
+        leaves, _ = partition.split(params, stage.trainable)
+        stage = replace(stage, trainable=tuple(p for p in leaves if not partition.below(p, held)))
+    stage = replace(stage, update_statistics=stage.update_statistics and not chosen.frozen)
+    moving, _ = partition.split(params, [*stage.trainable, *stage.carry])
+    features_move = any(partition.below(path, model.plain.paths) for path in moving)
+    needs_images = not chosen.frozen or stage.forward or stage.augment or features_move
+    backbone = model.backbone.clone(
+        axis_name=devices.AXIS,
+        dtype=jnp.dtype(devices.precision(training.precision)),
+        stochastic_depth=training.stochastic_depth,
+    )
+    blocks = chosen.trained_blocks
+    return Trainer(
+        stage=stage,
+        number=number,
+        network=Network(
+            backbone,
+            model.summary,
+            fixed_until=model.summary.before_last(blocks) if blocks else None,
+            rematerialise=training.rematerialise,
+        ),
+        embed=model.method.embed,
+        backbone_rate=chosen.rate_factor if stage.slows_backbone else 1,
+        loader=model.loader if stage.augmented else model.loader.unaugmented,
+        transforms=model.settings.chosen_transforms if stage.augmented else (),
+        cached=None if needs_images else model.plain.cached(params, stage.examples),
+        seed=model.seed("stage", session, number),
+        observer=observer,
+        settles_after=None if session else model.settings.train.settles_after,
+        device_count=observer.device_count,
+    )
+
+
+# What a method or a head may know of a session.
+
+
+def make_session(
+    model: Model,
+    class_names: Sequence[Sequence[str]],
+    own: Examples,
+    earlier: Sequence[Examples] = (),
+) -> Session:
+    """`class_names` has each session's, this one's last."""
+    index, reads_patches = len(class_names) - 1, "patches" in model.head.reads
+
+    def squared_gradients(params: Tree, stage: Stage, max_batches: int) -> Tree:
+        return make_trainer(model, params, stage, index).squared_gradients(params, max_batches)
+
+    return Session(
+        class_counts=tuple(map(len, class_names)),
+        class_names=tuple(name for names in class_names for name in names),
+        examples=own,
+        earlier=tuple(earlier) if model.method.needs_old_data else (),
+        features=partial(_features, model, model.extractor, reads_patches, own, index),
+        squared_gradients=squared_gradients,
+        summed=partial(_summed, model),
+        backbone=model.backbone,
+        layers=_trainable_layers(model),
+        last_layers=partial(_trainable_layers, model),
+        loader=model.loader,
+        feature_shape=model.feature_shape,
+        training=model.settings.train,
+        key=_key(model.seed("session", index)),
+    )
+
+
+_key = jax.jit(jax.random.key)
+
+
+def _for_method(model: Model, session: Session) -> Session:
+    """Whatever the head averages or reads, so that it has no say in what is trained."""
+    features = partial(_features, model, model.plain, True, session.examples, session.index)
+    return replace(session, features=features)
+
+
+def _features(
+    model: Model,
+    extractor: Extractor,
+    patches: bool,
+    own: Examples,
+    index: int,
+    params: Tree,
+    examples: Examples | None = None,
+    *,
+    augment: bool = False,
+) -> FeatureStream:
+    """A frozen backbone's are kept, unless they are too large or will be read only once."""
+    settings, examples = model.settings, own if examples is None else examples
+    frozen, one_part = settings.backbone.frozen, settings.method == settings.head
+    read_once = not (index or settings.train.epochs) and one_part and model.head.stands_alone
+    if frozen and not read_once and (not patches or model.can_keep_patches(examples)):
+        batches = extractor.cached(params, examples, patches=patches).batches(model.scoring_batch)
+    else:
+        seed = model.seed("shots", index) if augment and not frozen else None
+        batches = extractor.stream(params, examples, seed)
+    yield from with_labels(batches, examples)
+
+
+def _summed(
+    model: Model, function: OfBatch, params: Tree, examples: Examples, batch_size: int
+) -> Tree:
+    @jax.jit
+    def of_batch(params: Tree, raw: RawImages, labels: np.ndarray) -> Tree:
+        images = pixels.prepare(raw, model.loader.view)
+        return function(params, replace(model.plain.network), images, labels)
+
+    labels = np.split(examples.labels, range(batch_size, len(examples), batch_size))
+    batches = model.loader.single_pass(examples, batch_size)
+    return jax.device_get(reduce(optax.tree.add, map(partial(of_batch, params), batches, labels)))
+
+
+def _trainable_layers(model: Model, blocks: int | None = None) -> tuple[str, ...]:
+    """Of all of the backbone's blocks, or of its last so many."""
+    chosen, summary = model.settings.backbone, model.summary
+    if chosen.frozen:
+        return ()
+    limits = [count for count in (blocks, chosen.trained_blocks) if count is not None]
+    return summary.parameters_after(summary.before_last(min(limits)) if limits else None)

@@ -1,0 +1,94 @@
+"""Scoring images with a head, by one program for any number of classes."""
+
+from collections.abc import Callable, Iterable, Iterator
+from functools import cache
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax.traverse_util import unflatten_dict
+from jaxtyping import Float
+
+from fscil_jax.backbones import Features
+from fscil_jax.data.dataset import Examples
+from fscil_jax.interface import Network, Tree, tables
+from fscil_jax.learner import padding
+from fscil_jax.learner.model import SCORED_PER_DEVICE, Model
+from fscil_jax.training import devices, partition
+from fscil_jax.training.features import Extractor
+
+Scores = dict[str, Float[np.ndarray, "B C"]]
+Scorer = Callable[..., Scores]
+Read = Callable[[Extractor, Tree], Iterable[Features]]
+
+
+def scorer(model: Model, params: Tree) -> Scorer:
+    """`score(features, **others)`. The head's `other_backbones` default to the same features."""
+    names = tuple(model.head.other_backbones(params))
+
+    @cache
+    def placed(*shapes: tuple[int, ...]) -> tuple[Tree, int | None]:
+        rows = (jax.ShapeDtypeStruct((SCORED_PER_DEVICE, *shape), np.float32) for shape in shapes)
+        branch, classes = _padded(model, params["head"], Features._make(rows), names)
+        return devices.place(branch), classes
+
+    def score(features: Features, **others: Features) -> Scores:
+        branch, classes = placed(*(part.shape[1:] for part in features))
+        found = model.compiled_scores(branch, (features, dict.fromkeys(names, features) | others))
+        return {name: values[:, :classes] for name, values in found.items()}
+
+    return score
+
+
+def scores(
+    model: Model, params: Tree, read: Examples | Read, score: Scorer | None = None
+) -> Iterator[Scores]:
+    """Batch by batch, of these images or of the features that `read(extractor, params)` gives."""
+
+    def features(extractor: Extractor, weights: Tree) -> Iterator[Features]:
+        if isinstance(read, Examples):
+            return extractor.stream(weights, read)
+        return iter(read(extractor, weights))
+
+    score = score or scorer(model, params)
+    others = {
+        name: features(model.extractor.sibling(name), params | {"backbone": weights})
+        for name, weights in model.head.other_backbones(params).items()
+        if not model.settings.backbone.frozen  # Then they are all the same network.
+    }
+    for batch in features(model.extractor, params):
+        yield score(batch, **{name: next(stream) for name, stream in others.items()})
+
+
+def class_count(model: Model, params: Tree) -> int:
+    """How many columns the head's scores have, found without computing any."""
+
+    def of_a_blank(params: Tree) -> Tree:
+        blank = jnp.zeros((1, model.summary.image_size, model.summary.image_size, 3))
+        features = model.method.embed(params, Network(model.backbone, model.summary), blank)
+        others = dict.fromkeys(model.head.other_backbones(params), features)
+        return model.head.scores(params["head"], features, **others)
+
+    return jax.eval_shape(of_a_blank, params)[model.head.headline].shape[1]
+
+
+def _padded(
+    model: Model, branch: Tree, features: Features, others: tuple[str, ...]
+) -> tuple[Tree, int | None]:
+    """The branch with its class tables padded, and its number of classes; or as it is, and None."""
+    head = model.head
+
+    def rows_for(classes: int) -> int:
+        return model.classes if classes <= model.classes else tables.padded_size(classes)
+
+    def traced(branch: Tree, features: Features) -> Tree:
+        return head.scores(branch, features, **dict.fromkeys(others, features))
+
+    if not head.class_tables:
+        return padding.if_harmless(traced, branch, features, rows_for)
+    own, shared = partition.split(branch, head.class_tables)
+    classes = next(iter(own.values())).shape[head.class_axis]
+    rows = rows_for(classes)
+    longer = {path: tables.padded(table, rows, head.class_axis) for path, table in own.items()}
+    is_class = np.arange(rows) < classes
+    return unflatten_dict(shared | longer, sep="/") | {"is_class": is_class}, classes
