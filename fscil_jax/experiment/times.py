@@ -37,9 +37,9 @@ class Times:
     def add(self, seconds: float, initial: Initialisation) -> None:
         """Note that the next session took so long to learn."""
         if not self.sessions and (donor := initial.settings.init_from):
-            theirs = (RunFolder(donor).read_times() or {}).get("base_training")
-            trained_further = theirs is not None and initial.work is Work.TRAIN
-            self.base_training = theirs + seconds if trained_further else theirs
+            self.base_training = (RunFolder(donor).read_times() or {}).get("base_training")
+            if self.base_training is not None and initial.work is Work.TRAIN:
+                self.base_training += seconds
         elif not self.sessions:
             self.base_training = seconds
         self.sessions.append({"learning": seconds, "testing": 0.0})

@@ -90,7 +90,8 @@ def enrol(model: Model, params: Tree, session: Session) -> Tree:
 def check_ahead(model: Model, session: Session) -> None:
     """Refuse a later session's batch sizes now, if they depend on no parameters or features."""
     unknown: Any = None
-    session, stages = replace(session, earlier=unknown, **_WITHOUT_IMAGES), ()
+    session = replace(session, earlier=unknown, **_WITHOUT_IMAGES)
+    stages: tuple[Stage, ...] = ()
     with suppress(Exception):  # It reads what is not there yet.
         stages = contract.stages(model.method, model.method.stages(unknown, session))
     for stage in stages:
