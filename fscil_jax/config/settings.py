@@ -76,7 +76,8 @@ class Common(Options):
     init_from: str | None = None
     """A run or a `zoo:` name whose base session is used instead of training one. It must have the
     same method or a related one, and the same backbone, view, base classes and split."""
-    flags: Incidental[tuple[str, ...]] = pydantic.Field((), exclude=True)  # Set by `read_config`.
+    # `read_config` sets these.
+    flags: Incidental[tuple[str, ...]] = pydantic.Field(default=(), exclude=True)
     data: Data = Data()
     protocol: Protocol = Protocol()
     view: View = View()

@@ -222,3 +222,17 @@ def test_neural_gas_finds_clusters_and_their_spread():
     np.testing.assert_allclose(found[neural_gas.nearest(centres, found)], centres, atol=0.2)
     np.testing.assert_allclose(nodes["variances"], [[1, 4]] * 3, rtol=0.15)
     assert list(images) == [np.linalg.norm(points - node, axis=1).argmin() for node in found]
+
+
+def test_removing_a_class_removes_its_rows_images_and_nodes():
+    branch = {
+        "classifier": {"weights": np.arange(3)},
+        "memory": {"labels": np.array([0, 1, 1, 2]), "pixels": np.arange(4)},
+        "nodes": {"centres": 10 * np.arange(4)},
+    }
+    left = topic.Topic().keep_rows(branch, np.array([True, False, True]))
+    assert jax.tree.map(list, left) == {
+        "classifier": {"weights": [0, 2]},
+        "memory": {"labels": [0, 1], "pixels": [0, 3]},
+        "nodes": {"centres": [0, 30]},
+    }
