@@ -167,7 +167,10 @@ class Settings(Common):
 
     def following(self, other: "Settings") -> "Settings":
         """With the other's values in those fields."""
-        return self.with_fields({name: other.fields[name] for name in self.open_fields})
+        names = self.open_fields
+        if other.view.bits and not self.view.bits:  # The other run's images settled it.
+            names.append("view.bits")
+        return self.with_fields({name: other.fields[name] for name in names})
 
     def suited_to(self, images: int, devices: int) -> "Settings":
         """With its schedule scaled to so many base images, wherever that is "auto"."""

@@ -121,6 +121,8 @@ def _completed(request: Settings, stored: Settings, left_open: Iterable[str]) ->
     """With the values that the run found for what both commands leave to be found."""
     asked, found = request.fields, stored.fields
     followed = [name for name in left_open if name in request.open_fields or asked[name] == "auto"]
+    if stored.view.bits and not request.view.bits:
+        followed.append("view.bits")
     if paths.same(request.init_from, stored.init_from):
         taken = sharing.compare(request.following(stored), stored).taken
         followed += ["init_from", *(name for name in taken if name not in request.flags)]

@@ -72,6 +72,8 @@ def resolve(request: Settings, folder: RunFolder, reused: LastUsed) -> Resolved:
     if stored := stored_run(request, folder, reused):
         return _continued(stored, folder, reused)
     plan = make_plan(request.data, request.protocol, request.shot_seed, reused)
+    if plan.bits and not (request.view.bits or request.init_from):  # A donor has its own.
+        request = request.with_fields({"view.bits": plan.bits})
     initial = _initialisation(request, plan, reused)
     if initial.work is Work.TRAIN:
         check_trains(initial.settings, initial.architecture)
