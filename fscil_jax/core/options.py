@@ -26,11 +26,16 @@ _DIVIDED = "divided among the devices"
 STORED_ONLY = "set only by the migration of a stored run, and left out of the manual"
 
 BaseField = Annotated[T, Affects.BASE]
+"""A field that affects the base session's training, as one without an annotation does."""
 HeadField = Annotated[T, Affects.HEAD]
+"""A field that affects enrolling the base classes, but no training."""
 SessionField = Annotated[T, Affects.SESSIONS]
+"""A field that affects the incremental sessions alone."""
 Incidental = Annotated[T, Affects.NOTHING]
+"""A field that affects no result, so a run resumes under another value."""
 StoredOnly = Annotated[T, STORED_ONLY]
 BatchSize = Annotated[PositiveInt, _DIVIDED]
+"""A positive whole number that is checked against the number of devices before training."""
 
 
 class Options(BaseModel):

@@ -85,7 +85,12 @@ class Joined(ImageStore):
 
 @dataclass(frozen=True, eq=False)
 class Examples:
-    """Some rows of a source. `ids` name the images the same way wherever the data is kept."""
+    """Labelled images. They have a length, and can be indexed by a slice or an array of positions.
+
+    Attributes:
+        labels: Each image's class, numbered across all sessions.
+        ids: Each image's name, which is the same wherever the data is kept.
+    """
 
     source: ImageStore
     rows: Int[np.ndarray, " k"]
@@ -100,6 +105,7 @@ class Examples:
 
     @classmethod
     def joined(cls, *parts: "Examples") -> "Examples":
+        """Give these sets of examples as one."""
         labels = np.concatenate([part.labels for part in parts])
         return cls.of(Joined(parts), labels, [name for part in parts for name in part.ids])
 
@@ -114,6 +120,7 @@ class Examples:
         return self[np.lexsort((self.ids, self.labels))]
 
     def positions_by_class(self) -> dict[int, Int[np.ndarray, " k"]]:
+        """Give a dict from each label to the positions of its examples."""
         order = np.argsort(self.labels, kind="stable")
         labels, starts = np.unique(self.labels[order], return_index=True)
         return dict(zip(labels.tolist(), np.split(order, starts)[1:], strict=True))
@@ -122,7 +129,7 @@ class Examples:
         return Counter(self.labels.tolist())
 
     def class_means(self, values: Float[ArrayLike, "k d"]) -> Float[np.ndarray, "classes d"]:
-        """Of `values` with one row an example, in the order of the labels."""
+        """Average `values`, which have one row an example, by class in the order of the labels."""
         rows = np.asarray(values)
         return np.stack([rows[group].mean(axis=0) for group in self.positions_by_class().values()])
 

@@ -126,7 +126,10 @@ class Training(Options):
         )
 
     def steady(self, **fields: Any) -> "Training":
-        """For a short later stage: a constant rate, with this precision and use of memory."""
+        """Give the default fields with these changes, at a constant rate, for a short later stage.
+
+        Only `precision` and `rematerialise` are kept from this one.
+        """
         kept = {"precision": self.precision, "rematerialise": self.rematerialise}
         return Training.model_validate({"schedule": "milestones"} | kept | fields)
 

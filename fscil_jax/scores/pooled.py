@@ -8,6 +8,7 @@ from fscil_jax.scores.transforms import normalise
 
 
 def cosine(x: Float[ArrayLike, "B d"], w: Float[ArrayLike, "C d"]) -> Float[Array, "B C"]:
+    """Give the cosines `[B, C]` between rows `[B, d]` and a table `[C, d]`."""
     return jnp.matmul(normalise(x), normalise(w).T, precision=product_precision())
 
 

@@ -21,7 +21,11 @@ REGISTRY.add_built_in(
 
 
 def augmentations(*names: str, **fields: dict[str, Any]) -> Chain:
-    """Registered ones in a row. `fields` has a dict for each that leaves its defaults."""
+    """Give one function that applies these registered augmentations in order.
+
+    Keywords change their fields, as in `augmentations("greyscale", "cutout", cutout={"side":
+    0.25})`.
+    """
     return Chain(
         tuple(REGISTRY.get("augmentation", name)(**fields.get(name, {})) for name in names)
     )

@@ -16,9 +16,11 @@ Transform = Callable[[Image.Image, np.random.Generator], Image.Image | np.ndarra
 
 @REGISTRY.base_class("augmentation", lambda part: wrong_signature(part, Augmentation, "__call__"))
 class Augmentation(Options):
+    """An augmentation changes a training image at random. `view.transforms` chooses them."""
+
     @abstractmethod
     def __call__(self, image: Image.Image, rng: np.random.Generator) -> Image.Image | np.ndarray:
-        """Another RGB image of the same size. All chance must come from `rng`."""
+        """Give another RGB image of the same size. All chance must come from `rng`."""
 
 
 @dataclass(frozen=True)

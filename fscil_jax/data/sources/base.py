@@ -23,9 +23,12 @@ class Sample(NamedTuple):
     """One labelled image.
 
     Attributes:
-        image: a path, a PIL image or a uint8 array. A path is opened only when it is needed.
-        split: None for all samples, if the library is to split them.
-        id: names the image in a run folder. By default it is the sample's number.
+        image: A path, a PIL image or a uint8 array. Paths are opened when needed, so use them for
+            large data.
+        label: A name or a whole number. Classes are in their sorted order.
+        split: `"train"` or `"test"`. If no sample is for testing, `data.test_fraction` of each
+            class is held out.
+        id: Its name in the run folder, by default its number.
     """
 
     image: ImageLike
@@ -42,10 +45,19 @@ def _breach(part: type["DataSource"]) -> str | None:
 
 @REGISTRY.base_class("data source", _breach)
 class DataSource(Options):
+    """A data source reads a data set. It must define `samples`.
+
+    Attributes:
+        needs_path: If false, `path` is None unless the user sets `data.path`.
+    """
+
     needs_path: ClassVar[bool] = True  # If not, it gets None unless `data.path` is set.
 
     def samples(self, path: Path | None) -> Iterable[Sample]:
-        """The same ones in the same order, each time."""
+        """Yield each `Sample`, in the same order each time.
+
+        `path` is `data.path`, by default `$FSCIL_DATA/NAME`.
+        """
         raise NotImplementedError
 
     def open(self, location: epath.Path | None, seed: int, layout: Layout) -> Dataset:
