@@ -1,5 +1,6 @@
 """grain pipelines. A batch is a pure function of its number, so a step count resumes a run."""
 
+import gc
 import io
 import multiprocessing
 import os
@@ -8,7 +9,7 @@ import threading
 from collections.abc import Callable, Iterator, Sized
 from contextlib import closing
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import chain
 from typing import Any, NamedTuple, TypeVar
 
@@ -217,11 +218,13 @@ def prefetched(
         stream = stream.mp_prefetch(options, worker_init_fn=_follow_parent)
     iterator = iter(stream)
     try:
-        for item in iterator:
-            # Out of the workers' shared memory, which a device could hold until Python has ended.
-            yield jax.tree.map(np.array, item) if workers else item
+        # Out of the workers' shared memory, which a device could hold until Python has ended.
+        yield from map(partial(jax.tree.map, np.array), iterator) if workers else iterator
     finally:
         iterator.close()
+        if workers:  # grain's iterators hold more of it, and refer to one another.
+            del iterator
+            gc.collect()
 
 
 def _follow_parent(worker: int, workers: int) -> None:
