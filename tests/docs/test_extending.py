@@ -5,6 +5,7 @@ import csv
 import json
 import re
 import signal
+from typing import get_origin
 
 import numpy as np
 import pytest
@@ -57,8 +58,14 @@ def test_they_import_only_public_names():
     for code in FILES.values():
         (ours,) = (n for n in ast.walk(ast.parse(code)) if "fscil_jax" in getattr(n, "module", ""))
         assert ours.module == "fscil_jax.plugins"
-    reference = (ROOT / "docs/interface.md").read_text() + (ROOT / "docs/extending.md").read_text()
-    assert [name for name in plugins.__all__ if not re.search(rf"\b{name}\b", reference)] == []
+
+
+def test_each_public_name_has_a_docstring_for_the_reference():
+    # An annotation is a type alias, whose docstring Python does not keep.
+    annotations = {name for name in plugins.__all__ if get_origin(getattr(plugins, name))}
+    assert all(f"`{name}`" in plugins.__doc__ for name in annotations)
+    others = set(plugins.__all__) - annotations
+    assert sorted(name for name in others if not getattr(plugins, name).__doc__) == []
 
 
 @pytest.mark.parametrize(
