@@ -28,10 +28,10 @@ def read(path: str) -> list[Row]:
 
 def published() -> dict[str, Row]:
     """Other people's rows by `data/backbone/method`, each with its `first` and `last` accuracy."""
-    rows = read("results/published.csv")
-    for row in read("third_party/published.csv"):
-        first, *_, last = row["accuracy_by_session"].split()
-        rows.append(row | {"first": first, "last": last})
+    rows = read("third_party/published.csv")
+    for row in rows:
+        if curve := row["accuracy_by_session"].split():
+            row |= {"first": curve[0], "last": curve[-1]}
     return {"{data}/{backbone}/{method}".format(**row): row for row in rows}
 
 

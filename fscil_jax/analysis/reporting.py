@@ -12,18 +12,22 @@ from markupsafe import Markup
 
 from fscil_jax.analysis import exporting
 from fscil_jax.analysis.figures import plot
-from fscil_jax.analysis.run import Run, RunLike, named_apart
+from fscil_jax.analysis.paper import building
+from fscil_jax.analysis.paper.grouping import grouped
+from fscil_jax.analysis.run import Run, RunLike, runs_in
 from fscil_jax.analysis.studies import accuracy, patches, reuse, set_scores, spaces
 from fscil_jax.analysis.tables import Gallery, Table
 from fscil_jax.core import paths, text
-from fscil_jax.core.console import progress, warn
+from fscil_jax.core.console import muted, progress, warn
 from fscil_jax.core.errors import UserError
 from fscil_jax.storage import files
+from fscil_jax.storage.run_folder import RunFolder
 
 Finding = Table | Gallery
 PathLike = str | os.PathLike[str]
 
 _CLASSES_A_GALLERY = 20
+_ROWS_A_SWEEP = 8
 _LARGEST_TABLE_SHOWN = 600  # Cells, beside a figure of the same numbers.
 
 
@@ -41,19 +45,26 @@ def report(
     out: PathLike | None = None,
     export: PathLike | None = None,
     studies: bool = False,
+    session: int | None = None,
+    data: PathLike | None = None,
 ) -> str:
     """Write one self-contained HTML page about some runs, and return its path.
 
     Args:
-        runs: They all share the curves and activation maps. The rest is of the first.
-        out: An HTML file, or a folder for `report.html`. By default it is the first run's.
+        runs: They all share the curves and activation maps. The rest is of the first. A sweep
+            gives its mean curves, and then stands for the first run of each of its first rows.
+        out: An HTML file, or a folder for `report.html`. By default it is the first one named.
         export: A folder for each figure as PDF and PNG, and each table as CSV and LaTeX.
         studies: Whether to add the slow ones: top patches, replaced primitives and set scores.
+        session: Folders are opened as they were after this session, by default the last.
+        data: Where their data is now, if it has moved.
     """
     if not runs:
         raise UserError("A report needs at least one run.")
-    opened = named_apart([run if isinstance(run, Run) else Run(run) for run in runs])
-    first = opened[0].folder
+    found = [runs_in([given], session=session, data=data) for given in runs]
+    opened = runs_in(run for some in found for run in _one_a_row(some))
+    every = [run for some in found for run in some]
+    first = runs[0].folder if isinstance(runs[0], Run) else RunFolder(runs[0])
     page = paths.locate(out or ("." if first.shipped else first.path))
     if page.suffix.lower() in (".pdf", ".png", ".svg", ".csv", ".tex") and not page.is_dir():
         raise UserError(f"The report is HTML, not {page.suffix}. For other formats, use --export.")
@@ -65,7 +76,7 @@ def report(
 
     sections: list[dict[str, Any]] = []
     left_out = defaultdict(list)
-    planned = list(_studies(opened, studies))
+    planned = list(_studies(opened, every, studies))
     with progress("Reporting", len(planned), unit="section") as bar:
         for study in planned:
             try:
@@ -83,10 +94,17 @@ def report(
     return os.fspath(page)
 
 
-def _studies(runs: Sequence[Run], slow: bool) -> Iterator[_Study]:
+def _one_a_row(runs: Sequence[Run]) -> list[Run]:
+    with muted():  # The mean curves give these warnings.
+        return [group.first for group in grouped(runs)[:_ROWS_A_SWEEP]]
+
+
+def _studies(runs: Sequence[Run], every: Sequence[Run], slow: bool) -> Iterator[_Study]:
     first = runs[0]
     confusions = cache(partial(accuracy.confusion, first))
     yield _Study("runs", partial(accuracy.overview, *runs))
+    if len(every) > len(runs):
+        yield _Study("mean_accuracy", lambda: building.table(*every).curves())
     yield _Study("accuracy", partial(accuracy.accuracy_by_session, *runs))
     yield _Study("base_and_novel", partial(accuracy.base_and_novel, *runs))
     for number, run in enumerate(runs, start=1):
@@ -94,8 +112,9 @@ def _studies(runs: Sequence[Run], slow: bool) -> Iterator[_Study]:
     yield _Study("confusion", confusions)
     yield _Study("mistakes", lambda: accuracy.commonest_mistakes(confusions()))
     if first.manifest.config["head"] == "fsc":
-        for study in (spaces.current_session, spaces.lifelong_share, spaces.space_view):
+        for study in (spaces.current_session, spaces.lifelong_share):
             yield _Study(study.__name__, partial(study, first))
+    yield _Study("space_view", partial(spaces.space_view, first))
     yield _Study("activation_maps", lambda: patches.activation_maps(*_with_maps(runs)))
     yield _Study("reused_classes", partial(reuse.reused_classes, first))
     yield _Study("primitive_grid", partial(reuse.primitive_grid, first))

@@ -3,7 +3,7 @@
 import os
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 
 import numpy as np
@@ -25,6 +25,7 @@ from fscil_jax.interface import Tree, tables
 from fscil_jax.learner import scoring
 from fscil_jax.learner.learner import Learner, restore
 from fscil_jax.learner.model import Model
+from fscil_jax.scores import metrics
 from fscil_jax.storage.run_folder import Manifest, RunFolder
 from fscil_jax.training import devices
 from fscil_jax.training.features import Extractor, with_labels
@@ -50,7 +51,7 @@ class Run:
         class_names: The classes so far, in the order of the scores.
         base_classes: How many of those the base session taught.
         sessions: Each session's figures, as `results.json` has them.
-        summary: The figures of the whole run.
+        summary: The figures of all those sessions together.
     """
 
     def __init__(
@@ -71,6 +72,8 @@ class Run:
         if self.session not in range(last + 1):
             raise UserError(f"{path} has no results of session {session}. Choose from 0 to {last}.")
         self.summary, self.sessions = results["summary"], results["sessions"][: self.session + 1]
+        if self.session < last:
+            self.summary |= metrics.summarise(self.sessions)
         taught = self.manifest.sessions[: self.session + 1]
         self.class_names = [name for session in taught for name in session.class_names]
         self.base_classes = len(taught[0].class_names)
@@ -82,17 +85,18 @@ class Run:
         config = self.manifest.config | {name: trained.get(name, {}) for name in _TRAINED}
         common = Common.model_validate({k: config[k] for k in Common.model_fields if k in config})
         fields = flatten_dict(config | common.model_dump(mode="json"), sep=".")
-        for name, section in common:
-            if isinstance(section, Options):
-                for field, _ in section:
-                    if affects(type(section), field) is Affects.NOTHING:
-                        fields.pop(f"{name}.{field}", None)
+        fields = {name: value for name, value in fields.items() if name not in _incidental()}
         return fields | {f"code of the {k}": code for k, code in self.manifest.plugins.items()}
 
     @property
+    def parts(self) -> tuple[str, str]:
+        """The names of its method and its head."""
+        return self.fields["method"], self.fields["head"]
+
+    @property
     def training(self) -> dict[str, Any]:
-        """Those of the `fields` that say how it was trained, whatever its method."""
-        prefixes = *(f"{section}." for section in _TRAINED), "code of "
+        """Those of the `fields` that say how it was trained, and not on what."""
+        prefixes = *(f"{section}." for section in (*_TRAINED, *self.parts)), "code of "
         return {name: value for name, value in self.fields.items() if name.startswith(prefixes)}
 
     @property
@@ -211,30 +215,42 @@ class Run:
 RunLike = Run | str | os.PathLike[str]
 
 
-def finished_runs(given: Iterable[RunLike]) -> list[Run]:
-    """These runs, and those in these folders. The second level holds the cells of any sweeps."""
+def runs_in(given: Iterable[RunLike], *, finished: bool = False, **opening: Any) -> list[Run]:
+    """These runs, and the finished ones in these folders, opened as `Run` takes them."""
     runs = []
     for path in given:
         if isinstance(path, Run):
             runs.append(path)
-            continue
-        folder = RunFolder(path)
-        cells = [folder] if folder.holds_run else folder.runs_within(depth=2)
-        if not cells:
-            raise UserError(f"{folder} is neither a run folder nor a sweep's.")
-        for cell in cells:
-            if cell.finished_results():
-                runs.append(Run(str(cell)))
-            elif cell is folder:
-                raise UserError(f"{cell} has not been tested on every session, so it has no row.")
-            else:
-                console.warn(f"{cell} has not been tested on every session, and is left out.")
+        elif not (folder := RunFolder(path)).holds_run:
+            runs += _cells(folder, opening)
+        elif finished and not folder.finished_results():
+            raise UserError(f"{folder} has not been tested on every session, so it has no row.")
+        else:
+            runs.append(Run(path, **opening))
     if not runs:
-        raise UserError("A table needs at least one finished run.")
-    return runs
+        raise UserError("Name at least one finished run, or a sweep that has one.")
+    return _named_apart(runs)
 
 
-def named_apart(runs: list[Run]) -> list[Run]:
+def one_run(given: RunLike, **opening: Any) -> Run:
+    """For a study of one run. A sweep stands for its first."""
+    first, *others = runs_in([given], **opening)
+    if others:
+        console.warn(f"{given} holds {1 + len(others)} runs. This is of the first, {first.name}.")
+    return first
+
+
+def _cells(folder: RunFolder, opening: dict[str, Any]) -> Iterator[Run]:
+    if not (cells := folder.runs_within(depth=2)):  # The second level: sweeps among other runs.
+        raise UserError(f"{folder} is neither a run folder nor a sweep's.")
+    for cell in cells:
+        if cell.finished_results():
+            yield Run(cell.path, **opening)
+        else:
+            console.warn(f"{cell} has not been tested on every session, and is left out.")
+
+
+def _named_apart(runs: list[Run]) -> list[Run]:
     names = Counter(run.name for run in runs)
     for run in runs:
         if names[run.name] > 1:
@@ -244,6 +260,18 @@ def named_apart(runs: list[Run]) -> list[Run]:
         if names[run.name] > 1:
             run.name += f" ({number})"
     return runs
+
+
+@cache
+def _incidental() -> set[str]:
+    """The common sections' fields that change no result."""
+    return {
+        f"{name}.{field}"
+        for name, section in Common.model_validate({})
+        if isinstance(section, Options)
+        for field, _ in section
+        if affects(type(section), field) is Affects.NOTHING
+    }
 
 
 def _first_of_each(

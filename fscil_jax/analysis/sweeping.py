@@ -7,8 +7,9 @@ from typing import Any
 
 from fscil_jax.analysis.exporting import export
 from fscil_jax.analysis.figures import plot
-from fscil_jax.analysis.paper.building import in_session, tabulated
+from fscil_jax.analysis.paper.building import tabulated
 from fscil_jax.analysis.paper.grouping import Group, Repeat
+from fscil_jax.analysis.paper.measures import in_session
 from fscil_jax.analysis.run import Run
 from fscil_jax.analysis.tables import Table
 from fscil_jax.core import console
@@ -42,6 +43,9 @@ def sweep(
         draws (int): How many draws of the shots each of those gets.
         fields (dict): Those that all cells share, such as `{"train.epochs": 5}`.
         shard (tuple): `(i, n)` runs the i-th of n parts, counting from 0.
+        jobs (int): How many runs go side by side, each on a GPU or a share of the cores. With
+            `slurm`, it is the most Slurm jobs at once.
+        slurm (dict): Options for sbatch, such as `{"partition": "gpu"}`, to run the cells there.
 
     Returns:
         A row for each cell, or None while other shards have runs left. The columns are the axes,

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import zip_longest
 from typing import Any, Literal
 
 import numpy as np
@@ -26,6 +27,7 @@ class Table:
         unit: That of the columns after the first.
         across: What those columns stand for, in a matrix.
         styles: The columns whose lines are `published`, or a `companion` of the one before.
+        bands: For the columns whose lines have a band, its half-width in each row.
     """
 
     title: str
@@ -36,6 +38,7 @@ class Table:
     unit: str = "accuracy (%)"
     across: str = ""
     styles: Mapping[str, Style] = field(default_factory=dict)
+    bands: Mapping[str, Sequence[float | None]] = field(default_factory=dict)
 
     def __getitem__(self, column: str) -> list[Any]:
         index = look_up("column", column, {name: i for i, name in enumerate(self.columns)})
@@ -51,12 +54,15 @@ class Table:
         return text.as_csv([self.columns, *self.rows])
 
     def to_latex(self) -> str:
-        """Give a `tabular` that needs no package. A comment says if it needs another engine."""
+        """Give LaTeX that needs no package, with the note below the table.
+
+        With graphicx, it shrinks if it is wider than the line.
+        """
         head, *rows = (
             [text.for_latex(text.shown(cell)) for cell in row] for row in (self.columns, *self.rows)
         )
         sides = "".join("l" if self.is_text(i) else "r" for i in range(len(self.columns)))
-        return text.as_latex([[head], rows], sides, booktabs=False)
+        return text.as_latex([[head], rows], sides, self.note, booktabs=False)
 
     def is_text(self, column: int) -> bool:
         return any(isinstance(row[column], str) for row in self.rows)
@@ -83,6 +89,16 @@ class Gallery:
     pictures: UInt8[np.ndarray, "R C H W 3"]
     values: Float[np.ndarray, "R C"] | None = None
     heat_maps: Sequence[Sequence[Float[np.ndarray, "h w"] | None]] | None = None
+
+
+def by_session(
+    title: str, note: str, curves: Sequence[tuple[str, Sequence[Any]]], first: int = 0, **looks: Any
+) -> Table:
+    """A line for each of these named curves, which begin at the `first` session."""
+    names, values = zip(*curves, strict=True)
+    rows = [[session, *row] for session, row in enumerate(zip_longest(*values), start=first)]
+    columns = ["session", *names]
+    return Table(title=title, note=note, columns=columns, rows=rows, chart="lines", **looks)
 
 
 def percent(right: Iterable[np.ndarray]) -> Any:

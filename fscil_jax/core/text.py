@@ -4,15 +4,27 @@ import csv
 import io
 import re
 from collections.abc import Iterable, Sequence
+from string import Template
 from typing import Any
 
 from tabulate import tabulate
 
+TICK = "\N{CHECK MARK}"
+
 # Control codes, line separators, marks that reorder text, and bytes that are not UTF-8.
 _CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+_GREEK = (
+    "alpha beta gamma delta epsilon zeta eta theta iota kappa lambda mu nu xi - pi rho varsigma "
+    "sigma tau upsilon phi chi psi omega"
+)
+# Symbols that names of methods and columns often have, and pdfLaTeX does not read as they are.
+_SYMBOLS = {"±": "pm", "†": "dagger", "‡": "ddagger", TICK: "checkmark", "Δ": "Delta"} | {
+    chr(code): name for code, name in enumerate(_GREEK.split(), start=0x3B1) if name != "-"
+}
 _LATEX = str.maketrans(
     {c: f"\\{c}" for c in "#$%&_{}"}
     | {c: f"{{{c}}}" for c in "[]*-`"}  # They could continue a row's `\\`, or form a ligature.
+    | {symbol: f"\\ensuremath{{\\{name}}}" for symbol, name in _SYMBOLS.items()}
     | {
         "\\": r"\textbackslash{}",
         "^": r"\textasciicircum{}",
@@ -22,6 +34,18 @@ _LATEX = str.maketrans(
         "|": r"\textbar{}",
     }
 )
+# The stand-ins let it compile without graphicx or amssymb.
+_FITTED = Template(r"""\begingroup
+\providecommand{\resizebox}[3]{#3}\providecommand{\checkmark}{\surd}%
+\noindent\begin{minipage}{\linewidth}
+\centering\small\setlength{\tabcolsep}{4pt}
+\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%
+\begin{tabular}{$sides}
+$rows
+\end{tabular}}
+\par\smallskip\raggedright\footnotesize $note
+\end{minipage}\endgroup
+""")
 
 
 def printable(name: str) -> str:
@@ -76,13 +100,15 @@ def as_markdown(head: Sequence[str], rows: Sequence[Sequence[str]], side: str = 
     return tabulate(rows, head, "pipe", colalign=sides, disable_numparse=True) + "\n"
 
 
-def as_latex(groups: Sequence[Sequence[Sequence[str]]], sides: str, *, booktabs: bool) -> str:
-    """A `tabular` of cells that are already LaTeX, with a rule between the groups of rows."""
+def as_latex(
+    groups: Sequence[Sequence[Sequence[str]]], sides: str, note: str, *, booktabs: bool
+) -> str:
+    """Cells that are already LaTeX, with a rule between the groups of rows and a note below."""
     top, middle, bottom = (
         (r"\toprule", r"\midrule", r"\bottomrule") if booktabs else [r"\hline"] * 3
     )
     blocks = ("".join(" & ".join(row) + " \\\\\n" for row in rows) for rows in groups if rows)
     body = f"{middle}\n".join(blocks)
-    table = f"\\begin{{tabular}}{{{sides}}}\n{top}\n{body}{bottom}\n\\end{{tabular}}\n"
-    note = "% These names need XeLaTeX or LuaLaTeX, and a font that has their letters.\n"
-    return table if table.isascii() else note + table
+    table = _FITTED.substitute(sides=sides, rows=f"{top}\n{body}{bottom}", note=for_latex(note))
+    engine = "% These names need XeLaTeX or LuaLaTeX, and a font that has their letters.\n"
+    return table if table.isascii() else engine + table

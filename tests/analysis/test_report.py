@@ -5,11 +5,13 @@ import os
 import re
 import shutil
 import subprocess
+from itertools import product
 
 import pytest
 
 from fscil_jax import UserError, analysis
 from fscil_jax.cli import main
+from tests.analysis.support import write_run
 from tests.support import run, write_classes
 
 NAMES = ["<script>alert(1)<\\script>", "=1+1", "$x^$ & 100%_{}", "日本語"]
@@ -37,7 +39,7 @@ def test_the_page_is_whole_and_keeps_names_as_text(reported, tmp_path):
     page, exports = (reported / "report.html").read_text("utf-8"), reported.parent / "files"
     assert sections(reported / "report.html") == [
         *("runs", "accuracy", "base_and_novel", "forgetting_1", "confusion", "mistakes"),
-        *("activation_maps", "reused_classes", "primitive_grid", "top_patches"),
+        *("space_view", "activation_maps", "reused_classes", "primitive_grid", "top_patches"),
         *("replaced_primitives", "set_scores", "important_patches_1"),
     ]
     assert not re.search("<script|<b>run|Left out", page)
@@ -62,7 +64,7 @@ def test_the_page_is_whole_and_keeps_names_as_text(reported, tmp_path):
     for width, seen in in_a_browser(page, (375, 1280), tmp_path).items():
         assert seen["scrollWidth"] <= width
         assert seen["scripts"] == 0
-        assert len(seen["figures"]) == 10
+        assert len(seen["figures"]) == 11
         assert all(0.35 * width < figure <= width for figure in seen["figures"])
         assert all(name in seen["text"] for name in NAMES)
 
@@ -97,7 +99,18 @@ def test_without_the_data_it_says_what_is_left_out(finished, tmp_path, capsys):
         "reused_classes",
     ]
     for said in (page.read_text("utf-8"), capsys.readouterr().err):
-        assert re.search("onfusion, mistakes, primitive grid, important patches.*not at", said)
+        assert re.search(
+            "onfusion, mistakes, space view, primitive grid, important patches.*not at", said
+        )
+
+
+def test_a_sweep_has_its_mean_curves_and_one_run_of_each_row(fscil, finished, tmp_path):
+    for method, seed in product(("comp", "clom"), range(2)):
+        write_run(finished, tmp_path / f"{method}{seed}", method, seed, 0, 50.0 + 10 * seed)
+    assert fscil("report", tmp_path).out == f"{tmp_path / 'report.html'}\n"
+    page = (tmp_path / "report.html").read_text("utf-8")
+    assert "<h1>clom0, comp0</h1>" in page
+    assert page.partition('id="mean_accuracy"')[2].partition("</section>")[0].count("55.00") == 2
 
 
 def test_an_unfinished_run_is_reported_as_such_to_a_bucket(finished, tmp_path, bucket):
@@ -112,5 +125,5 @@ def test_an_unfinished_run_is_reported_as_such_to_a_bucket(finished, tmp_path, b
     assert "0 of 2" in page
     assert "has no checkpoint" in page
 
-    with pytest.raises(UserError, match="not a run folder"):
-        analysis.report(tmp_path)
+    with pytest.raises(UserError, match="neither a run folder nor"):
+        analysis.report(tmp_path / "nothing")

@@ -1,17 +1,14 @@
-import json
 import re
 import shutil
 from pathlib import Path
 
 import numpy as np
 import pytest
-from sklearn.metrics import confusion_matrix
+from sklearn.metrics import confusion_matrix, silhouette_score
 
 import fscil_jax
 from fscil_jax import UserError, analysis
 from fscil_jax.analysis.studies.reuse import _aligned, _alike, _partly_replaced
-from fscil_jax.config import read_config
-from fscil_jax.config.settings import Settings
 from tests.support import ROOT, picture, run, save
 
 
@@ -32,6 +29,24 @@ def test_confusion_is_scikit_learns(opened, images):
     expected = confusion_matrix(truth, opened.learner.predict(images), labels=names)
     np.testing.assert_array_equal(counts, expected)
     assert 100 * np.trace(counts) / counts.sum() == pytest.approx(opened.summary["last_accuracy"])
+
+
+def test_any_methods_features_have_a_view(opened, images):
+    names = opened.class_names[-3:]
+    view = analysis.space_view(opened, names)
+    features, labels = opened.learner.embed(images[-90:]), opened.test.labels[-90:]
+    expected = silhouette_score(features / np.linalg.norm(features, axis=1)[:, None], labels)
+    assert float(view.note.split()[-1].rstrip(".")) == pytest.approx(expected, abs=2e-3)
+    assert view["class"] == [opened.class_names[label] for label in labels]
+    assert silhouette_score(np.transpose([view["x"], view["y"]]), labels) > 0
+
+
+def test_a_study_takes_a_path_or_a_sweep(finished, tmp_path, capsys):
+    for name in ("a", "b"):
+        shutil.copytree(finished, tmp_path / name)
+    assert analysis.accuracy_by_session(tmp_path).columns == ["session", "a", "b"]
+    assert analysis.forgetting(tmp_path).rows == analysis.forgetting(str(finished)).rows
+    assert "holds 2 runs. This is of the first, a." in capsys.readouterr().err
 
 
 def test_an_earlier_session_has_its_own_classes_and_accuracy(demo):
@@ -177,48 +192,6 @@ def test_moved_data_is_found_and_other_data_refused(finished, photos, tmp_path):
     save(picture(0, 0), moved / "test" / "class 0" / "more.png")
     with pytest.raises(UserError, match="does not hold the images"):
         analysis.confusion(analysis.Run(finished, data=moved))
-
-
-def posing_as(spec, fields, finished, folder, shot=5):
-    """A folder whose run.json is that of a benchmark's run."""
-    folder.mkdir()
-    shutil.copy(finished / "results.json", folder)
-    manifest = json.loads((finished / "run.json").read_text())
-    settings = Settings.of(read_config(spec, fields))
-    rules = settings.protocol
-    later = {"class_names": ["novel"] * rules.way, "shots": ["x"] * rules.way * shot}
-    manifest["config"] = settings.to_json()
-    del manifest["config"]["protocol"]["class_seed"]  # As in the oldest run folders.
-    manifest["sessions"] = [{"class_names": ["a"] * rules.base_classes}, *[later] * rules.sessions]
-    (folder / "run.json").write_text(json.dumps(manifest))
-    return analysis.Run(folder)
-
-
-@pytest.mark.parametrize(
-    ("spec", "last"),
-    [("cifar_cpu", 51.61), ("cifar", 59.05), ("mini", 60.61), ("cub:backbone=swin_tiny", 72.8)],
-)
-def test_published_curves_follow_the_benchmark_and_backbone(finished, tmp_path, spec, last):
-    table = analysis.accuracy_by_session(posing_as(spec, {}, finished, tmp_path / "run"))
-    assert table["published: Comp-FSCIL"][-1] == last
-    assert "not measured here" in table.note
-
-
-@pytest.mark.parametrize(
-    ("spec", "fields", "shot", "cause"),
-    [
-        ("demo", {}, 5, "data"),
-        ("cifar:backbone=resnet18_imagenet", {}, 5, "backbone"),
-        ("cub", {"backbone.frozen": True}, 5, "backbone"),
-        ("cifar", {"protocol.sessions": 4}, 5, "protocol"),
-        ("cifar", {}, 1, "protocol"),
-        ("cifar", {"data.test_per_class": 30}, 5, "data is reduced"),
-    ],
-)
-def test_no_published_curve_where_none_is_comparable(finished, tmp_path, spec, fields, shot, cause):
-    table = analysis.accuracy_by_session(posing_as(spec, fields, finished, tmp_path / "run", shot))
-    assert table.columns == ["session", "run"]
-    assert f"its {cause}" in table.note
 
 
 @pytest.mark.slow

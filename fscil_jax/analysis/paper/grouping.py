@@ -1,11 +1,12 @@
 """Telling which runs are repeats of one experiment, and averaging over them."""
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from statistics import fmean, stdev
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from statistics import fmean
 from typing import Any
 
+import numpy as np
 from scipy.special import stdtrit
 
 from fscil_jax.analysis.paper.comparing import split_keys
@@ -13,64 +14,107 @@ from fscil_jax.analysis.run import Run
 from fscil_jax.core.console import warn
 
 Repeat = tuple[int, str]  # The base session's seed, and what tells its draw from the others.
-Estimate = tuple[float, float | None]
+Estimate = tuple[float, float | None]  # A mean, and its spread.
 Measure = Callable[[Run], float | None]
 
 _OF_A_REPEAT = {"seed", "init_from", "name", "protocol.seed", "protocol.shots"}
+_OF_A_RECIPE = "data.name", "backbone.name"
 
 
 @dataclass(frozen=True)
 class Group:
+    """An experiment's runs. `apart` has the fields in which it differs from others of its parts."""
+
     name: str
     runs: dict[Repeat, Run]
+    apart: Mapping[str, Any] = field(default_factory=dict)
+
+    @property
+    def first(self) -> Run:
+        return next(iter(self.runs.values()))
+
+    @property
+    def kind(self) -> str:
+        """Its method and head, as its name begins."""
+        return _joined(self.first.parts)
 
     def values(self, measure: Measure) -> dict[Repeat, float]:
         found = ((repeat, measure(run)) for repeat, run in self.runs.items())
         return {repeat: value for repeat, value in found if value is not None}
 
+    def label(self, names: Mapping[str, str], without: Collection[str] = ()) -> str:
+        """Its name, with the `names` given to it, to its method and head, or to its fields."""
+        apart = [(names.get(k, k), value) for k, value in self.apart.items() if k not in without]
+        parts = [names.get(part, part) for part in self.first.parts]
+        return names.get(self.name) or _name(names.get(self.kind) or _joined(parts), apart)
 
-def estimate(values: Mapping[Repeat, float]) -> Estimate | None:
+
+def estimate(values: Mapping[Repeat, float], spread: str = "interval") -> Estimate | None:
     """Draws on one base session are not independent, so with several seeds they are averaged."""
     by_seed = defaultdict(list)
     for (seed, _), value in values.items():
         by_seed[seed].append(value)
     samples = list(map(fmean, by_seed.values()) if len(by_seed) > 1 else values.values())
-    return mean_and_interval(samples) if samples else None
-
-
-def mean_and_interval(values: Sequence[float]) -> Estimate:
-    """The half-width is that of Student's 95 % interval, which one value does not have."""
-    if len(values) < 2:
-        return values[0], None
-    error = stdev(values) / len(values) ** 0.5
-    return fmean(values), float(stdtrit(len(values) - 1, 0.975)) * error
+    if not samples:
+        return None
+    if len(samples) == 1 or spread == "none":
+        return fmean(samples), None
+    width = np.std(samples, ddof=1)
+    if spread == "interval":
+        width *= stdtrit(len(samples) - 1, 0.975) / len(samples) ** 0.5
+    return fmean(samples), float(width)
 
 
 def grouped(runs: Sequence[Run]) -> list[Group]:
     """Runs that differ only in their seeds. A group is named by what sets it apart."""
-    experiments: list[tuple[dict[str, Any], dict[Repeat, Run]]] = []
     base_images, images = split_keys(runs, base=True), split_keys(runs)
+    experiments: dict[Hashable, tuple[dict[str, Any], dict[Repeat, Run]]] = {}
     for run in runs:
         fields = {name: run.fields[name] for name in sorted(run.fields.keys() - _OF_A_REPEAT)}
-        fields |= {"shots": run.summary["shots"], "base images": base_images[run]}
-        repeats = next((found for other, found in experiments if other == fields), None)
-        if repeats is None:
-            experiments.append((fields, repeats := {}))
+        fields |= {"shots": run.summary["shots"]}
+        fields |= {"base images": base_images[run], "last session": run.session}
+        key = tuple((name, _hashable(value)) for name, value in fields.items())
+        _, repeats = experiments.setdefault(key, (fields, {}))
         repeat = (run.manifest.base_config or run.manifest.config)["seed"], images[run]
         if repeats.setdefault(repeat, run).folder.path != run.folder.path:
             warn(
                 f"{run.folder} has the seed and shots of {repeats[repeat].folder}, and is left out."
             )
-    every = [fields for fields, _ in experiments]
-    return [Group(_name(fields, every), repeats) for fields, repeats in experiments]
+    by_parts = defaultdict(list)
+    for fields, _ in experiments.values():
+        by_parts[fields["method"], fields["head"]].append(fields)
+    differing = {parts: _differing(alike) for parts, alike in by_parts.items()}
+    groups = []
+    for fields, repeats in experiments.values():
+        parts = fields["method"], fields["head"]
+        apart = {name: fields[name] for name in differing[parts] if name in fields}
+        groups.append(Group(_name(_joined(parts), apart.items()), repeats, apart))
+    return groups
 
 
-def _name(fields: dict[str, Any], every: list[dict[str, Any]]) -> str:
-    parts = fields["method"], fields["head"]
-    alike = [other for other in every if (other["method"], other["head"]) == parts]
-    differing = [name for name in fields if any(o.get(name) != fields[name] for o in alike)]
-    if len(differing) > 1:  # Other fields account for a hash.
-        differing = [name for name in differing if name != "base images"]
-    apart = ", ".join(f"{name}={fields[name]}" for name in differing)
-    name = "+".join(dict.fromkeys(parts))
-    return f"{name} ({apart})" if apart else name
+def _differing(alike: Sequence[Mapping[str, Any]]) -> list[str]:
+    """The fields that name these rows. The caveats state any others in which they differ."""
+
+    def kinds(*names: str) -> int:
+        return len({tuple(_hashable(fields.get(name)) for name in names) for fields in alike})
+
+    differing = [n for n in dict.fromkeys(n for fields in alike for n in fields) if kinds(n) > 1]
+    # A recipe sets a dozen fields by the data and the backbone, so those two stand for them.
+    recipe = [name for name in _OF_A_RECIPE if name in differing]
+    named = recipe + [name for name in differing if kinds(*recipe, name) > kinds(*recipe)]
+    # A field that differs, such as the number of sessions, mostly accounts for these.
+    plain = [name for name in named if name not in ("base images", "last session")]
+    return plain if kinds(*plain) == len(alike) else named
+
+
+def _joined(parts: Sequence[str]) -> str:
+    return "+".join(dict.fromkeys(parts))
+
+
+def _name(name: str, apart: Iterable[tuple[str, Any]]) -> str:
+    listed = ", ".join(f"{field}={value}" for field, value in apart)
+    return f"{name} ({listed})" if listed else name
+
+
+def _hashable(value: Any) -> Hashable:
+    return repr(value) if isinstance(value, list) else value

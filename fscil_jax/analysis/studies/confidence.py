@@ -3,17 +3,18 @@
 import numpy as np
 from scipy.special import softmax
 
-from fscil_jax.analysis.run import Run
+from fscil_jax.analysis.run import RunLike, one_run
 from fscil_jax.analysis.tables import Table
 from fscil_jax.scores.estimators.calibration import expected_error
 
 
-def calibration(run: Run) -> Table:
+def calibration(run: RunLike) -> Table:
     """Set confidence beside accuracy on the test images, which had no part in calibrating.
 
     There is a row for all images, for those of base classes and for those of novel ones. It also
     says how often the answer is "none of these". The run must have been calibrated.
     """
+    run = one_run(run)
     temperature, threshold = run.learner.temperature, run.learner.threshold
     scores = np.concatenate([batch[run.model.head.headline] for batch, _ in run.scores()])
     labels, base = run.test.labels, run.base_classes

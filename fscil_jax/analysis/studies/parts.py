@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
-from fscil_jax.analysis.run import Run
+from fscil_jax.analysis.run import Run, RunLike, one_run
 from fscil_jax.analysis.studies.patches import own_terms
 from fscil_jax.analysis.tables import Table
 from fscil_jax.core.errors import UserError
@@ -20,7 +20,7 @@ Places = Int[np.ndarray, " images"]
 _PRIMITIVES = 3  # Of each class: those that carry most of its score.
 
 
-def part_locations(run: Run, folder: str | os.PathLike[str] | None = None) -> Table:
+def part_locations(run: RunLike, folder: str | os.PathLike[str] | None = None) -> Table:
     """Measure how often a top patch holds one of CUB's parts, beside CAM and chance.
 
     The second column is how often it holds the kind of part that it usually does in that class.
@@ -29,6 +29,7 @@ def part_locations(run: Run, folder: str | os.PathLike[str] | None = None) -> Ta
         run: A run on CUB-200, whose head has explanations.
         folder: It has CUB's `images.txt` and `parts/`. By default it is the run's data.
     """
+    run = one_run(run)
     explained_score(run.model.head, run.model.backbone)
     located = _located(Path(folder or run.data.location))
     figures: dict[str, list[np.ndarray]] = defaultdict(list)

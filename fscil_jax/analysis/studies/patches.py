@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int, UInt8
 
-from fscil_jax.analysis.run import Positions, Run
+from fscil_jax.analysis.run import Positions, Run, RunLike, one_run, runs_in
 from fscil_jax.analysis.tables import Gallery, Table, percent
 from fscil_jax.backbones import Features
 from fscil_jax.core.errors import UserError, look_up
@@ -19,7 +19,7 @@ from fscil_jax.scores.chunking import in_chunks
 _SEARCHED_PER_CLASS = 50  # Test images.
 
 
-def activation_maps(*runs: Run, classes: Sequence[str] | None = None) -> Gallery:
+def activation_maps(*runs: RunLike, classes: Sequence[str] | None = None) -> Gallery:
     """Show each run's map of the true class, on the first test image of some classes.
 
     This is Figure 3 of Comp-FSCIL. A head with primitives gives CF-CAM, and another its CAM.
@@ -28,12 +28,13 @@ def activation_maps(*runs: Run, classes: Sequence[str] | None = None) -> Gallery
         runs: They must have been tested on the same images.
         classes: Their names. By default four base and four novel ones are taken at even steps.
     """
-    first = runs[0]
+    opened = runs_in(runs)
+    first = opened[0]
     labels = labels_of(first, classes) if classes else spread_labels(first)
     positions = np.concatenate([first.sample(1, range(label, label + 1)) for label in labels])
     maps: list[list[np.ndarray | None]] = [[None] * len(labels)]
     rows = ["image"]
-    for run in runs:
+    for run in opened:
         if run.test.ids[run.sample(1)].tolist() != first.test.ids[first.sample(1)].tolist():
             raise UserError(f"{run.name} and {first.name} were not tested on the same images.")
         maps.append([as_grid(own_terms(run, at[None])[0].sum(axis=1)) for at in positions])
@@ -49,7 +50,9 @@ def activation_maps(*runs: Run, classes: Sequence[str] | None = None) -> Gallery
     )
 
 
-def important_patches(run: Run, classes: Sequence[str] | None = None, count: int = 5) -> Gallery:
+def important_patches(
+    run: RunLike, classes: Sequence[str] | None = None, count: int = 5
+) -> Gallery:
     """Show the patches that add most to each class's score, and those that add least.
 
     This is Figure 6 of Comp-FSCIL.
@@ -59,6 +62,7 @@ def important_patches(run: Run, classes: Sequence[str] | None = None, count: int
         classes: Their names, by default all.
         count: How many patches of each kind to show for a class.
     """
+    run = one_run(run)
     if count < 1:
         raise UserError(f"count must be at least 1, not {count}.")
     labels = labels_of(run, classes) if classes else run.tested_labels
@@ -84,7 +88,7 @@ def important_patches(run: Run, classes: Sequence[str] | None = None, count: int
     )
 
 
-def top_patches(run: Run, per_class: int | None = None) -> Table:
+def top_patches(run: RunLike, per_class: int | None = None) -> Table:
     """Measure accuracy when a class is scored by only its k largest patches, or k random ones.
 
     This is Figure 5 of Comp-FSCIL.
@@ -93,6 +97,7 @@ def top_patches(run: Run, per_class: int | None = None) -> Table:
         run: A run whose head has explanations.
         per_class: How many test images of each class to use, by default all.
     """
+    run = one_run(run)
     head, (n, _), positions = run.model.head, run.model.feature_shape, run.sample(per_class)
     name = explained_score(head, run.model.backbone)
     kept = np.unique(np.minimum(2 ** np.arange(n.bit_length() + 1), n))

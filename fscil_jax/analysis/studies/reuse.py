@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 from jaxtyping import Array, Float
 
-from fscil_jax.analysis.run import Run
+from fscil_jax.analysis.run import Run, RunLike, one_run
 from fscil_jax.analysis.studies.patches import crops, labels_of, own_terms, spread_labels
 from fscil_jax.analysis.tables import Gallery, Table, percent
 from fscil_jax.backbones import Features
@@ -25,13 +25,14 @@ RATIOS = (1, 2, 5, 10, 20, 50, 80, 90)
 _SEARCHED_PER_CLASS = 30  # Test images.
 
 
-def reused_classes(run: Run, top: int = 3) -> Table:
+def reused_classes(run: RunLike, top: int = 3) -> Table:
     """List the base classes that each novel class's important primitives are most like.
 
     Args:
         run: A run with the head `comp`.
         top: How many base classes to list for each.
     """
+    run = one_run(run)
     primitives, rows = _primitives(run), []
     if run.model.head.explained != "composition":
         raise UserError(
@@ -55,7 +56,7 @@ def reused_classes(run: Run, top: int = 3) -> Table:
     )
 
 
-def primitive_grid(run: Run, classes: Sequence[str] | None = None, each: int = 3) -> Gallery:
+def primitive_grid(run: RunLike, classes: Sequence[str] | None = None, each: int = 3) -> Gallery:
     """Show the patch that is closest to a primitive, in each of several classes.
 
     This is Figure 7 of Comp-FSCIL.
@@ -65,6 +66,7 @@ def primitive_grid(run: Run, classes: Sequence[str] | None = None, each: int = 3
         classes: The names of those whose primitives are shown, by default three novel ones.
         each: How many of a class's most important primitives to show.
     """
+    run = one_run(run)
     primitives, names = _primitives(run), run.class_names
     novel = [label for label in spread_labels(run, 3) if label in run.novel_classes]
     labels = labels_of(run, classes) if classes else novel
@@ -93,7 +95,7 @@ def primitive_grid(run: Run, classes: Sequence[str] | None = None, each: int = 3
 
 
 def replaced_primitives(
-    run: Run, ratios: Sequence[float] = RATIOS, per_class: int | None = None
+    run: RunLike, ratios: Sequence[float] = RATIOS, per_class: int | None = None
 ) -> Table:
     """Measure the novel-only accuracy that is kept as base primitives replace novel ones.
 
@@ -104,6 +106,7 @@ def replaced_primitives(
         ratios: The percentages of the novel primitives to replace.
         per_class: How many test images of each class to use, by default all.
     """
+    run = one_run(run)
     if not all(0 <= ratio <= 100 for ratio in ratios):
         raise UserError(f"Ratios are percentages, and {ratios} are not.")
     positions, base = run.sample(per_class, run.novel_classes), run.base_classes

@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 from jaxtyping import Array
 
-from fscil_jax.analysis.run import Run
+from fscil_jax.analysis.run import RunLike, one_run
 from fscil_jax.analysis.tables import Table, percent
 from fscil_jax.backbones import Features
 from fscil_jax.core.console import progress
@@ -19,7 +19,7 @@ from fscil_jax.training import devices
 Score = Callable[[Array, Array], Array]
 
 
-def compare_set_scores(run: Run, per_class: int | None = 20, power: float = 0.8) -> Table:
+def compare_set_scores(run: RunLike, per_class: int | None = 20, power: float = 0.8) -> Table:
     """Measure the accuracy and time of seven set scores on this run's backbone.
 
     This is Table 1 of Comp-FSCIL. Nothing is trained: a class's set is its mean feature map.
@@ -29,6 +29,8 @@ def compare_set_scores(run: Run, per_class: int | None = 20, power: float = 0.8)
         per_class: How many test images of each class to use, or None for all.
         power: That of the power transform, in the last row.
     """
+
+    run = one_run(run)
 
     def power_cka(patches: Array, maps: Array) -> Array:
         return composition_score(patches, power_transform(maps, power), power)

@@ -1,27 +1,31 @@
-"""The studies of Feature Space Composition's two spaces."""
+"""A view of any method's features, and the studies of Feature Space Composition's two spaces."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
-from fscil_jax.analysis.run import Run
-from fscil_jax.analysis.studies.accuracy import by_session
+from fscil_jax.analysis.run import Run, RunLike, one_run
 from fscil_jax.analysis.studies.patches import labels_of, spread_labels
-from fscil_jax.analysis.tables import Table, percent
+from fscil_jax.analysis.tables import Table, by_session, percent
 from fscil_jax.core.errors import UserError
+from fscil_jax.data.dataset import Examples
+from fscil_jax.interface import Tree
 from fscil_jax.methods.lifelong.embedding import embed
+from fscil_jax.scores.transforms import normalise
 
 SHARES = tuple(step / 10 for step in range(11))
 _SPACES = ("base", "lifelong", "composite")
 
 
-def lifelong_share(run: Run, shares: Sequence[float] = SHARES) -> Table:
+def lifelong_share(run: RunLike, shares: Sequence[float] = SHARES) -> Table:
     """Measure accuracy against `a`, the lifelong space's share, which has no part in training.
 
     Args:
         run: A run of the method `fsc`.
         shares: The values of `a`, from 0 to 1.
     """
+    run = one_run(run)
     _check_fsc(run)
     if not all(0 <= a <= 1 for a in shares):
         raise UserError(f"Shares lie between 0 and 1, and {shares} do not.")
@@ -41,8 +45,9 @@ def lifelong_share(run: Run, shares: Sequence[float] = SHARES) -> Table:
     )
 
 
-def current_session(run: Run) -> Table:
+def current_session(run: RunLike) -> Table:
     """Give each of `fsc`'s spaces' accuracy on the classes that a session has just taught."""
+    run = one_run(run)
     _check_fsc(run)
     curves = [
         (space, [session["scores"][space]["accuracy_by_session"][-1] for session in run.sessions])
@@ -52,35 +57,30 @@ def current_session(run: Run) -> Table:
     return by_session(f"Current-session accuracy by space in {run.name}", note, curves)
 
 
-def space_view(run: Run, classes: Sequence[str] | None = None, per_class: int = 30) -> Table:
-    """Bring some classes' test images down to two dimensions by t-SNE, in each space.
+def space_view(run: RunLike, classes: Sequence[str] | None = None, per_class: int = 30) -> Table:
+    """Bring some classes' test images down to two dimensions by t-SNE.
 
-    The note gives each space's silhouette, which is taken before t-SNE.
+    A run of `fsc` has a view of each of its spaces. Any other has one, of its pooled features at
+    unit length. The note gives each space's silhouette, which is taken before t-SNE.
 
     Args:
-        run: A run of the method `fsc`.
+        run: A run of any method.
         classes: Their names. By default five base and five novel ones are taken at even steps.
         per_class: How many test images of each class to show.
     """
     from sklearn.manifold import TSNE  # Slow to import.
     from sklearn.metrics import silhouette_score
 
-    _check_fsc(run)
+    run = one_run(run)
     chosen = labels_of(run, classes) if classes else spread_labels(run, 5)
     examples = run.test[np.concatenate([run.sample(per_class, range(c, c + 1)) for c in chosen])]
     if not 2 <= len(set(chosen)) < len(examples):
         raise UserError("A view of the spaces needs two classes, and more images than classes.")
-    head, others = run.params["head"], run.model.head.other_backbones(run.params)
-    points = {}
-    for space, weights in (("base", others["base"]), ("lifelong", run.params["backbone"])):
-        batches = run.model.extractor.sibling().stream(run.params | {"backbone": weights}, examples)
-        points[space] = np.concatenate([embed(head[space], batch.pooled) for batch in batches])
-    a = run.manifest.config["fsc"]["a"]
-    points["composite"] = np.hstack([(1 - a) ** 0.5 * points["base"], a**0.5 * points["lifelong"]])
+    points = _embedded(run, examples)
     flatten = TSNE(perplexity=min(30, (len(examples) - 1) / 3), random_state=0).fit_transform
     apart = (f"{name} {silhouette_score(x, examples.labels):.3f}" for name, x in points.items())
     return Table(
-        title=f"The spaces of {run.name}",
+        title=f"The features of {run.name}",
         note="t-SNE of test images. The silhouette, which is lower the more the classes overlap, "
         f"is taken before t-SNE: {', '.join(apart)}.",
         columns=["space", "class", "x", "y"],
@@ -91,6 +91,25 @@ def space_view(run: Run, classes: Sequence[str] | None = None, per_class: int = 
         ],
         chart="points",
     )
+
+
+def _embedded(run: Run, examples: Examples) -> dict[str, np.ndarray]:
+    """The images in each of the run's spaces."""
+
+    def pooled(weights: Tree) -> Any:
+        batches = run.model.extractor.sibling().stream(run.params | {"backbone": weights}, examples)
+        return np.concatenate([batch.pooled for batch in batches])
+
+    newest = pooled(run.params["backbone"])
+    if run.manifest.config["head"] != "fsc":
+        return {"pooled features": np.asarray(normalise(newest))}
+    head, a = run.params["head"], run.manifest.config["fsc"]["a"]
+    base = np.asarray(
+        embed(head["base"], pooled(run.model.head.other_backbones(run.params)["base"]))
+    )
+    lifelong = np.asarray(embed(head["lifelong"], newest))
+    composite = np.hstack([(1 - a) ** 0.5 * base, a**0.5 * lifelong])
+    return {"base": base, "lifelong": lifelong, "composite": composite}
 
 
 def _check_fsc(run: Run) -> None:
