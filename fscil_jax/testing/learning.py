@@ -165,11 +165,14 @@ def findings(settings: Settings, *, of_training: bool = True) -> Iterator[Findin
     yield _padding_is_harmless(model, history[1].states[-1], tasks[0])
     if not of_training:
         return
-    yield _repeats("a stopped run resumes", model, history, devices.local_count())
+    # Resuming on one device tests both at once. Only a failure needs telling apart.
+    resumes = alone = _repeats("a stopped run resumes", model, history, 1)
     if devices.local_count() == 1:
-        yield Finding("one device equals several", None, "this process has one")
-    else:
-        yield _repeats("one device equals several", model, history, 1)
+        alone = Finding("", None, "this process has one")
+    elif alone.passed is False:
+        resumes = _repeats(resumes.check, model, history, devices.local_count())
+    yield resumes
+    yield alone._replace(check="one device equals several")
 
 
 def _loss_falls(base: _Recorder) -> Finding:

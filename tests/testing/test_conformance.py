@@ -46,16 +46,10 @@ def failures(part, **fields):
     return {f.check for f in testing.examine("mine", SMALL | fields) if f.passed is False}
 
 
-# These have whole runs of their own in tests/methods, which are quicker.
-RUN_ELSEWHERE = {"fsc", "sdc", "finetune", "joint", "icarl", "eeil", "lucir", "topic"}
-RUN_ELSEWHERE |= {"softnet", "warp", "asp", "sec_prompt"}
-MARKS = {"comp": [], "prototype": []} | dict.fromkeys(RUN_ELSEWHERE, pytest.mark.long)
-
-
 @pytest.mark.parametrize(
     "name",
     [
-        pytest.param(name, marks=MARKS.get(name, pytest.mark.slow))
+        pytest.param(name, marks=[] if name == "comp" else pytest.mark.slow)
         for name in REGISTRY.parts("method") | REGISTRY.parts("head")
     ],
 )
@@ -84,6 +78,7 @@ def test_zero_epochs_fail():
         testing.check("comp_plus", SMALL | {"train.epochs": 0})
 
 
+@pytest.mark.slow
 def test_a_frozen_leaf_that_moves_fails():
     class Meddles(CosineTraining):
         def finish(self, params, session):
@@ -94,6 +89,16 @@ def test_a_frozen_leaf_that_moves_fails():
     assert failures(Meddles) == {"only trainable leaves move"}
 
 
+def test_a_head_that_changes_the_method_branch_fails():
+    class Meddles(PrototypeHead):
+        def enrol(self, params, session):
+            params["method"]["weights"] = 2 * params["method"]["weights"]
+            return super().enrol(params, session)
+
+    assert failures(Meddles) == {"only trainable leaves move"}
+
+
+@pytest.mark.slow
 def test_learning_no_new_class_fails():
     class Deaf(PrototypeHead):
         def enrol(self, params, session):
