@@ -110,13 +110,14 @@ class Head(Options):
         By default, the `class_tables` and every top-level array with one row a class lose the other
         rows. An array that has that length by chance, and does not grow, is put back whole.
         """
+        leaves = flatten_dict(head, sep="/")
         named = {
             path: np.compress(kept, table, self.class_axis)
-            for path, table in flatten_dict(head, sep="/").items()
+            for path, table in leaves.items()
             if path in self.class_tables
         }
-        others = head | {name: head[name][kept] for name in tables.by_class(head, len(kept))}
-        return unflatten_dict(flatten_dict(others, sep="/") | named, sep="/")
+        others = {k: head[k][kept] for k in tables.by_class(head, len(kept)) if k not in named}
+        return unflatten_dict(leaves | named | others, sep="/")
 
     def merged(self, pair: Tree, counts: Int[np.ndarray, " 2"]) -> Tree:
         """Give one row for each table, for `add_shots`. By default it refuses.

@@ -1,7 +1,7 @@
 """Images and classes as a caller gives them."""
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -35,7 +35,7 @@ def class_name(name: object) -> str:
     return canonical(name)
 
 
-def known_as(name: str, known: Sequence[str]) -> str | None:
+def known_as(name: str, known: Collection[str]) -> str | None:
     """The known class that `name` means, with or without the folders that enclosed it."""
     if (name := class_name(name)) in known:
         return name

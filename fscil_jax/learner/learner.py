@@ -1,7 +1,7 @@
 """A saved session, ready to classify images and to learn more classes."""
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import Any, overload
@@ -10,6 +10,7 @@ import numpy as np
 from jaxtyping import Float
 from scipy.special import softmax
 
+from fscil_jax.backbones import Features
 from fscil_jax.config.settings import Settings
 from fscil_jax.core.console import warn
 from fscil_jax.core.errors import UserError, look_up
@@ -123,13 +124,13 @@ class Learner:
 
     def patches(self, images: Images) -> Float[np.ndarray, "B n d"]:
         """Give the backbone's last feature map `[B, n, d]`, in reading order."""
-        batches = self._model.extractor.stream(self._params, given.unlabelled(images))
+        batches = self._features(given.unlabelled(images))
         found: list[Any] = [batch.patches for batch in batches]
         return np.concatenate(found or [np.empty((0, *self._model.embedded_shape), np.float32)])
 
     def embed(self, images: Images) -> Float[np.ndarray, "B d"]:
         """Give the pooled features `[B, d]`: the mean patch, or a ViT's class token."""
-        batches = self._model.extractor.stream(self._params, given.unlabelled(images))
+        batches = self._features(given.unlabelled(images))
         found: list[Any] = [batch.pooled for batch in batches]
         return np.concatenate(found or [np.empty((0, self._model.embedded_shape[1]), np.float32)])
 
@@ -184,7 +185,7 @@ class Learner:
         if len(examples := given.unlabelled(image)) != 1:
             raise UserError(f"explain takes one image, not {len(examples)}.")
         score_name = explained_score(model.head, model.backbone)
-        (features,) = model.extractor.stream(self._params, examples)
+        (features,) = self._features(examples)
         scores = self._score(features)
         label = int(scores[model.head.headline].argmax())
         if class_name is not None:
@@ -217,7 +218,7 @@ class Learner:
             )
         devices.check_batch_sizes(model.settings.batch_sizes(base_session=False))
         listed, first = given.by_class(shots, "add_classes"), len(self.class_names)
-        if known := [found for name in listed if (found := given.known_as(name, self.class_names))]:
+        if known := [found for name in listed if (found := given.known_as(name, self._labels))]:
             raise UserError(
                 f"The class {known[0]!r} is already known. Leave it out, rename it, or give it "
                 "these images with add_shots (fscil add --extend)."
@@ -300,6 +301,9 @@ class Learner:
         self._refuse_stand_in_head()
         exporting.export(self._model, self._params, self.class_names, self._calibration, Path(path))
 
+    def _features(self, examples: Examples) -> Iterator[Features]:
+        return self._model.extractor.suited_to(examples).stream(self._params, examples)
+
     @cached_property
     def _score(self) -> scoring.Scorer:
         """It keeps the head on the devices from call to call."""
@@ -342,9 +346,11 @@ class Learner:
             )
 
     def _label(self, name: str) -> int:
-        names = self.class_names
-        name = given.known_as(name, names) or name
-        return look_up("class", name, {known: label for label, known in enumerate(names)})
+        return look_up("class", given.known_as(name, self._labels) or name, self._labels)
+
+    @cached_property
+    def _labels(self) -> dict[str, int]:
+        return {name: label for label, name in enumerate(self.class_names)}
 
     def _with(self, params: Tree, sessions: editing.Sessions, *shots: Examples) -> "Learner":
         manifest = self._manifest.model_copy(update={"sessions": sessions})

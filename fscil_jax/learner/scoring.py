@@ -29,8 +29,7 @@ def scorer(model: Model, params: Tree) -> Scorer:
     @cache
     def placed(*shapes: tuple[int, ...]) -> tuple[Tree, int | None]:
         rows = (jax.ShapeDtypeStruct((SCORED_PER_DEVICE, *shape), np.float32) for shape in shapes)
-        branch, classes = _padded(model, params["head"], Features._make(rows), names)
-        return devices.place(branch), classes
+        return _placed(model, params["head"], Features._make(rows), names)
 
     def score(features: Features, **others: Features) -> Scores:
         branch, classes = placed(*(part.shape[1:] for part in features))
@@ -47,7 +46,7 @@ def scores(
 
     def features(extractor: Extractor, weights: Tree) -> Iterator[Features]:
         if isinstance(read, Examples):
-            return extractor.stream(weights, read)
+            return extractor.suited_to(read).stream(weights, read)
         return iter(read(extractor, weights))
 
     score = score or scorer(model, params)
@@ -65,17 +64,20 @@ def class_count(model: Model, params: Tree) -> int:
 
     def of_a_blank(params: Tree) -> Tree:
         blank = jnp.zeros((1, model.summary.image_size, model.summary.image_size, 3))
-        features = model.method.embed(params, Network(model.backbone, model.summary), blank)
+        if model.method.has_own_embed:
+            features = model.method.embed(params, Network(model.backbone, model.summary), blank)
+        else:  # Tracing the backbone again would be most of the cost.
+            features = jax.tree.map(jnp.zeros_like, model.summary.features)
         others = dict.fromkeys(model.head.other_backbones(params), features)
         return model.head.scores(params["head"], features, **others)
 
     return jax.eval_shape(of_a_blank, params)[model.head.headline].shape[1]
 
 
-def _padded(
+def _placed(
     model: Model, branch: Tree, features: Features, others: tuple[str, ...]
 ) -> tuple[Tree, int | None]:
-    """The branch with its class tables padded, and its number of classes; or as it is, and None."""
+    """The branch for the devices, and its number of classes if its tables are padded."""
     head = model.head
 
     def rows_for(classes: int) -> int:
@@ -85,10 +87,27 @@ def _padded(
         return head.scores(branch, features, **dict.fromkeys(others, features))
 
     if not head.class_tables:
-        return padding.if_harmless(traced, branch, features, rows_for)
+        branch, found = padding.if_harmless(traced, branch, features, rows_for)
+        return devices.place(branch), found
     own, shared = partition.split(branch, head.class_tables)
     classes = next(iter(own.values())).shape[head.class_axis]
-    rows = rows_for(classes)
-    longer = {path: tables.padded(table, rows, head.class_axis) for path, table in own.items()}
-    is_class = np.arange(rows) < classes
-    return unflatten_dict(shared | longer, sep="/") | {"is_class": is_class}, classes
+    rows, axis = rows_for(classes), head.class_axis
+    shared["is_class"] = np.arange(rows) < classes
+    # A table that serves only explanations can be most of the head. Its shape is enough.
+    blanks = {
+        path: np.broadcast_to(table.flat[0], (*table.shape[:axis], rows, *table.shape[axis + 1 :]))
+        for path, table in jax.tree.map(np.asarray, own).items()
+    }
+    read = _read_by(lambda x, f: traced(unflatten_dict(x, sep="/"), f), shared | blanks, features)
+    longer = {path: tables.padded(own[path], rows, axis) for path in read & own.keys()}
+    return unflatten_dict(blanks | devices.place(shared | longer), sep="/"), classes
+
+
+def _read_by(
+    function: Callable[[Tree, Features], Tree], leaves: Tree, features: Features
+) -> set[str]:
+    """The paths of the leaves whose values the function uses."""
+    program = jax.make_jaxpr(function)(leaves, features).jaxpr
+    used = {id(value) for step in program.eqns for value in step.invars}
+    paths = (path[0].key for path, _ in jax.tree.leaves_with_path(leaves))
+    return {path for path, value in zip(paths, program.invars, strict=False) if id(value) in used}

@@ -122,7 +122,9 @@ def on_one_cpu(step: Callable[..., T]) -> Callable[..., T]:
 
 def replicate(tree: T, count: int | None = None) -> T:
     """Copy to the first `count` of this host's devices: by default, to all."""
-    return jax_utils.replicate(tree, jax.local_devices()[:count] if count else None, axis_name=AXIS)
+    on_host = jax.device_get(tree)  # Arrays on a device would compile two programs for each shape.
+    chosen = jax.local_devices()[:count] if count else None
+    return jax_utils.replicate(on_host, chosen, axis_name=AXIS)
 
 
 def shard(batch: T, count: int | None = None) -> T:

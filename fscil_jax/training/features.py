@@ -49,11 +49,12 @@ class Extractor:
     loader: Loader
     cache: RowCache
     compiled: Any = None
+    per_device: int | None = None
 
     def __post_init__(self) -> None:
         # On a CPU larger batches are no faster, and one photo would pay for a whole batch.
         on_a_cpu = max(1, min(32, 320**2 // self.loader.view.size**2))
-        per_device = 128 if devices.accelerated() else on_a_cpu
+        per_device = self.per_device or (128 if devices.accelerated() else on_a_cpu)
         extract = partial(_extract, self.embed, self.network, self.loader.view)
         self.compiled = self.compiled or devices.data_parallel(extract, per_device)
         self._batch_size = per_device * devices.local_count()
@@ -68,6 +69,12 @@ class Extractor:
             return self
         other = replace(self, embed=averaged(self.embed, mirrors, blends), compiled=None)
         return self._derived.setdefault((mirrors, blends), other)
+
+    def suited_to(self, examples: Examples) -> "Extractor":
+        """For a lone image on a CPU, one with a program that does not pad it to a whole batch."""
+        if len(examples) != 1 or devices.accelerated():
+            return self
+        return self._derived.setdefault(1, replace(self, compiled=None, per_device=1))
 
     def sibling(self, name: str = "") -> "Extractor":
         """One for the weights of this name. It shares the program, and keeps its own features."""

@@ -26,7 +26,7 @@ def test_paths_pil_images_and_arrays_are_alike(learner, photos):
     for images in (map(str, paths), [Image.open(path) for path in paths], arrays, list(arrays)):
         np.testing.assert_array_equal(learner.scores(images), expected)
     for single in (paths[0], str(paths[0]), Image.open(paths[0]), arrays[0]):
-        np.testing.assert_array_equal(learner.scores(single), expected[:1])
+        np.testing.assert_allclose(learner.scores(single), expected[:1], atol=1e-5)
     assert learner.predict([]) == []
 
 

@@ -1,4 +1,4 @@
-"""Heads that do not name their class tables."""
+"""Heads that do not name their class tables, and what a run compiles."""
 
 import jax
 import jax.numpy as jnp
@@ -8,6 +8,7 @@ import pytest
 import fscil_jax
 from fscil_jax.learner import padding
 from fscil_jax.plugins import Features, Head, appended, cosine, pooled_means, register
+from fscil_jax.training import devices
 from tests.methods.test_padding import compilations
 from tests.support import picture, run
 
@@ -87,6 +88,12 @@ def test_removing_a_class_spares_a_shared_array_of_that_length(
     learner, images = fscil_jax.load(tmp_path), [picture(0, 700)]
     fewer = learner.remove_classes("class 7")
     np.testing.assert_allclose(fewer.scores(images), learner.scores(images)[:, :7], rtol=1e-5)
+
+
+def test_copying_parameters_to_the_devices_compiles_nothing():
+    with compilations() as names:
+        copies = devices.replicate({"new shape": np.arange(37, dtype=np.float32)})
+    assert names == [] and devices.first_copy(copies)["new shape"].tolist() == [*range(37)]
 
 
 def test_five_sessions_compile_as_many_programs_as_two(registry, photos, tmp_path):
