@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import click
 
-from fscil_jax.cli import datasets, editing, predicting, results, running
+from fscil_jax.cli import datasets, editing, predicting, results, running, sweeps
 
 __all__ = ["fscil", "main"]
 
@@ -18,7 +18,7 @@ def fscil() -> None:
     """Few-shot class-incremental learning in JAX."""
 
 
-for _module in (running, datasets, predicting, editing, results):
+for _module in (running, sweeps, datasets, predicting, editing, results):
     for _command in _module.COMMANDS:
         fscil.add_command(_command)
 

@@ -12,6 +12,7 @@ from fscil_jax.core.errors import UserError
 from fscil_jax.core.text import printable_lines
 
 POSITIVE = click.IntRange(min=1)
+_RESUMING = "run", "sweep", "search"
 
 config_option = click.option(
     "--config",
@@ -46,16 +47,24 @@ class Command(click.Command):
         if isinstance(sys.stdout, io.TextIOWrapper):  # A class's name may be in any script.
             sys.stdout.reconfigure(errors="backslashreplace")
         try:
+            import jax
+
             import fscil_jax.plugins  # noqa: F401 (It registers the built-in parts.)
             from fscil_jax.core.registry import REGISTRY
             from fscil_jax.training import signals
 
+            if given.get("jobs", 1) > 1 or given.get("slurm"):
+                # The GPUs are the workers', even if a plug-in makes an array as it loads.
+                jax.config.update("jax_platforms", "cpu")
+            context.meta["plugins"] = given.pop("plugin")
             with signals.immediate():
-                for file in given.pop("plugin"):
+                for file in context.meta["plugins"]:
                     REGISTRY.load(file)
                 super().invoke(context)
         except KeyboardInterrupt as stop:
-            resumes = " Repeat the command to resume." if self.name in ("run", "sweep") else ""
+            resumes = " Repeat the command to resume." if self.name in _RESUMING else ""
+            if given.get("slurm"):
+                resumes += " Submitted jobs go on, until scancel ends them."
             print(f"\nStopped.{resumes}", file=sys.stderr)
             return 128 + getattr(stop, "number", 2)
         except BrokenPipeError:  # The reader, such as `head`, has seen enough.

@@ -1,7 +1,5 @@
 """The commands that train."""
 
-from typing import Any
-
 import click
 
 from fscil_jax.cli.command import POSITIVE, CommandWithFields, config_option, workdir_option
@@ -67,40 +65,8 @@ def check(config: str, overrides: dict[str, str], workdir: str | None) -> None:
 
     refuse_idle_flags(settings := Settings.of(read_config(config, overrides)))
     devices.use_cpu_cores(settings.batch_divisor)
-    for subject, found in preflight.findings(settings, workdir):
+    for subject, found, _ in preflight.findings(settings, workdir):
         print(f"{subject:15}{printable(found)}", flush=True)
-
-
-def _shard(text: str) -> tuple[int, int]:
-    index, _, count = text.partition("/")
-    if not (index.isdecimal() and count.isdecimal() and int(index) < int(count)):
-        raise ValueError(f"{text!r} is not like 0/4, with parts counted from 0")
-    return int(index), int(count)
-
-
-@click.command(cls=CommandWithFields)
-@config_option
-@workdir_option
-@click.argument("axes", metavar="[AXIS]...", nargs=-1)
-@click.option("--seeds", type=POSITIVE, default=1, metavar="N", help="Trainings of each cell.")
-@click.option("--draws", type=POSITIVE, metavar="N", help="Draws of the shots for each training.")
-@click.option("--shard", type=_shard, default="0/1", metavar="I/N", help="Run part I of N, from 0.")
-def sweep(config: str, overrides: dict[str, str], **options: Any) -> None:
-    """Run a grid of configs, or resume doing so, and print means with intervals.
-
-    An AXIS is FIELD=A,B,... or a ready sweep: ablation, primitives, power, loss_weights, shots or
-    draws.
-    """
-    import math
-
-    from fscil_jax import analysis
-    from fscil_jax.experiment.sweeps import grids
-    from fscil_jax.training import devices
-
-    cells = grids.make_cells(config, grids.parse_axes(options["axes"]), overrides, seeds=1, draws=1)
-    devices.use_cpu_cores(math.gcd(*(cell.settings.batch_divisor for cell in cells)))
-    if summary := analysis.sweep(config, fields=overrides, **options):
-        print(summary)
 
 
 @click.command(cls=CommandWithFields)
@@ -115,4 +81,4 @@ def conform(name: str, overrides: dict[str, str]) -> None:
         raise UserError(f"{name} fails {len(failed)} of {len(findings)} checks.")
 
 
-COMMANDS = run, check, sweep, conform
+COMMANDS = run, check, conform

@@ -13,20 +13,22 @@ import numpy as np
 import optax
 
 from fscil_jax.config.settings import Settings
-from fscil_jax.core import machine
+from fscil_jax.core import console, machine
 from fscil_jax.core.caching import LastUsed
 from fscil_jax.core.errors import UserError
 from fscil_jax.core.trees import Tree
 from fscil_jax.experiment import initialisation, running
 from fscil_jax.experiment.identity import folder_for
-from fscil_jax.experiment.resolving import resolve
+from fscil_jax.experiment.resolving import Resolved, resolve
 from fscil_jax.learner import learning
 from fscil_jax.learner.model import Model
+from fscil_jax.storage.run_folder import RunFolder
 from fscil_jax.training import devices
 from fscil_jax.training.memory import memory_advice
 from fscil_jax.training.trainer import Trainer
 
 TIMED_SECONDS = 5.0
+_BRIEFLY_SECONDS = 1.0
 _SAMPLED_BATCHES = 8
 _MOST_LOSS_GAP = {"float32": 1e-3, "bfloat16": 5e-2}  # Relative.
 _LEAST_COSINE = {
@@ -38,6 +40,7 @@ _LEAST_COSINE = {
 class Line(NamedTuple):
     subject: str
     found: str
+    seconds: float = 0  # That it expects the run to take.
 
 
 def findings(request: Settings, workdir: str | None) -> Iterator[Line]:
@@ -47,12 +50,25 @@ def findings(request: Settings, workdir: str | None) -> Iterator[Line]:
     folder = folder_for(request, workdir)
     running.check(resolved := resolve(request, folder, LastUsed()), folder)
     yield Line("Run folder", f"{folder} can be written")
-    settings, plan, initial = resolved.settings, resolved.plan, resolved.initial
+    settings, plan = resolved.settings, resolved.plan
     yield from (Line(*line.split(": ", 1)) for line in plan.describe().splitlines())
     room = machine.most_workers(3 * settings.view.size**2 * settings.train.batch_size)
     size = "not limited" if free is None else f"{free / 2**20:,.0f} MB free"
     yield Line("Shared memory", f"{size}; room for {min(room, machine.cores())} input workers")
 
+    yield from _rehearsal(resolved, TIMED_SECONDS, compare=True)
+    yield Line("Peak memory", _peak_memory())
+
+
+def base_session_seconds(request: Settings, folder: RunFolder, reused: LastUsed) -> float:
+    """About how long it will take here. This compiles one step, and times it for a moment."""
+    with console.muted():
+        lines = _rehearsal(resolve(request, folder, reused), _BRIEFLY_SECONDS, compare=False)
+        return sum(line.seconds for line in lines)
+
+
+def _rehearsal(resolved: Resolved, seconds: float, *, compare: bool) -> Iterator[Line]:
+    settings, plan, initial = resolved.settings, resolved.plan, resolved.initial
     model, base = Model(settings, initial.architecture), plan.tasks[0]
     size_of_sample = settings.train.batch_size * (
         1 if settings.backbone.frozen else _SAMPLED_BATCHES
@@ -74,19 +90,19 @@ def findings(request: Settings, workdir: str | None) -> Iterator[Line]:
         list(model.extractor.stream(params, sample))
         speed = len(sample) / (time.perf_counter() - began)
         yield Line("Speed", f"features of {speed:,.1f} images a second")
-        yield Line("Expected", f"{_duration(images / speed)} to extract those of {images:,} images")
+        yield _expected(images / speed, f"to extract those of {images:,} images")
     elif stages := tuple(
         model.method.stages(params := learning.begin(model, params, session), session)
     ):
         with memory_advice():
             trainer = learning.make_trainer(model, params, stages[0])
-            yield _against_the_cpu(model, params, trainer)
+            if compare:
+                yield _against_the_cpu(model, params, trainer)
             steps = (
                 stages[0].training.epochs
                 * replace(trainer.order, examples=len(base.train)).steps_per_epoch
             )
-            yield from _timings(trainer, params, steps)
-    yield Line("Peak memory", _peak_memory())
+            yield from _timings(trainer, params, steps, seconds)
 
 
 def _against_the_cpu(model: Model, params: Tree, trainer: Trainer) -> Line:
@@ -129,31 +145,32 @@ def _against_the_cpu(model: Model, params: Tree, trainer: Trainer) -> Line:
     return Line("One step", found)
 
 
-def _timings(trainer: Trainer, params: Tree, steps: int) -> Iterator[Line]:
+def _timings(trainer: Trainer, params: Tree, steps: int, seconds: float) -> Iterator[Line]:
     step, state, frozen = trainer.start(params)
     state, frozen = devices.replicate((state, frozen))
     with closing(trainer.groups(range(max(steps, 10_000)))) as batches:
         first, together = next(batches)
         state, _ = jax.block_until_ready(step(state, frozen, first))
         began, done = time.perf_counter(), 0
-        while time.perf_counter() - began < TIMED_SECONDS:
+        while time.perf_counter() - began < seconds:
             (state, _), done = jax.block_until_ready(step(state, frozen, first)), done + 1
         a_step, began = (time.perf_counter() - began) / done / together, time.perf_counter()
         for done, _ in enumerate(batches, start=1):  # noqa: B007
-            if time.perf_counter() - began > TIMED_SECONDS:
+            if time.perf_counter() - began > seconds:
                 break
         a_batch = (time.perf_counter() - began) / done / together
     rows = trainer.order.rows
     yield Line("Speed", f"{rows / a_step:,.0f} images a second")
     verdict = "keeps up" if a_batch < a_step else "holds training back; give it more cores"
     yield Line("Input", f"{rows / a_batch:,.0f} images a second, which {verdict}")
-    yield Line(
-        "Expected",
-        f"{_duration(steps * max(a_step, a_batch))} for the base session's {steps:,} steps",
-    )
+    yield _expected(steps * max(a_step, a_batch), f"for the base session's {steps:,} steps")
 
 
-def _duration(seconds: float) -> str:
+def _expected(seconds: float, purpose: str) -> Line:
+    return Line("Expected", f"{duration(seconds)} {purpose}", seconds)
+
+
+def duration(seconds: float) -> str:
     return f"{seconds / 3600:.1f} hours" if seconds > 3600 else f"{seconds / 60:.1f} minutes"
 
 

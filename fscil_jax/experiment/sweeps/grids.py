@@ -11,7 +11,7 @@ from typing import Any
 import yaml
 
 from fscil_jax.config import Recipe, read_config
-from fscil_jax.config.idle import refuse_idle_flags, without_effect
+from fscil_jax.config.idle import without_effect
 from fscil_jax.config.reading import split_spec
 from fscil_jax.config.settings import Settings
 from fscil_jax.core.errors import UserError, unknown
@@ -119,15 +119,19 @@ def make_cells(
             if draws > 1:
                 labels.append(("draw", draw))
             cells.append(Cell(steps, tuple(chosen), seed, _folder_name(labels), repeat, caveats))
-    refuse_idle_flags(*(cell.settings for cell in cells[:: seeds * draws]))
     return cells
 
 
 def read_settings(config: str, chosen: Fields) -> Settings:
+    return Settings.of(read_config(*with_recipe_keys(config, chosen)))
+
+
+def with_recipe_keys(config: str, chosen: Fields) -> tuple[str, Fields]:
+    """What `--config` takes, and the fields that are left for flags."""
     name, given = split_spec(config)
     keys = [given, *(f"{key}={value}" for key, value in chosen.items() if key in _RECIPE_KEYS)]
     overrides = {field: value for field, value in chosen.items() if field not in _RECIPE_KEYS}
-    return Settings.of(read_config(f"{name}:{','.join(filter(None, keys))}", overrides))
+    return f"{name}:{','.join(filter(None, keys))}".removesuffix(":"), overrides
 
 
 def _set_by(axis: Axis) -> set[str]:

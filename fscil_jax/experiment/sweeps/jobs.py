@@ -21,35 +21,61 @@ from fscil_jax.storage.run_folder import RunFolder
 
 @dataclass(frozen=True)
 class Job:
-    """Jobs of one `family` take from one another, and so belong to one shard."""
+    """A cell, and where its base session comes from.
+
+    Attributes:
+        family: jobs of one family take from one another, and so belong to one shard.
+        from_given: whether its base session is that of the sweep's `init_from`.
+        base: identifies its base images, of which there are `base_size`.
+        donor: the job whose base session it has yet to take.
+        gives: whether it will have more of a base session to give than its donor has.
+    """
 
     cell: Cell
     folder: RunFolder
     settings: Settings
     family: str
-    from_given: bool  # Its base session is that of the sweep's `init_from`.
+    from_given: bool
+    base: str
+    base_size: int
+    donor: "Job | None"
+    gives: bool
+
+    @property
+    def stranded(self) -> bool:
+        """Once its donor has had its turn, whether that left it no base session."""
+        donor = self.donor and self.donor.folder
+        return bool(donor and not donor.saved_sessions() and not donor.finished_results())
 
 
 def plan_jobs(
-    cells: Sequence[Cell], unswept: Settings, root: RunFolder, reused: LastUsed
+    cells: Sequence[Cell],
+    unswept: Settings,
+    root: RunFolder,
+    reused: LastUsed,
+    earlier: Sequence[Job] = (),
 ) -> list[Job]:
-    """Also meets every cell's mistakes before any training."""
+    """Also meets every cell's mistakes before any training. `earlier` jobs may be donors too."""
 
-    def base_images(settings: Settings) -> str:
+    def base_images(settings: Settings) -> tuple[str, int]:
         with console.muted():  # Each run will give its own warnings.
             plan = make_plan(settings.data, settings.protocol, settings.shot_seed, reused)
         settings.chosen_head.check_room(plan.classes)
-        return fingerprint(plan.tasks[:1])
+        return fingerprint(plan.tasks[:1]), len(plan.tasks[0].train)
 
     given = RunFolder(unswept.init_from) if unswept.init_from else None
     trained, given_base = (
-        (initialisation.donor_settings(given), base_images(unswept)) if given else (None, None)
+        (initialisation.donor_settings(given), base_images(unswept)[0]) if given else (None, None)
     )
     jobs, donors = [], defaultdict[str, list[Job]](list)
+    for job in earlier:
+        if job.gives:
+            donors[job.base].append(job)
     for cell in cells:
         folder, settings = RunFolder(root.path / cell.name), cell.settings
-        candidates = donors[base := base_images(settings)]
-        source, family, offered = None, cell.name, None
+        base, size = base_images(settings)
+        candidates = donors[base]
+        source, donor, family, offered = None, None, cell.name, None
         if given and trained and base == given_base and _can_take(cell, trained):
             if cell.seed == unswept.seed:
                 settings = initialisation.with_training_of(given, trained, settings)
@@ -67,12 +93,13 @@ def plan_jobs(
             donor = candidates[savings.index(best)]
             source, family = str(donor.folder), donor.family
         if folder.holds_work:  # The sweep may have been moved or widened since.
-            source = folder.read_manifest().config["init_from"]
+            source, donor = folder.read_manifest().config["init_from"], None
         elif not source:
             check_trains(settings)
         settings = settings.model_copy(update={"init_from": source})
-        jobs.append(Job(cell, folder, settings, family, bool(offered)))
-        if best[:2] != (True, True):  # Otherwise it has nothing to give that its donor has not.
+        gives = best[:2] != (True, True)
+        jobs.append(Job(cell, folder, settings, family, bool(offered), base, size, donor, gives))
+        if gives:
             candidates.append(jobs[-1])
     _check_stored(jobs, reused)
     return jobs
