@@ -144,7 +144,7 @@ def _estimate(jobs: Sequence[Job], engine: Engine) -> str:
         job, timed = alike[0]
         seconds = engine.call(partial(preflight.base_session_seconds, job.settings, job.folder))
         if isinstance(seconds, Failure):
-            return f"{work}, and could not be timed. {seconds.reason}"
+            return f"{work}, in a time that is not known. {seconds.reason}"
         each += [seconds * count / timed for _, count in alike]
     total = preflight.duration(max(*each, sum(each) / engine.width))
     return f"{work}, in about {total}. Compiling, later sessions and testing come on top."

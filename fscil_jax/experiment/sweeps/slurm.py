@@ -87,8 +87,13 @@ class Slurm:
         files.write_json(folder / "cells.json", [job.cell.name for job in jobs])
         executor = submitit.SlurmExecutor(str(folder), max_num_timeout=MOST_REQUEUES)
         flags = {flag.replace("-", "_"): value for flag, value in self.flags.items()}
+        cores = flags.get("cpus_per_task")  # Slurm 22.05's srun does not take it from sbatch.
         executor.update_parameters(
-            job_name=name, stderr_to_stdout=True, additional_parameters={"requeue": True} | flags
+            job_name=name,
+            ntasks_per_node=1,
+            stderr_to_stdout=True,
+            srun_args=[f"--cpus-per-task={cores}"] if cores else [],
+            additional_parameters={"requeue": True} | flags,
         )
         try:
             submitted = executor.submit(_Batch(self.inheritance, cloudpickle.dumps(jobs), folder))
