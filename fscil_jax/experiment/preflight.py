@@ -51,7 +51,9 @@ def findings(request: Settings, workdir: str | None) -> Iterator[Line]:
     running.check(resolved := resolve(request, folder, LastUsed()), folder)
     yield Line("Run folder", f"{folder} can be written")
     settings, plan = resolved.settings, resolved.plan
-    yield from (Line(*line.split(": ", 1)) for line in plan.describe().splitlines())
+    for line in plan.describe().splitlines():
+        subject, found = line.split(": ", 1)
+        yield Line(subject, found)
     room = machine.most_workers(3 * settings.view.size**2 * settings.train.batch_size)
     size = "not limited" if free is None else f"{free / 2**20:,.0f} MB free"
     yield Line("Shared memory", f"{size}; room for {min(room, machine.cores())} input workers")

@@ -81,14 +81,14 @@ def parse_values(listed: str) -> list[str]:
     if ",(" in f",{listed}".replace(" ", ""):
         text = typed.replace("(", "[").replace(")", "]")
     try:
-        items = yaml.compose(text, yaml.BaseLoader).value
+        (document,) = yaml.compose_all(text, yaml.BaseLoader)
     except yaml.YAMLError as error:
         raise UserError(f"{listed!r} is not a list, such as a,b or (1,2),(3,4).") from error
     return [
         item.value
         if isinstance(item, yaml.ScalarNode)
         else typed[item.start_mark.index : item.end_mark.index]
-        for item in items
+        for item in document.value
     ]
 
 

@@ -216,7 +216,8 @@ def _steps(values: Fields) -> tuple[str, ...]:
 def _scored(values: Fields, runs: Sequence[Job], key: str) -> Trial:
     by_seed = defaultdict[int, list[float]](list)
     for job in runs:
-        by_seed[job.cell.seed].append(job.folder.finished_results()["summary"][key])
+        results: Any = job.folder.read_results()
+        by_seed[job.cell.seed].append(results["summary"][key])
     # Draws on one base session are not independent, so with several seeds they are averaged first.
     samples = list(map(fmean, by_seed.values())) if len(by_seed) > 1 else by_seed.popitem()[1]
     if len(samples) == 1:

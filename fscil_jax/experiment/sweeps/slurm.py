@@ -49,7 +49,7 @@ def on_slurm(
         yield Slurm(flags, folder, inheritance)
 
 
-@dataclass(frozen=True)
+@dataclass
 class Slurm:
     """Each submission has a folder under `folder`, with its cells' names, its script and log."""
 
