@@ -229,3 +229,28 @@ def test_slurm_requeues_and_gets_no_cell_twice(borrowed, notes, tmp_path, monkey
         (notes / "go").touch()
     assert len(submitted) == len(noted(notes / "wait")) == 2
     assert complete(root) == [f"probe.act=wait,seed=0,draw={i}" for i in (0, 1)]
+
+
+@pytest.mark.slow
+def test_the_parent_leaves_the_accelerator_to_others(borrowed, notes, tmp_path):
+    """Any process that starts this platform fails. The plug-in makes an array as it loads."""
+    flags = [f"--config.{name}={value}" for name, value in borrowed.items()]
+    flags += [f"--plugin={tmp_path / 'probe.py'}", f"--workdir={tmp_path / 'sweep'}", "--jobs=2"]
+    ended = subprocess.run(
+        [sys.executable, "-m", "fscil_jax", "sweep", f"--config={PROBED}", *flags],
+        env=os.environ | {"JAX_PLATFORMS": "absent"},
+        capture_output=True,
+        text=True,
+    )
+    assert "fscil: error: JAX cannot list this machine's devices" in ended.stderr
+
+
+@pytest.mark.slow
+def test_timing_a_base_session_writes_nothing(photos, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(running, "WORTH_TIMING", 0)
+    monkeypatch.setattr(preflight, "_BRIEFLY_SECONDS", 0.05)
+    monkeypatch.setattr(preflight, "duration", lambda seconds: f"more than nothing: {seconds > 0}")
+    monkeypatch.setattr(running, "finish", lambda *_: ([], {}))
+    run_sweep(TINY, [], tmp_path, fields={"data.path": photos})
+    assert "in about more than nothing: True" in capsys.readouterr().err
+    assert not list(tmp_path.iterdir())

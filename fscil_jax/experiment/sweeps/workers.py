@@ -103,6 +103,7 @@ class Worker:
         self.number, self._arguments = number, (number, share, inheritance)
         self.family: str | None = None  # Of the last job that it was given.
         self._process: Any = None
+        self._busy = False
 
     def begin(self, task: Task) -> None:
         if not self._process:
@@ -111,13 +112,15 @@ class Worker:
             self._process = context.Process(target=_serve, args=(theirs, *self._arguments))
             self._process.start()
             theirs.close()
+        self._busy = True
         with suppress(ConnectionError):  # If it has died, `outcome` says so.
             self.connection.send_bytes(cloudpickle.dumps(task))
 
     def outcome(self) -> Any:
         """What the task returned, or else its `Failure`."""
         try:
-            return self.connection.recv()
+            outcome, self._busy = self.connection.recv(), False
+            return outcome
         except (EOFError, ConnectionError):
             process, self._process = self._process, None
             process.join()
@@ -128,8 +131,9 @@ class Worker:
     def stop(self) -> None:
         """A run that is training saves first."""
         if self._process:
-            self._process.terminate()
             self.connection.close()
+            if self._busy:
+                self._process.terminate()
 
     def join(self) -> None:
         if self._process:
