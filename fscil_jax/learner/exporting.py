@@ -48,11 +48,11 @@ def export(
         description["jaxexport"] = {"jax": jax.__version__, "lifetime": _LIFETIME}
     paths.check_writable(path)
     shape = model.settings.view.size, model.settings.view.size, 3
-    portable = _scoring_one(model, params, platform="export")
+    portable = scoring_one(model, params, platform="export")
     contents, run = _FORMATS[kind](_mapped(portable, shape), shape)
     sample = np.random.default_rng(0).integers(256, size=(2, *shape), dtype=np.uint8)
     with devices.full_precision():
-        expected = np.stack(list(map(jax.jit(_scoring_one(model, params)), sample)))
+        expected = np.stack(list(map(jax.jit(scoring_one(model, params)), sample)))
     gap, allowed = np.abs(run(sample) - expected).max(), _TOLERANCE * max(1, abs(expected).max())
     if not gap <= allowed:  # NaN too.
         raise UserError(
@@ -63,7 +63,7 @@ def export(
     files.write(epath.Path(path), contents)
 
 
-def _scoring_one(model: Model, params: Tree, platform: str | None = None) -> ScoringOne:
+def scoring_one(model: Model, params: Tree, platform: str | None = None) -> ScoringOne:
     backbone = model.backbone.clone(platform=platform)
     embed = model.extractor.embed
     mean, deviation = model.settings.view.mean_and_deviation.astype(np.float32)[:, None, None, None]

@@ -15,7 +15,7 @@ from fscil_jax.analysis.run import Run
 from fscil_jax.core.console import warn
 from fscil_jax.core.errors import UserError
 from fscil_jax.interface import Tree
-from fscil_jax.learner.exporting import _scoring_one
+from fscil_jax.learner.exporting import scoring_one
 
 CAPTION = (
     "Params are the numbers that scoring reads after the last session, apart from batch "
@@ -75,7 +75,7 @@ def size_of(run: Run) -> Size:
 
     def traced(images: int) -> tuple[Jaxpr, list[bool]]:
         def scores(params: Tree, pixels: Any) -> Any:
-            return jax.vmap(_scoring_one(model, params, platform="plain"))(pixels)
+            return jax.vmap(scoring_one(model, params, platform="plain"))(pixels)
 
         pixels = jax.ShapeDtypeStruct((images, side, side, 3), np.uint8)
         return dce_jaxpr(jax.make_jaxpr(scores)(run.params, pixels).jaxpr, [True])
