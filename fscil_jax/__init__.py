@@ -19,10 +19,11 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from fscil_jax.core.errors import UserError
     from fscil_jax.experiment.running import run
+    from fscil_jax.experiment.sweeps.searching import search
     from fscil_jax.learner.learner import Learner, load
     from fscil_jax.scores.composition import composition_score
 
-__all__ = ["Learner", "UserError", "composition_score", "load", "run"]
+__all__ = ["Learner", "UserError", "composition_score", "load", "run", "search"]
 
 _HOMES = {
     "Learner": "learner.learner",
@@ -30,6 +31,7 @@ _HOMES = {
     "composition_score": "scores.composition",
     "load": "learner.learner",
     "run": "experiment.running",
+    "search": "experiment.sweeps.searching",
 }
 
 
