@@ -65,7 +65,6 @@ METHODS = {
     "asp": {
         "train": cosine(20, learning_rate=0.01, batch_size=48, nesterov=False),
         "view": {"augment": "crop_flip"},
-        "asp": {"initial_scale": 1.0},
     },
     "sec_prompt": {
         "train": cosine(30, learning_rate=0.01, batch_size=32, weight_decay=5e-3, nesterov=False),

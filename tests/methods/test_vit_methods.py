@@ -112,7 +112,7 @@ def test_asps_usual_prompt_is_the_mean_one_and_its_divergence_is_the_gaussians()
     assert method.prompted(params, net, IMAGES)[1] == pytest.approx(kl.sum((2, 3)).mean(), rel=1e-4)
 
 
-@pytest.mark.parametrize("fields, scale", [({}, 16), ({"initial_scale": 1}, 1)])
+@pytest.mark.parametrize("fields, scale", [({}, 1), ({"initial_scale": 16}, 16)])
 def test_asps_first_loss_is_the_cross_entropy_of_cosines_at_its_initial_scale(fields, scale):
     method = asp.Asp(anchor_weight=0, kl_weight=0, **fields)
     params, labels = begun(method), np.arange(len(IMAGES)) % 2

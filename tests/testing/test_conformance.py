@@ -26,7 +26,6 @@ SMALL = {
     "alice.shuffles": 1,
     "joint.session_steps": 30,
     "nc_fscil.dimensions": 16,
-    "asp.initial_scale": 1.0,  # Its authors'. At 16, this small untrained ViT stays at chance.
     "topic.session_rate": 0.02,  # At its defaults, so few steps learn no new class.
     "topic.session_weight": 1.0,
     "eeil.session_epochs": 40,  # Its 10 epochs are 30 steps on so few images.

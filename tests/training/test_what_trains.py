@@ -126,7 +126,3 @@ def test_every_method_trains_under_its_own_recipe(registry, config):
     for method in registry.parts("method"):
         settings = checked(f"{config}:method={method}")
         assert settings.train.epochs or (config, method) in {(config, "fsc"), (config, "sdc")}
-
-
-def test_asp_starts_from_its_authors_scale_only_in_their_recipe():
-    assert [read_config(f"{c}:method=asp").asp.initial_scale for c in ("cub", "demo")] == [1, 16]

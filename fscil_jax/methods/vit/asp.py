@@ -34,9 +34,8 @@ class Asp(VitTuning):
     """The weight of the loss that draws a feature to its class's anchor."""
     kl_weight: NonNegativeFloat = 0.001
     """The weight of the prompts' divergence from a standard Gaussian."""
-    initial_scale: PositiveFloat = 16.0
-    """Where the classifier's learnt scale starts. The authors' recipes set 1, from which a
-    shorter schedule stays at chance."""
+    initial_scale: PositiveFloat = 1.0
+    """Where the classifier's learnt scale starts, as its authors have it."""
     session_update: SessionField[Proportion] = 0.01
     """The share of a session's shots in the new mean prompt."""
 
