@@ -57,6 +57,8 @@ def _why_idle(settings: Settings, name: str) -> str | None:
         return "under view.fit=stretch"
     if name == "view.crop_from" and not view.crops:
         return f"under view.augment={view.augment}"
+    if name == "backbone.revision" and not settings.backbone.weights:
+        return "without backbone.weights"
     if settings.backbone.frozen:
         if name == "backbone.rate_factor":
             return "on a frozen backbone"

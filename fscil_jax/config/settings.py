@@ -25,6 +25,10 @@ from fscil_jax.interface.optimisers import Training
 T = TypeVar("T", bound=Options)
 
 _FEWEST_TO_TRAIN = 256  # Base images.
+_OF_TRAINING = (
+    *("train.", "calibration.", "view.augment", "view.transforms", "view.crop_from"),
+    *("backbone.rate_factor", "backbone.trained_blocks"),
+)
 _SUITED_TO_DATA = "epochs", "batch_size", "warmup_steps", "learning_rate"  # They may be "auto".
 _SUITED_TO_WEIGHTS = "fit", "interpolation", "normalisation"
 
@@ -177,15 +181,21 @@ class Settings(Common):
         if not self.open_training:
             return self
         train = self.train.suited_to(images=images, devices=devices, left_open=self.open_training)
-        asked = (name for name in self.flags if name.startswith(("train.", f"{self.method}.")))
-        optional = "epochs" in self.open_training and not self.chosen_method.needs_training
-        if optional and images < _FEWEST_TO_TRAIN and Affects.BASE not in map(self.affects, asked):
+        if self.skips_training(images):
             say(
                 f"Training on {images} base images can do more harm than good, so the backbone "
                 "stays as it is. A pretrained one does better. To train, set train.epochs=auto."
             )
             train = train.model_copy(update={"epochs": 0})
         return self.model_copy(update={"train": train, "open_training": frozenset()})
+
+    def skips_training(self, images: int) -> bool:
+        """Whether so few base images are left untrained on, as no flag or method asks for it."""
+        asked = (name for name in self.flags if name.startswith((*_OF_TRAINING, f"{self.method}.")))
+        optional = "epochs" in self.open_training and not self.chosen_method.needs_training
+        return (
+            optional and images < _FEWEST_TO_TRAIN and Affects.BASE not in map(self.affects, asked)
+        )
 
     def settled(
         self, view: Mapping[str, Any] | None = None, revision: str | None = None

@@ -11,6 +11,7 @@ from types import CodeType, FunctionType
 from typing import Any
 
 _LIBRARY = Path(__file__).parents[1].name
+_INSTALLED = {"site-packages", "dist-packages"}
 
 
 def code_hash(part: type) -> str | None:
@@ -23,9 +24,9 @@ def code_hash(part: type) -> str | None:
     module = sys.modules.get(part.__module__)
     if part.__module__ == "__main__" or not getattr(module, "__file__", None):
         return _hash(text.encode() for text in _definitions(part, part.__module__, set()))
-    file = Path(inspect.getfile(part))
-    depth = part.__module__.count(".") + (file.name == "__init__.py")
-    imported = sorted(_imported(file, file.parents[depth], {file}))
+    file = Path(inspect.getfile(part)).absolute()
+    package = tuple(part.__module__.split(".")[: None if file.name == "__init__.py" else -1])
+    imported = sorted(_imported(file, package, package[:1], {file}), key=Path.read_bytes)
     groups = ([file], imported) if imported else ([file],)
     return "+".join(_hash(map(Path.read_bytes, files)) for files in groups)
 
@@ -34,19 +35,29 @@ def _hash(contents: Iterable[bytes]) -> str:
     return hashlib.sha256(b"\0".join(contents)).hexdigest()[:16]
 
 
-def _imported(file: Path, root: Path, seen: set[Path]) -> Iterator[Path]:
-    """The files below `root` that it imports, directly or not. Other libraries are left out."""
-    package = file.relative_to(root).parts[:-1]
-    installed = root.name in ("site-packages", "dist-packages")
+def _imported(
+    file: Path, package: tuple[str, ...], own: tuple[str, ...], seen: set[Path]
+) -> Iterator[Path]:
+    """The files that it imports, directly or not. Of installed packages, only its `own` counts."""
     for name in _imported_names(file, package):
-        if name[0] == _LIBRARY or (installed and name[:1] != package[:1]):
+        found = None if name[0] == _LIBRARY else _source_of(name, file.parent)
+        if found is None or found in seen:
             continue
-        module = root.joinpath(*name)
-        for found in (module.with_suffix(".py"), module / "__init__.py"):
-            if found not in seen and found.is_file():
-                seen.add(found)
-                yield found
-                yield from _imported(found, root, seen)
+        installed = name[0] in sys.stdlib_module_names or _INSTALLED & set(found.parts)
+        if name[:1] == own or not installed:
+            seen.add(found)
+            yield found
+            yield from _imported(found, name if found.stem == "__init__" else name[:-1], own, seen)
+
+
+def _source_of(name: tuple[str, ...], beside: Path) -> Path | None:
+    """Where Python has found this module or would, without importing it."""
+    if loaded := getattr(sys.modules.get(name[0]), "__path__", None):  # As in an editable install.
+        stems = [Path(place, *name[1:]) for place in loaded]
+    else:
+        stems = [Path(place, *name) for place in (*sys.path, beside)]
+    files = (file for stem in stems for file in (stem.with_suffix(".py"), stem / "__init__.py"))
+    return next((file.absolute() for file in files if file.is_file()), None)
 
 
 def _imported_names(file: Path, package: tuple[str, ...]) -> Iterator[tuple[str, ...]]:

@@ -2,7 +2,6 @@
 
 import os
 import shlex
-from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,9 +15,9 @@ from fscil_jax.data.protocol import Task
 from fscil_jax.data.sources.layout import Layout
 from fscil_jax.experiment import sharing
 from fscil_jax.learner import provenance
-from fscil_jax.storage.run_folder import Manifest, RunFolder
+from fscil_jax.storage.run_folder import ZOO_PREFIX, Manifest, RunFolder
 
-IF_HARMLESS = "If the edit changes no result, remove that entry from plugins in its run.json."
+IF_HARMLESS = 'If the edit changes no result, set that entry of plugins in its run.json to "".'
 
 # These say how to read the data, so it is enough that they give the same images.
 _READING = {f"data.{name}" for name in (*Layout.model_fields, "official_split")}
@@ -96,7 +95,7 @@ def stored_settings(request: Settings, folder: RunFolder) -> Settings:
         raise UserError(f"{folder} holds a saved learner. Choose another --workdir.")
     provenance.check(manifest, folder, needs_data=True)
     stored = Settings.of(manifest.config)
-    asked = _completed(request, stored, manifest.left_open)
+    asked = _completed(request, stored, manifest)
     changed = stored.differences(asked)
     if changed.keys() - (_READING - set(request.flags)):
         raise _another_run(folder, manifest, changed)
@@ -105,7 +104,23 @@ def stored_settings(request: Settings, folder: RunFolder) -> Settings:
             f"{provenance.describe_edits(edited, folder)} Restore it, or start again in another "
             f"--workdir. {IF_HARMLESS}"
         )
+    if _donor_was_replaced(manifest):
+        raise UserError(
+            f"{folder} took its base session from {stored.init_from}, which now holds another. "
+            "Choose another --workdir."
+        )
     return asked
+
+
+def _donor_was_replaced(manifest: Manifest) -> bool:
+    """One that has gone is no matter. A shipped one is never replaced."""
+    path, taken = manifest.config["init_from"], manifest.base_config
+    if not (path and taken) or path.startswith(ZOO_PREFIX) or not RunFolder(path).holds_run:
+        return False
+    donor = RunFolder(path).read_manifest()
+    trained = donor.base_config or donor.config
+    sections = "seed", "method", "train", "view", "backbone", taken["method"]
+    return any(trained.get(name) != taken.get(name) for name in sections)
 
 
 def has_images_of(manifest: Manifest, tasks: list[Task], *, base_only: bool = False) -> bool:
@@ -117,9 +132,11 @@ def has_images_of(manifest: Manifest, tasks: list[Task], *, base_only: bool = Fa
     return fingerprint(tasks) == recorded and same_pictures(tasks[0].train, manifest.sample_colours)
 
 
-def _completed(request: Settings, stored: Settings, left_open: Iterable[str]) -> Settings:
+def _completed(request: Settings, stored: Settings, manifest: Manifest) -> Settings:
     """With the values that the run found for what both commands leave to be found."""
-    asked, found = request.fields, stored.fields
+    asked, found, left_open = request.fields, stored.fields, set(manifest.left_open)
+    if request.skips_training(sum(manifest.sessions[0].counts)) == bool(stored.train.epochs):
+        left_open.discard("train.epochs")
     followed = [name for name in left_open if name in request.open_fields or asked[name] == "auto"]
     if stored.view.bits and not request.view.bits:
         followed.append("view.bits")

@@ -41,12 +41,13 @@ def edited_parts(manifest: Manifest) -> list[str]:
     edited = []
     for role, name in _parts(manifest.config, manifest.architecture):
         recorded = manifest.plugins.get(f"{role} {name}")
-        if recorded and name in REGISTRY.parts(role):
-            now = REGISTRY.code_hash(role, name) or ""
-            if not manifest.by_content:  # It has no hash of the files that a plug-in imports.
-                now = now.partition("+")[0]
-            if recorded != now:
-                edited.append(f"{role} {name}")
+        if recorded == "" or name not in REGISTRY.parts(role):  # The user has vouched for an edit.
+            continue
+        now = REGISTRY.code_hash(role, name)
+        if not manifest.by_content:  # It has no hash of imported files, nor of a notebook's part.
+            now = recorded and (now or "").partition("+")[0]
+        if recorded != now:
+            edited.append(f"{role} {name}")
     return edited
 
 

@@ -3,6 +3,7 @@
 import json
 import shlex
 import shutil
+import sys
 
 import numpy as np
 import pytest
@@ -14,6 +15,8 @@ from fscil_jax.config.settings import Settings
 from fscil_jax.core.caching import LastUsed
 from fscil_jax.core.code_identity import code_hash
 from fscil_jax.experiment.resolving import resolve
+from fscil_jax.experiment.sweeps import grids
+from fscil_jax.experiment.sweeps.jobs import plan_jobs
 from fscil_jax.storage.run_folder import RunFolder
 from tests.support import TINY, contents, picture, run, save
 
@@ -163,3 +166,87 @@ def test_a_part_in_a_notebook_is_known_by_the_code_that_it_reaches():
 
     assert hashed() == hashed("B = 1", "B = 2")
     assert len({hashed(), hashed("A = 1", "A = 2"), hashed("*", "+"), hashed("3", "4")}) == 4
+
+
+@pytest.fixture
+def donors(finished, tmp_path):
+    """The second claims another training."""
+    first, second = (shutil.copytree(finished, tmp_path / name) for name in ("first", "second"))
+    manifest = json.loads((second / "run.json").read_text())
+    manifest["config"]["train"]["epochs"] = 13
+    (second / "run.json").write_text(json.dumps(manifest))
+    return first, second
+
+
+def test_a_sweep_is_refused_once_its_donor_is_another(photos, donors, tmp_path):
+    def sweep(donor, *axes):
+        fields = {"data.path": photos, "protocol.sessions": 0} | (
+            {} if axes else {"init_from": donor}
+        )
+        return analysis.sweep(TINY, axes, tmp_path / "sweep", fields=fields)
+
+    sweep(donors[0])
+    for other in (donors[1], None):
+        with pytest.raises(UserError, match="init_from was"):
+            sweep(other)
+    shutil.copy(donors[1] / "run.json", donors[0])
+    with pytest.raises(UserError, match=r"train\.epochs was 12|now holds another"):
+        sweep(donors[0])
+    cell = tmp_path / "sweep/seed=0"
+    with pytest.raises(UserError, match="now holds another"):
+        fscil_jax.run(cell / "run.json", cell)
+    with pytest.raises(UserError, match="one init_from"):
+        sweep(None, "init_from=a,b")
+
+
+def test_cells_share_a_base_session_only_if_their_images_are_the_same(photos, tmp_path):
+    save(picture(9, 0), shutil.copytree(photos, tmp_path / "other") / "train/class 0/0.png")
+    axes = grids.parse_axes([f"data.path={photos},{tmp_path / 'other'}"])
+    cells, unswept = grids.make_cells(TINY, axes, {}, 1, 1), grids.read_settings(TINY, {})
+    jobs = plan_jobs(cells, unswept, RunFolder(tmp_path / "sweep"), LastUsed())
+    assert [job.settings.init_from for job in jobs] == [None, None]
+
+
+def test_asking_to_train_is_another_run_than_one_that_skipped_training(photos, tmp_path):
+    def config(**flags):
+        fields = {"data.path": str(photos), "view.size": 16, "protocol.sessions": 0}
+        return read_config("folder:backbone=convnet5,method=prototype", fields | flags)
+
+    for _ in range(2):
+        fscil_jax.run(config(), tmp_path)
+    for flags in ({"train.epochs": "auto"}, {"view.transforms": "cutout"}):
+        with pytest.raises(UserError, match=r"train\.epochs was 0"):
+            fscil_jax.run(config(**flags), tmp_path)
+
+
+def test_a_plug_in_under_a_built_in_name_is_other_code(registry, photos, finished, tmp_path):
+    class Patched(registry.get("method", "comp")): ...
+
+    registry.register("comp", Patched)
+    with pytest.raises(UserError, match="code of the method comp and the head comp has changed"):
+        resolved(photos, finished)
+    manifest = json.loads((finished / "run.json").read_text())
+    manifest["plugins"] = {"method comp": "", "head comp": ""}
+    (shutil.copytree(finished, tmp_path / "run") / "run.json").write_text(json.dumps(manifest))
+    assert resolved(photos, tmp_path / "run").saved == 2
+
+
+def test_a_plug_ins_helper_counts_wherever_it_is_imported_from(registry, tmp_path):
+    for name in ("plugins/mine.py", "project/helpers/factors.py"):
+        (tmp_path / name).parent.mkdir(parents=True)
+    (tmp_path / "plugins/mine.py").write_text(HEAD.replace("beside", "project.helpers.factors"))
+    sys.path.append(str(tmp_path))
+    hashes = set()
+    for factor in (1, 2):
+        (tmp_path / "project/helpers/factors.py").write_text(f"FACTOR = {factor}")
+        registry.load(str(tmp_path / "plugins/mine.py"))
+        hashes.add(registry.code_hash("head", "mine"))
+    assert len(hashes) == 2
+
+
+def test_a_sweep_inside_the_data_is_no_part_of_it(photos, tmp_path):
+    data = shutil.copytree(photos / "train", tmp_path / "data")
+    save(picture(0, 0), data / "runs/sweep/sweep.png")
+    for name in ("sweep.csv", "sweep.tex"):
+        (data / "runs/sweep" / name).write_text("test accuracy")
+    assert resolved(data, tmp_path / "run").plan.classes == 8

@@ -87,6 +87,8 @@ def scan(
         return folder
     with os.scandir(root) as listing:
         found = sorted((entry.name, entry.is_dir()) for entry in listing)
+    if ancestors and {("sweep.csv", False), ("sweep.tex", False)} <= set(found):
+        return folder  # A sweep of this library's, whose plot is no image of a class.
     for name, is_folder in found:
         path = f"{folder.path}{os.sep}{name}"
         if _LITTER.fullmatch(name) or (ignore and matches(path, ignore)):

@@ -15,6 +15,7 @@ from fscil_jax.config.idle import without_effect
 from fscil_jax.config.reading import split_spec
 from fscil_jax.config.settings import Settings
 from fscil_jax.core.errors import UserError, unknown
+from fscil_jax.data.sources.benchmarks import BENCHMARKS
 
 Fields = dict[str, Any]
 Axis = dict[str, Fields]  # A label for each step, and the fields or recipe keys that it sets.
@@ -66,6 +67,10 @@ def parse_axes(specs: Sequence[str]) -> dict[str, Axis]:
             raise UserError(f"{unknown('ready sweep', name, [*READY, 'draws'])} {advice}")
         if name in _SEEDS:
             raise UserError(f"Sweep {name} with {_SEEDS[name]}=N, which also gives intervals.")
+        if name == "init_from":
+            raise UserError(
+                "A sweep has one init_from. Sweep each apart, and give fscil table all."
+            )
         if equals and not values:
             raise UserError(f"{spec!r} lists no values. Write {name}=A,B.")
         axis = _over(values, name) if equals else READY[name]
@@ -108,6 +113,8 @@ def make_cells(
             k: v for axis, at in zip(axes.values(), steps, strict=True) for k, v in axis[at].items()
         }
         settings = read_settings(config, common | chosen)
+        if draws > 1 and settings.data.shot_lists and settings.data.name not in BENCHMARKS:
+            raise UserError("--draws draws the shots that data.shot_lists names. Leave one out.")
         caveats = without_effect(settings, [name for name in settings.flags if name in chosen])
         for seed, draw in product(range(settings.seed, settings.seed + seeds), range(draws)):
             # A seed's first draw is the one that `fscil run` makes, and no two seeds share one.

@@ -4,13 +4,14 @@ import shlex
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import PurePath
 
 from fscil_jax.config.checks import check_trains
 from fscil_jax.config.settings import Settings
-from fscil_jax.core import console
+from fscil_jax.core import console, paths
 from fscil_jax.core.caching import LastUsed
 from fscil_jax.core.errors import UserError
-from fscil_jax.data.identity import fingerprint
+from fscil_jax.data.identity import content_fingerprint
 from fscil_jax.data.plan import make_plan
 from fscil_jax.experiment import initialisation, sharing
 from fscil_jax.experiment.identity import EditedError, stored_run
@@ -61,7 +62,7 @@ def plan_jobs(
         with console.muted():  # Each run will give its own warnings.
             plan = make_plan(settings.data, settings.protocol, settings.shot_seed, reused)
         settings.chosen_head.check_room(plan.classes)
-        return fingerprint(plan.tasks[:1]), len(plan.tasks[0].train)
+        return content_fingerprint(plan.tasks[:1]), len(plan.tasks[0].train)
 
     given = RunFolder(unswept.init_from) if unswept.init_from else None
     trained, given_base = (
@@ -92,8 +93,8 @@ def plan_jobs(
         elif best:
             donor = candidates[savings.index(best)]
             source, family = str(donor.folder), donor.family
-        if folder.holds_work:  # The sweep may have been moved or widened since.
-            source, donor = folder.read_manifest().config["init_from"], None
+        if folder.holds_work:
+            source, donor = _former_source(folder, source, unswept.init_from), None
         elif not source:
             check_trains(settings)
         settings = settings.model_copy(update={"init_from": source})
@@ -103,6 +104,18 @@ def plan_jobs(
             candidates.append(jobs[-1])
     _check_stored(jobs, reused)
     return jobs
+
+
+def _former_source(cell: RunFolder, source: str | None, given: str | None) -> str | None:
+    """The sweep may have been moved or widened, so a donor among its own cells still stands.
+
+    One from outside must be the `given` one, or the cell is then refused as another run.
+    """
+    former = cell.read_manifest().config["init_from"]
+    if not former:
+        return source if source == given else None
+    is_cell = RunFolder(cell.path.parent / PurePath(former).name).holds_run
+    return former if is_cell or paths.same(former, given) else source
 
 
 def _can_take(cell: Cell, trained: Settings) -> bool:
