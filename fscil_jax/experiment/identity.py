@@ -138,6 +138,8 @@ def _completed(request: Settings, stored: Settings, manifest: Manifest) -> Setti
     if request.skips_training(sum(manifest.sessions[0].counts)) == bool(stored.train.epochs):
         left_open.discard("train.epochs")
     followed = [name for name in left_open if name in request.open_fields or asked[name] == "auto"]
+    if request.data.as_released:  # It holds only for a run that began under it.
+        followed.append("data.as_released")
     if stored.view.bits and not request.view.bits:
         followed.append("view.bits")
     if paths.same(request.init_from, stored.init_from):

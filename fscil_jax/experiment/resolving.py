@@ -71,6 +71,8 @@ def resolve(request: Settings, folder: RunFolder, reused: LastUsed) -> Resolved:
     """The folder's run if it has one, and otherwise a new one. Nothing is written."""
     if stored := stored_run(request, folder, reused):
         return _continued(stored, folder, reused)
+    if request.data.as_released and "data.as_released" not in request.flags:  # An old run.json.
+        request = request.with_fields({"data.as_released": False})
     plan = make_plan(request.data, request.protocol, request.shot_seed, reused)
     if plan.bits and not (request.view.bits or request.init_from):  # A donor has its own.
         request = request.with_fields({"view.bits": plan.bits})

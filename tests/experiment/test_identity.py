@@ -250,3 +250,46 @@ def test_a_sweep_inside_the_data_is_no_part_of_it(photos, tmp_path):
     for name in ("sweep.csv", "sweep.tex"):
         (data / "runs/sweep" / name).write_text("test accuracy")
     assert resolved(data, tmp_path / "run").plan.classes == 8
+
+
+@pytest.mark.parametrize(
+    ("prelude", "first", "second"),
+    [
+        ("import numpy as np\nA = np.array([X])", "1", "2"),
+        ("import argparse\nA = argparse.Namespace(t=X)", "1", "2"),
+        ("A = {X}", "1", "2"),
+        ("import jax.numpy as jnp\nA = jnp.X", "add", "multiply"),
+        ("import jax\n@jax.jit\ndef A(x):\n return X * x", "1", "2"),
+        ("class A:\n def __init__(self):\n  self.x = X", "1", "2"),
+        (
+            "import functools\nclass A:\n @functools.cached_property\n def x(s):\n  return X",
+            "1",
+            "2",
+        ),
+        ("open(FILE, 'w').write('def A(): return X')\nfrom edited_losses import A", "1", "2"),
+    ],
+)
+def test_whatever_a_scripts_part_reaches_counts(tmp_path, monkeypatch, prelude, first, second):
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.delitem(sys.modules, "edited_losses", raising=False)
+
+    def hashed(value):
+        namespace = {"__name__": "__main__", "FILE": tmp_path / "edited_losses.py"}
+        exec(prelude.replace("X", value) + "\nclass P:\n def f(self):\n  return A", namespace)
+        return code_hash(namespace["P"])
+
+    assert hashed(first) == hashed(first) != hashed(second)
+
+
+def test_a_sweep_that_cannot_use_its_donor_is_refused(photos, finished, tmp_path):
+    fields = {"data.path": photos, "init_from": finished}
+    with pytest.raises(UserError, match=r"No run of this sweep .* backbone\.name is 'convnet5'"):
+        analysis.sweep(f"{TINY}:backbone=resnet20", [], tmp_path, seeds=2, fields=fields)
+
+
+def test_a_new_run_from_an_old_runs_config_reads_its_data_by_todays_rules(photos, tmp_path):
+    config = read_config(TINY, {"data.path": str(photos)})
+    config.data.as_released = True
+    assert not resolve(
+        Settings.of(config), RunFolder(tmp_path), LastUsed()
+    ).settings.data.as_released

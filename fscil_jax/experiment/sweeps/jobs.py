@@ -102,6 +102,13 @@ def plan_jobs(
         jobs.append(Job(cell, folder, settings, family, bool(offered), base, size, donor, gives))
         if gives:
             candidates.append(jobs[-1])
+    taken = any(job.from_given for job in (*earlier, *jobs))
+    if given and trained and not taken and not all(job.folder.holds_work for job in jobs):
+        shared = sharing.compare(cells[0].settings.following(trained), trained)
+        reason = (
+            shared.refusal or "each has other base images, or an axis that changes its training."
+        )
+        raise UserError(f"No run of this sweep can take the base session of {given}: {reason}")
     _check_stored(jobs, reused)
     return jobs
 
