@@ -1,6 +1,7 @@
 """A run folder, opened for analysis together with its data."""
 
 import os
+import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from functools import cache, cached_property
@@ -243,11 +244,17 @@ def one_run(given: RunLike, **opening: Any) -> Run:
 def _cells(folder: RunFolder, opening: dict[str, Any]) -> Iterator[Run]:
     if not (cells := folder.runs_within(depth=2)):  # The second level: sweeps among other runs.
         raise UserError(f"{folder} is neither a run folder nor a sweep's.")
-    for cell in cells:
+    for cell in sorted(cells, key=_by_numbers):
         if cell.finished_results():
             yield Run(cell.path, **opening)
         else:
             console.warn(f"{cell} has not been tested on every session, and is left out.")
+
+
+def _by_numbers(folder: RunFolder) -> list[str | float]:
+    """So that shot=2 comes before shot=10."""
+    parts = re.split(r"(?<==)(-?\d+(?:\.\d+)?(?:e-?\d+)?)", str(folder))
+    return [float(part) if number % 2 else part for number, part in enumerate(parts)]
 
 
 def _named_apart(runs: list[Run]) -> list[Run]:

@@ -8,7 +8,7 @@ from typing import Any
 from fscil_jax.analysis.exporting import export
 from fscil_jax.analysis.figures import plot
 from fscil_jax.analysis.paper.building import tabulated
-from fscil_jax.analysis.paper.grouping import Group, Repeat
+from fscil_jax.analysis.paper.grouping import Group
 from fscil_jax.analysis.paper.measures import in_session
 from fscil_jax.analysis.run import Run
 from fscil_jax.analysis.tables import Table
@@ -16,6 +16,7 @@ from fscil_jax.core import console
 from fscil_jax.experiment.sweeps import grids
 from fscil_jax.experiment.sweeps.jobs import Job
 from fscil_jax.experiment.sweeps.running import run_sweep
+from fscil_jax.scores.metrics import Repeat
 
 _MEASURES = {
     "first": in_session(0, "accuracy"),
@@ -43,9 +44,8 @@ def sweep(
         draws (int): How many draws of the shots each of those gets.
         fields (dict): Those that all cells share, such as `{"train.epochs": 5}`.
         shard (tuple): `(i, n)` runs the i-th of n parts, counting from 0.
-        jobs (int): How many runs go side by side, each on a GPU or a share of the cores. With
-            `slurm`, it is the most Slurm jobs at once.
-        slurm (dict): Options for sbatch, such as `{"partition": "gpu"}`, to run the cells there.
+        jobs (int): How many runs go side by side, each on a GPU or a share of the cores.
+        slurm (dict): Options for sbatch, such as `{"time": 240}`, to run the cells on Slurm.
 
     Returns:
         A row for each cell, or None while other shards have runs left. The columns are the axes,

@@ -22,14 +22,19 @@ class _CommandWithLists(Command):
         """Click has no flag with any number of values, so such a flag is repeated for each."""
         while flag := next((word for word in arguments if word in _LISTS), None):
             at = arguments.index(flag)
-            names = list(takewhile(lambda word: not word.startswith("-"), arguments[at + 1 :]))
+            names = list(takewhile(_is_a_name, arguments[at + 1 :]))
             flags = [f"{flag}={name}" for name in names or [""]]
             arguments = [*arguments[:at], *flags, *arguments[at + 1 + len(names) :]]
         return super().parse_args(context, arguments)
 
 
-def _all_or_these(_: click.Context, __: click.Parameter, names: tuple[str, ...]) -> Any:
-    return names == ("",) or names
+def _is_a_name(word: str) -> bool:
+    """As opposed to a flag or a path."""
+    return not word.startswith("-") and "/" not in word
+
+
+def _all_or_these(_: click.Context, __: click.Parameter, given: tuple[str, ...]) -> Any:
+    return given == ("",) or [name for listed in given for name in listed.split(",") if name]
 
 
 def _pairs(_: click.Context, __: click.Parameter, given: tuple[str, ...]) -> dict[str, str]:
@@ -62,7 +67,8 @@ def _row_options(command: Callable[..., None]) -> Callable[..., None]:
             multiple=True,
             metavar="OLD=NEW",
             callback=_pairs,
-            help="What to call a row, a method, a head or a field. It may be repeated.",
+            help="What to call a row, a method, a head or a field. It may be repeated, and named "
+            "rows come last, in that order.",
         ),
         click.option(
             "--published",

@@ -1,13 +1,17 @@
 """Predictions in, percentages out. docs/protocols.md defines every figure."""
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from statistics import fmean
 from typing import Any
 
 import numpy as np
 from jaxtyping import Bool, Float, Int
+from scipy.special import stdtrit
 
 Figures = dict[str, Any]
+Repeat = tuple[int, str]  # The base session's seed, and what tells its draw from the others.
+Estimate = tuple[float, float | None]  # A mean, and its spread.
 
 
 def choose(scores: Float[np.ndarray, "B C"], base_classes: int) -> Int[np.ndarray, "B 2"]:
@@ -55,6 +59,22 @@ def forgetting(matrix: Sequence[Sequence[Any]]) -> float | None:
     tested = (j for j in range(len(earlier)) if last[j] is not None)
     falls = [max(row[j] for row in earlier[j:]) - last[j] for j in tested]
     return fmean(falls) if falls else None
+
+
+def estimate(values: Mapping[Repeat, float], spread: str = "interval") -> Estimate | None:
+    """Draws on one base session are not independent, so with several seeds they are averaged."""
+    by_seed = defaultdict(list)
+    for (seed, _), value in values.items():
+        by_seed[seed].append(value)
+    samples = list(map(fmean, by_seed.values()) if len(by_seed) > 1 else values.values())
+    if not samples:
+        return None
+    if len(samples) == 1 or spread == "none":
+        return fmean(samples), None
+    width = np.std(samples, ddof=1)
+    if spread == "interval":
+        width *= stdtrit(len(samples) - 1, 0.975) / len(samples) ** 0.5
+    return fmean(samples), float(width)
 
 
 def _percent(right: Bool[np.ndarray, " T"]) -> float | None:

@@ -23,14 +23,14 @@ def test_a_row_is_a_mean_in_its_interval_and_a_published_one_is_dashed(sweep, tm
     (file := tmp_path / "rivals.csv").write_text("method,0,1,2\nRival,70,60,50\n")
     figure = analysis.plot(analysis.table(sweep, published_from=file, names={"comp": "Ours"}))
     (axes,), (legend,) = figure.axes, figure.legends
-    ours, other, rival = axes.lines
+    other, ours, rival = axes.lines
     assert ours.get_ydata()[-1] == pytest.approx(np.mean(LASTS))
-    x, y = axes.collections[0].get_paths()[0].vertices.T
+    x, y = axes.collections[-1].get_paths()[0].vertices.T
     interval = stats.ttest_1samp(LASTS, 0).confidence_interval()
     assert (y[x == 2].min(), y[x == 2].max()) == pytest.approx(tuple(interval))
     assert [line.get_linestyle() for line in axes.lines] == ["-", "-", "--"]
     assert list(rival.get_ydata()) == [70, 60, 50] and ours.get_marker() != other.get_marker()
-    assert [text.get_text() for text in legend.texts] == ["Ours", r"_\$x^\$", "Rival (published)"]
+    assert [text.get_text() for text in legend.texts] == [r"_\$x^\$", "Ours", "Rival (published)"]
     figure.savefig(tmp_path / "own.pdf")
     assert b"/Type3" not in (pdf := (tmp_path / "own.pdf").read_bytes()) and b"/FontFile2" in pdf
 

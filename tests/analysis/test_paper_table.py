@@ -160,11 +160,28 @@ def test_an_ablation_ticks_what_is_on_and_gives_other_values(fscil, ablated):
         analysis.table(ablated, ablation=True, names={"comp.power": "x", "comp.reuse_weight": "x"})
 
 
+def test_an_ablations_fields_may_have_commas_and_precede_a_path(fscil, ablated):
+    spaced = fscil("table", ablated, "--ablation", "comp.power", "comp.reuse_weight").out
+    assert fscil("table", "--ablation", "comp.power,comp.reuse_weight", ablated).out == spaced
+
+
+def test_rows_follow_their_numbers_and_then_the_given_names(finished, tmp_path):
+    for epochs in (10, 2, 1):
+        folder = tmp_path / f"method=comp,train.epochs={epochs}"
+        write_run(finished, folder, "comp", 0, 0, 50.0, train={"epochs": epochs})
+    for method in ("clom", "mine"):
+        write_run(finished, tmp_path / f"method={method}", method, 0, 0, 50.0)
+    comps = [f"comp (train.epochs={epochs})" for epochs in (1, 2, 10)]
+    assert [row.name for row in analysis.table(tmp_path).rows] == ["clom", *comps, "mine"]
+    named = analysis.table(tmp_path, names={"mine": "A", "clom": "B"})
+    assert [row.name for row in named.rows] == [*comps, "A", "B"]
+
+
 def test_a_display_name_hides_no_difference(fscil, ablated):
     row = "comp (comp.power=0.5, comp.reuse_weight=0.0, comp.session_reuse_weight=0.0)"
     printed = fscil("table", ablated, f"--name={row}=No reuse, x=1", "--baseline=No reuse, x=1")
     assert "trained differently" not in analysis.table(ablated).note
-    assert "comp.reuse_weight is 0.0 for No reuse, x=1 and 2.0 for" in printed.out
+    assert "comp.reuse_weight is 2.0 for" in printed.out and "0.0 for No reuse, x=1" in printed.out
     assert "over No reuse, x=1 with the same seed" in printed.out
 
 
@@ -194,6 +211,7 @@ def test_a_backbone_stands_for_its_recipes_fields(finished, tmp_path):
         (["--name=comp=x", "--name=my_own & 100%=x"], "2 rows would be named 'x'"),
         (["--ablation"], "nothing to tick"),
         (["--ablation", "comp.powr"], "Did you mean 'comp.power'"),
+        (["--ablation", "reuse_weight"], "'comp.reuse_weight'"),
         (["--cost", "--baseline=comp"], "costs has no"),
         (["--metric=base", "--published"], "accuracy alone"),
     ],

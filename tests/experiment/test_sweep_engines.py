@@ -121,7 +121,10 @@ def test_the_estimate_times_each_kind_once_and_scales_it(photos, tmp_path, monke
     err = capsys.readouterr().err
     assert "8 runs, of which 4 train a base session" in err
     assert f"{2 * 6 * 32} images through the backbone, in about 2.0 hours" in err
-    assert timed == ["prototype", "comp"]
+    assert timed == ["prototype", "comp"] and "Timing a few steps" in err
+    monkeypatch.setattr(running, "WORTH_TIMING", 6 * 32 + 1)  # Each kind takes as long to time.
+    run_sweep(TINY, axes, tmp_path, fields={"data.path": photos})
+    assert "too few to be worth timing" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

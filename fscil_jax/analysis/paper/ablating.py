@@ -15,7 +15,8 @@ def fields_of(groups: Sequence[Group], named: Sequence[str]) -> list[str]:
     """Those that are named, or else those that set apart the rows of one method."""
     every = {name for group in groups for name in group.first.fields}
     if strangers := [name for name in named if name not in every]:
-        raise unknown("field", strangers[0], every)
+        in_full = [name for name in every if name.endswith(f".{strangers[0]}")]
+        raise unknown("field", strangers[0], in_full or every)
     apart = (name for group in groups for name in group.apart if name in every)
     if not (fields := list(dict.fromkeys(named or apart))):
         raise UserError(

@@ -7,12 +7,13 @@ from dataclasses import replace
 
 from fscil_jax.analysis.paper import ablating, costs, measures, own_rows
 from fscil_jax.analysis.paper.comparing import caveats, training_differences
-from fscil_jax.analysis.paper.grouping import Group, Measure, estimate, grouped
+from fscil_jax.analysis.paper.grouping import Group, Measure, grouped
 from fscil_jax.analysis.paper.layouts import PaperTable, Row
 from fscil_jax.analysis.paper.published import Published, footnotes, shipped
 from fscil_jax.analysis.run import RunLike, runs_in
 from fscil_jax.core.console import warn
 from fscil_jax.core.errors import UserError, look_up, unknown
+from fscil_jax.scores.metrics import estimate
 
 _SPREADS = {"interval": "Student's 95 % interval", "std": "the standard deviation", "none": ""}
 
@@ -38,6 +39,7 @@ def table(
         metric: One of `accuracy`, `base`, `novel`, `novel_only`, `harmonic` and `forgetting`.
         spread: `interval` for Student's at 95 %, `std` for the standard deviation, or `none`.
         names: What to print for a row, a method, a head or a field, such as `{"comp": "Ours"}`.
+            Named rows come last, in this order.
         ablation: Whether to give a column of ticks to each field that sets a method's rows apart,
             or the names of the fields. Only the first and last sessions are then shown.
         cost: Whether to give sizes and times in place of accuracies. It opens each row's model.
@@ -58,6 +60,7 @@ def table(
     groups = grouped(runs_in(runs, finished=True))
     papers = _papers(groups, published, published_from, metric)
     ticked = ablating.fields_of(groups, _listed(ablation)) if ablation else []
+    groups.sort(key=lambda group: _place(group, list(names or ())))
     names = _checked(names or {}, groups, papers)
     labelled = _labelled(groups, names)
     known = {*ticked, *_shown_by_names(groups, names)}
@@ -142,6 +145,12 @@ def _checked(
         raise unknown("row, method or field", strangers[0], nameable)
     whole = {min(kinds[name]): new for name, new in names.items() if len(kinds[name]) == 1}
     return whole | dict(names)
+
+
+def _place(group: Group, named: Sequence[str]) -> int:
+    """Where its row or its method is among the names. Unnamed rows go first."""
+    own = group.name, group.kind, group.first.parts[0]
+    return next((named.index(name) for name in own if name in named), -1)
 
 
 def _labelled(groups: Sequence[Group], names: Mapping[str, str]) -> list[Group]:

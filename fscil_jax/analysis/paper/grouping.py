@@ -3,18 +3,13 @@
 from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from statistics import fmean
 from typing import Any
-
-import numpy as np
-from scipy.special import stdtrit
 
 from fscil_jax.analysis.paper.comparing import split_keys
 from fscil_jax.analysis.run import Run
 from fscil_jax.core.console import warn
+from fscil_jax.scores.metrics import Repeat
 
-Repeat = tuple[int, str]  # The base session's seed, and what tells its draw from the others.
-Estimate = tuple[float, float | None]  # A mean, and its spread.
 Measure = Callable[[Run], float | None]
 
 _OF_A_REPEAT = {"seed", "init_from", "name", "protocol.seed", "protocol.shots"}
@@ -47,22 +42,6 @@ class Group:
         apart = [(names.get(k, k), value) for k, value in self.apart.items() if k not in without]
         parts = [names.get(part, part) for part in self.first.parts]
         return names.get(self.name) or _name(names.get(self.kind) or _joined(parts), apart)
-
-
-def estimate(values: Mapping[Repeat, float], spread: str = "interval") -> Estimate | None:
-    """Draws on one base session are not independent, so with several seeds they are averaged."""
-    by_seed = defaultdict(list)
-    for (seed, _), value in values.items():
-        by_seed[seed].append(value)
-    samples = list(map(fmean, by_seed.values()) if len(by_seed) > 1 else values.values())
-    if not samples:
-        return None
-    if len(samples) == 1 or spread == "none":
-        return fmean(samples), None
-    width = np.std(samples, ddof=1)
-    if spread == "interval":
-        width *= stdtrit(len(samples) - 1, 0.975) / len(samples) ** 0.5
-    return fmean(samples), float(width)
 
 
 def grouped(runs: Sequence[Run]) -> list[Group]:

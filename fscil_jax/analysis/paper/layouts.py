@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fscil_jax.analysis.paper.grouping import Estimate
 from fscil_jax.analysis.tables import Table, by_session
 from fscil_jax.core import text
 from fscil_jax.core.console import warn
 from fscil_jax.core.errors import UserError
+from fscil_jax.scores.metrics import Estimate
 
 _MOST_CURVES = 12  # Of each kind, measured and published. More cannot be told apart.
 
@@ -92,7 +92,8 @@ class PaperTable:
 
         It needs the package booktabs. With graphicx, it shrinks if it is wider than the line.
         """
-        style = _Style(text.for_latex, "${}$", r"\mathbf{{{}}}", r"{{\scriptsize$\pm{}$}}")
+        spread = r"\raisebox{{2pt}}{{\scriptsize$\pm{}$}}"  # Nearer its mean than the next row.
+        style = _Style(text.for_latex, "${}$", r"\mathbf{{{}}}", spread)
         head, *rows = map(_stacked, self._lines(style))
         measured = sum(row.runs is not None for row in self.rows)
         parts = [head], rows[:measured], rows[measured:]

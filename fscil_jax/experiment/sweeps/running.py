@@ -19,7 +19,7 @@ from fscil_jax.experiment.sweeps.slurm import on_slurm
 from fscil_jax.experiment.sweeps.workers import Failure
 from fscil_jax.storage.run_folder import RunFolder
 
-WORTH_TIMING = 20_000  # Images through the backbone. For fewer, timing costs about as much.
+WORTH_TIMING = 20_000  # Images for each kind of base session. Timing costs about as much.
 
 
 def run_sweep(
@@ -137,8 +137,9 @@ def _estimate(jobs: Sequence[Job], engine: Engine) -> str:
         kinds[kind].append((job, job.base_size * max(1, settings.train.epochs)))
     images = sum(count for alike in kinds.values() for _, count in alike)
     work = f"Those pass {images:,} images through the backbone"
-    if images < WORTH_TIMING:
+    if images < WORTH_TIMING * len(kinds):
         return f"{work}, too few to be worth timing."
+    console.say("Timing a few steps of each kind of base session.")
     each = []
     for alike in kinds.values():
         job, timed = alike[0]

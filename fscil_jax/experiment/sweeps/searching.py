@@ -8,16 +8,13 @@ import math
 import os
 import re
 import shlex
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from statistics import fmean
 from typing import Any
 
 import optuna
 from optuna.distributions import CategoricalDistribution, FloatDistribution, IntDistribution
-from scipy import stats
 
 from fscil_jax.config.idle import refuse_idle_flags, without_effect
 from fscil_jax.core import console
@@ -27,6 +24,7 @@ from fscil_jax.experiment.sweeps import engines, grids, running
 from fscil_jax.experiment.sweeps.engines import Failures, Setup
 from fscil_jax.experiment.sweeps.grids import Cell, Fields
 from fscil_jax.experiment.sweeps.jobs import Job, plan_jobs
+from fscil_jax.scores.metrics import estimate
 
 METRICS = {"last": "last_accuracy", "average": "average_accuracy", "harmonic": "harmonic_mean"}
 DRAWS = 5
@@ -213,17 +211,13 @@ def _steps(values: Fields) -> tuple[str, ...]:
     return tuple(map(str, values.values()))
 
 
-def _scored(values: Fields, runs: Sequence[Job], key: str) -> Trial:
-    by_seed = defaultdict[int, list[float]](list)
+def _scored(values: Fields, runs: Sequence[Job], key: str) -> Trial | None:
+    figures = {}
     for job in runs:
         results: Any = job.folder.read_results()
-        by_seed[job.cell.seed].append(results["summary"][key])
-    # Draws on one base session are not independent, so with several seeds they are averaged first.
-    samples = list(map(fmean, by_seed.values())) if len(by_seed) > 1 else by_seed.popitem()[1]
-    if len(samples) == 1:
-        return Trial(values, samples[0], None)
-    interval = stats.t.ppf(0.975, len(samples) - 1) * stats.sem(samples)
-    return Trial(values, fmean(samples), float(interval))
+        figures[job.cell.seed, job.cell.name] = results["summary"][key]
+    found = estimate(figures)
+    return Trial(values, *found) if found else None
 
 
 def _test_command(config: str, chosen: Fields, seeds: int, workdir: str) -> str:
