@@ -87,6 +87,8 @@ class Run:
         common = Common.model_validate({k: config[k] for k in Common.model_fields if k in config})
         fields = flatten_dict(config | common.model_dump(mode="json"), sep=".")
         fields = {name: value for name, value in fields.items() if name not in _incidental()}
+        if self.manifest.weights_hash:
+            fields["backbone.weights_hash"] = self.manifest.weights_hash
         return fields | {f"code of the {k}": code for k, code in self.manifest.plugins.items()}
 
     @property

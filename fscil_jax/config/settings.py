@@ -3,7 +3,7 @@
 import math
 import os
 from collections.abc import Mapping
-from typing import Any, TypeVar
+from typing import Annotated, Any, TypeVar
 
 import pydantic
 from flax.traverse_util import flatten_dict, unflatten_dict
@@ -77,7 +77,7 @@ class Common(Options):
     """What enrols classes and scores images. By default the method's own."""
     seed: Seed = 0
     """Seeds the initialisation, the order of the images and the augmentation."""
-    init_from: str | None = None
+    init_from: Annotated[str, pydantic.Field(min_length=1)] | None = None
     """A run or a `zoo:` name whose base session is used instead of training one. It must have the
     same method or a related one, and the same backbone, view, base classes and split."""
     # `read_config` sets these.

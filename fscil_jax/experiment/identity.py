@@ -5,6 +5,7 @@ import shlex
 from dataclasses import dataclass
 from typing import Any
 
+from fscil_jax.backbones.weights.files import local_hash
 from fscil_jax.config.settings import Settings
 from fscil_jax.core import paths
 from fscil_jax.core.caching import LastUsed
@@ -55,6 +56,7 @@ def stored_run(request: Settings, folder: RunFolder, reused: LastUsed) -> Stored
     if not folder.holds_run:
         folder.check_vacant()
         return None
+    folder.read_manifest()  # Another program's run.json never gives way.
     try:
         return _as_requested(request, folder, reused)
     except UserError:
@@ -103,6 +105,12 @@ def stored_settings(request: Settings, folder: RunFolder) -> Settings:
         raise EditedError(
             f"{provenance.describe_edits(edited, folder)} Restore it, or start again in another "
             f"--workdir. {IF_HARMLESS}"
+        )
+    weights = None if stored.init_from else local_hash(stored.backbone.weights)
+    if weights and manifest.weights_hash not in (None, weights):
+        raise UserError(
+            f"{folder} began from other weights than those in {stored.backbone.weights} now. "
+            "Restore them, or choose another --workdir."
         )
     if _donor_was_replaced(manifest):
         raise UserError(

@@ -6,6 +6,7 @@ from enum import Enum, auto
 from fscil_jax import backbones
 from fscil_jax.backbones import Architecture
 from fscil_jax.backbones.weights import loading, matching
+from fscil_jax.backbones.weights.files import local_hash
 from fscil_jax.config.settings import Settings
 from fscil_jax.core.caching import LastUsed
 from fscil_jax.core.console import say, warn
@@ -46,6 +47,7 @@ class Initialisation:
     stages_done: int = 0
     base_config: Tree | None = None
     weights_commit: str | None = None
+    weights_hash: str | None = None
 
 
 def untrained(settings: Settings, base_classes: int | None = None) -> Initialisation:
@@ -77,7 +79,13 @@ def untrained(settings: Settings, base_classes: int | None = None) -> Initialisa
         say(f"Left over in {source}, and not used: {matching.listed(unused)}.")
     params = complete(weights.params | {"method": taken})
     settled = settings.settled(weights.view, weights.revision)
-    return Initialisation(settled, weights.architecture, params, weights_commit=weights.revision)
+    return Initialisation(
+        settled,
+        weights.architecture,
+        params,
+        weights_commit=weights.revision,
+        weights_hash=local_hash(source),
+    )
 
 
 def base_pixel_hash(settings: Settings, plan: Plan, reused: LastUsed) -> str | None:
@@ -134,6 +142,7 @@ def from_donor(settings: Settings, plan: Plan, reused: LastUsed) -> Initialisati
         shared.stages,
         manifest.base_config or manifest.config,
         manifest.weights_commit,
+        manifest.weights_hash,
     )
 
 

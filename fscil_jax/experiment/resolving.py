@@ -47,6 +47,7 @@ class Resolved:
             devices=devices.describe(),
             architecture=self.initial.architecture,
             weights_commit=self.initial.weights_commit,
+            weights_hash=self.initial.weights_hash,
             plugins=provenance.code_hashes(config, self.initial.architecture),
             shots=self.plan.shots,
             split_hash=content_fingerprint(tasks),

@@ -11,7 +11,7 @@ from scipy import linalg
 
 from fscil_jax.backbones import Features
 from fscil_jax.core.errors import UserError
-from fscil_jax.core.options import SessionField
+from fscil_jax.core.options import HeadField
 from fscil_jax.interface import Head, Session, Tree
 
 Pooled = Float[np.ndarray, "k d"]
@@ -35,7 +35,7 @@ class RidgeHead(Head):
 
     ridge: PositiveFloat | None = None
     """By default it is chosen on held-out base images."""
-    session_weight: SessionField[PositiveFloat | None] = None
+    session_weight: HeadField[PositiveFloat | None] = None
     """The weight of a novel image, where a base image's is 1. None makes each novel class weigh as
     much as the average base class."""
 
@@ -80,7 +80,7 @@ class RidgeHead(Head):
         if self.session_weight:
             return np.full(len(counts), self.session_weight)
         if "class_size" not in head:
-            raise UserError("An earlier release made this head, so it needs a session_weight.")
+            raise UserError("An earlier release made this head, so set its session_weight to 1.")
         return head["class_size"] / counts
 
     def _base(self, pooled: Pooled, labels: Labels, session: Session) -> Tree:

@@ -73,7 +73,7 @@ class Manifest(Options):
         code: which source of this library made the run.
         devices: those on which it began.
         left_open: the fields that its command left at "auto". `config` has their values.
-        weights_commit: on the hub.
+        weights_commit: on the hub. `weights_hash` identifies those in a local file or folder.
         plugins: a hash of each one's code.
         split_hash: of which image has which label and role. `base_hash` is the base session's.
         by_content: whether those follow the images' bytes. In formats 1 and 2 they follow the
@@ -93,6 +93,7 @@ class Manifest(Options):
     left_open: tuple[str, ...] = ()
     architecture: Tree
     weights_commit: str | None = None
+    weights_hash: str | None = None
     plugins: dict[str, str] = pydantic.Field(default_factory=dict)
     shots: str
     split_hash: str

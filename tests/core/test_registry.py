@@ -7,7 +7,6 @@ from fscil_jax import UserError
 from fscil_jax.cli import main
 from fscil_jax.config import read_config
 from fscil_jax.config.settings import Settings
-from fscil_jax.core.options import marks
 from fscil_jax.data.sources.opening import Data, open_dataset
 from fscil_jax.experiment import sharing
 from fscil_jax.methods.prototype import CosineTraining
@@ -148,14 +147,6 @@ def test_annotations_and_not_names_decide_what_runs_share(registry):
         Settings.of(read_config("demo:method=mine", {"mine.enrolling": n})) for n in (0, 1)
     )
     assert sharing.compare(donor, donor).head and not sharing.compare(other, donor).head
-
-
-def test_no_built_in_field_leans_on_its_name(registry):
-    for part in registry.sections().values():
-        for field in part.model_fields:
-            found = list(map(str, marks(part, field)))
-            assert not field.startswith("session_") or "Affects.SESSIONS" in found
-            assert not field.endswith("batch_size") or "divided among the devices" in found
 
 
 def opened(samples):

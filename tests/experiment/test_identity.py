@@ -7,6 +7,7 @@ import sys
 
 import numpy as np
 import pytest
+from safetensors.numpy import load_file, save_file
 
 import fscil_jax
 from fscil_jax import UserError, analysis
@@ -18,7 +19,7 @@ from fscil_jax.experiment.resolving import resolve
 from fscil_jax.experiment.sweeps import grids
 from fscil_jax.experiment.sweeps.jobs import plan_jobs
 from fscil_jax.storage.run_folder import RunFolder
-from tests.support import TINY, contents, picture, run, save
+from tests.support import FIXTURES, TINY, contents, picture, run, save
 
 HEAD = """
 from fscil_jax.heads.prototype import PrototypeHead
@@ -293,3 +294,25 @@ def test_a_new_run_from_an_old_runs_config_reads_its_data_by_todays_rules(photos
     assert not resolve(
         Settings.of(config), RunFolder(tmp_path), LastUsed()
     ).settings.data.as_released
+
+
+def test_another_programs_run_json_is_never_replaced(photos, tmp_path):
+    (tmp_path / "run.json").write_text('{"status": "COMPLETED"}')
+    save(picture(0, 0), tmp_path / "tensorboard/mine.png")
+    before = contents(tmp_path)
+    with pytest.raises(UserError, match="not from fscil-jax"):
+        run(photos, tmp_path)
+    assert contents(tmp_path) == before
+
+
+def test_local_weights_are_known_by_their_bytes(photos, tmp_path):
+    weights = shutil.copytree(FIXTURES / "pretrained/resnet", tmp_path / "weights")
+    fields = {"backbone__weights": str(weights), "view__size": 16, "protocol__sessions": 0}
+    keys = "backbone=resnet18_imagenet,method=prototype"
+    for name in ("first", "second"):
+        run(photos, tmp_path / name, keys, seed=int(name == "second"), **fields)
+        tensors = load_file(weights / "model.safetensors")
+        save_file({k: np.asarray(v + 1) for k, v in tensors.items()}, weights / "model.safetensors")
+    with pytest.raises(UserError, match="began from other weights"):
+        run(photos, tmp_path / "first", keys, **fields)
+    assert len(analysis.table(tmp_path / "first", tmp_path / "second").rows) == 2

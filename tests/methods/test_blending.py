@@ -13,6 +13,8 @@ from fscil_jax.backbones.summary import Summary
 from fscil_jax.config import read_config
 from fscil_jax.config.settings import Settings
 from fscil_jax.core.registry import REGISTRY
+from fscil_jax.data.identity import sample_colours
+from fscil_jax.data.plan import make_plan
 from fscil_jax.heads.whitened import CompPlusHead
 from fscil_jax.interface import Network
 from fscil_jax.interface.network import blended
@@ -78,17 +80,21 @@ def unblended(photos, tmp_path_factory):
 @pytest.mark.slow
 @pytest.mark.parametrize("head", ["comp_plus", "mine"])
 def test_a_run_that_predates_blending_keeps_its_scores_and_resumes(
-    photos, unblended, tmp_path, registry, head
+    unblended, tmp_path, registry, head
 ):
     register("mine", type("Mine", (CompPlusHead,), {}))
     old = shutil.copytree(unblended, tmp_path / "old")
     manifest = json.loads((old / "run.json").read_text())
+    settings = Settings.of(manifest["config"])
     fields = manifest["config"].pop("comp_plus")
     known = REGISTRY.get("head", head).model_fields.keys() - {"blend"}
     manifest["config"] |= {"head": head, head: {name: fields[name] for name in known}}
+    by_names = {"split_hash": manifest["names_hash"], "base_hash": manifest["base_names_hash"]}
+    colours = sample_colours(make_plan(settings.data, settings.protocol, 0).tasks[0].train)
+    manifest |= by_names | {"format": 2, "sample_colours": colours}
     (old / "run.json").write_text(json.dumps(manifest))
     shutil.rmtree(sorted((old / "checkpoints").iterdir())[-1])
-    run(photos, old, f"backbone=resnet20,head={head}", train__epochs=1, **{f"{head}.axes": 4})
+    fscil_jax.run(old / "run.json", old)
     scores, expected = (fscil_jax.load(folder).scores(IMAGES) for folder in (old, unblended))
     np.testing.assert_allclose(scores, expected, atol=1e-4)
 

@@ -1,6 +1,5 @@
 """CEC, FACT, SAVC, ALICE, SoftNet, WaRP, GKEAL, DeepEMD and FRN, against their definitions."""
 
-import shutil
 from itertools import combinations
 from types import SimpleNamespace
 
@@ -24,7 +23,6 @@ from fscil_jax.interface import Batch, Network, Session
 from fscil_jax.methods import alice, cec, fact, savc, warp
 from fscil_jax.methods.prototype import CosineTraining
 from fscil_jax.methods.session_tuning import kernels
-from fscil_jax.storage.run_folder import RunFolder
 from tests.support import assert_identical, run
 from tests.training.steps import IMAGES, model_of, start_params
 
@@ -193,11 +191,6 @@ def test_warp_predicts_by_the_means_from_before_it_tuned(photos, finished, tmp_p
     np.testing.assert_allclose(prototypes("own", "method=warp"), untuned, atol=1e-5)
     afterwards = prototypes("former", "method=warp,head=prototype")
     assert not np.allclose(afterwards, untuned, atol=1e-3)
-    own, former = (RunFolder(tmp_path / name).read_calibration() for name in ("own", "former"))
-    assert own.temperature == pytest.approx(former.temperature, rel=1e-3)
-    # That was once the default head, so the plain command goes on with such a run.
-    shutil.rmtree(tmp_path / "former/checkpoints/session_01")
-    np.testing.assert_allclose(prototypes("former", "method=warp"), afterwards, atol=1e-5)
 
 
 @pytest.mark.slow

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import fscil_jax
+from fscil_jax.backbones import convnets
 from fscil_jax.config import read_config
 from fscil_jax.config.settings import Settings
 from fscil_jax.data.dataset import Decoded, Examples
@@ -94,7 +95,9 @@ def test_sigterm_to_one_host_stops_both_and_another_layout_resumes(photos, tmp_p
 
 @pytest.mark.parametrize("platform", ["tpu", "cuda"])
 @pytest.mark.slow
-def test_the_real_step_lowers_for_accelerators(platform):
+def test_the_real_step_lowers_for_accelerators(platform, monkeypatch):
+    forms = convnets.for_platform("gpu" if platform == "cuda" else platform)
+    monkeypatch.setattr(convnets, "for_platform", lambda _: forms)
     settings = Settings.of(read_config("cifar:backbone=resnet20", {"train.precision": "bfloat16"}))
     initial = initialisation.untrained(settings)
     model = Model(initial.settings, initial.architecture)

@@ -12,6 +12,7 @@ import fscil_jax
 from fscil_jax.config import read_config
 from fscil_jax.config.settings import Settings
 from fscil_jax.data.dataset import Decoded, Examples
+from fscil_jax.learner import learning, scoring
 from fscil_jax.plugins import Network, Training
 from tests.support import assert_identical, picture, run
 from tests.training.steps import IMAGES, model_of, start_params, trained

@@ -1,10 +1,12 @@
 """Reading a file's tensors, without running any code in it."""
 
 import argparse
+import hashlib
 import pickle
 import tarfile
 import zipfile
 from collections.abc import Mapping
+from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -42,6 +44,25 @@ class _Inert:
 def names_a_file(source: str) -> bool:
     path = expanded(source)
     return path.is_file() or (not path.is_dir() and path.suffix.lower() in _SUFFIXES)
+
+
+def local_hash(source: str | None) -> str | None:
+    """Of the weights in this file or folder. None if there is none, as for a name on the hub."""
+    if not source or not (path := expanded(source)).exists():
+        return None
+    files = [path] if path.is_file() else sorted(filter(_holds_weights, path.iterdir()))
+    digests = (_digest(file, file.stat().st_mtime_ns) for file in files)
+    return hashlib.sha256(b"".join(digests)).hexdigest()[:16]
+
+
+def _holds_weights(file: Path) -> bool:
+    return file.is_file() and file.suffix.lower() in _SUFFIXES
+
+
+@cache
+def _digest(file: Path, modified: int) -> bytes:
+    with file.open("rb") as handle:
+        return hashlib.file_digest(handle, "sha256").digest()
 
 
 def read(file: Path) -> Contents:

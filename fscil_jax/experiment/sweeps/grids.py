@@ -113,6 +113,8 @@ def make_cells(
             k: v for axis, at in zip(axes.values(), steps, strict=True) for k, v in axis[at].items()
         }
         settings = read_settings(config, common | chosen)
+        if draws > 1 and settings.protocol.shot == "all":
+            raise UserError("protocol.shot=all takes every image, so --draws has none to draw.")
         if draws > 1 and settings.data.shot_lists and settings.data.name not in BENCHMARKS:
             raise UserError("--draws draws the shots that data.shot_lists names. Leave one out.")
         caveats = without_effect(settings, [name for name in settings.flags if name in chosen])

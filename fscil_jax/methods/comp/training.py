@@ -90,7 +90,10 @@ class CompTraining(BaseOnly):
     def finish(self, params: Tree, session: Session) -> Tree:
         if session.index or self._keeps_primitives(session):
             return params["method"]
-        return self._base_from_data(params, session)
+        from_data = self._base_from_data(params, session)
+        if self._trains_primitives and self._hold_their_own(params, from_data, session):
+            return params["method"]
+        return from_data
 
     def loss(self, params: Tree, batch: Batch) -> tuple[Float[Array, ""], Scalars]:
         table, (patches, pooled) = params["method"], batch.features
@@ -122,6 +125,22 @@ class CompTraining(BaseOnly):
         steps = training.epochs * max(1, len(session.examples) // training.batch_size)
         lagging = steps and session.layers and training.settles_after(steps)
         return self._trains_primitives and not lagging
+
+    def _hold_their_own(self, params: Tree, from_data: Tree, session: Session) -> bool:
+        """Whether briefly trained primitives get more base images right than those from the data.
+
+        Other classes' primitives from the data stand in for novel classes, as rivals to both.
+        """
+        lead = 0
+        for features, labels in session.features(params):
+            own = labels[:, None] == np.arange(session.new_classes)
+            trained, rivals = (
+                np.asarray(composition_score(features.patches, table["primitives"], self.power))
+                for table in (params["method"], from_data)
+            )
+            with_trained = np.where(own, trained, np.maximum(trained, rivals))
+            lead += (with_trained.argmax(1) == labels).sum() - (rivals.argmax(1) == labels).sum()
+        return lead > 0
 
     def _base_from_data(self, params: Tree, session: Session) -> Tree:
         count = self.primitives or session.feature_shape[0]
