@@ -39,7 +39,7 @@ def _why_idle(settings: Settings, name: str) -> str | None:
             return f"unless view.transforms names {section}"
         if section in REGISTRY.parts("data source"):
             return f"under data.name={settings.data.name}"
-        return f"under method={settings.method}"
+        return f"unless the method or the head is {section}"
     training_only = getattr(settings.chosen_head, "training_only", ())
     if section == settings.head != settings.method and field in training_only:
         return f"under method={settings.method}"

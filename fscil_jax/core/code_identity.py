@@ -96,7 +96,7 @@ def _definitions(value: Any, module: str, seen: dict[int, Any]) -> Iterator[str]
 
 
 def _of_users_module(name: str | None) -> str | None:
-    file = getattr(sys.modules.get(name or ""), "__file__", None) or ""
+    file = str(getattr(sys.modules.get(name or ""), "__file__", ""))
     parts = tuple((name or "").split("."))
     if not file.endswith(".py") or parts[0] == _LIBRARY or _is_installed(parts, Path(file)):
         return None

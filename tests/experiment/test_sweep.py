@@ -107,7 +107,9 @@ def test_a_run_of_another_method_lends_its_first_stage(finished, photos, tmp_pat
     jobs = plan_jobs(cells, grids.read_settings(TINY, common), root, LastUsed())
     sources = [tmp_path] * 3 + [jobs[2].folder, None, jobs[4].folder]
     assert [str(job.settings.init_from) for job in jobs] == list(map(str, sources))
-    assert jobs[4].cell.caveats == ["fsc.margin has no effect under method=comp."]
+    assert jobs[4].cell.caveats == [
+        "fsc.margin has no effect unless the method or the head is fsc."
+    ]
     assert [job.from_given for job in jobs] == [True] * 4 + [False] * 2
     with pytest.raises(UserError, match="typo"):
         analysis.sweep(TINY, ["power"], root.path, fields=common | {"init_from": "typo"})
@@ -121,7 +123,7 @@ def test_a_run_of_another_method_lends_its_first_stage(finished, photos, tmp_pat
         (["comp.power=1,-1"], {}, "cannot be '-1'"),
         (["comp.power="], {}, "lists no values"),
         (["train.milestones=(1,2"], {}, "is not a list"),
-        (["fsc.a=0,1"], {}, "no effect under method=comp"),
+        (["fsc.a=0,1"], {}, "no effect unless the method"),
         (["power", "comp.power=1"], {}, "Two axes set"),
         (["data.path=a,b"], {}, "both swept and set"),
         (["seed=1,2"], {}, "--seeds"),

@@ -18,12 +18,14 @@ ARCHIVES = {
     "format_1/runs": OF_FORMAT_1,
     "format_2/runs": ("comp", "head_comp_plus"),
     "format_2/rivals": RIVALS,
+    "format_3/runs": ("comp", "head_comp_plus"),
 }
 FINISHED = [(archive, name) for archive, names in ARCHIVES.items() for name in names]
 STOPPED = {  # In which session.
     **{("format_1/runs", name): 0 for name in ("comp", "adam")},
     **{("format_1/runs", name): 1 for name in ("icarl", "fsc")},
     ("format_2/runs", "comp"): 0,
+    ("format_3/runs", "comp"): 0,
     **{("format_2/rivals", name): 0 for name in ("cec", "savc")},
     **{("format_2/rivals", name): 1 for name in ("warp", "sec_prompt")},
 }
