@@ -65,7 +65,7 @@ def _source_of(name: tuple[str, ...], beside: Path) -> Path | None:
     if loaded := getattr(sys.modules.get(name[0]), "__path__", None):  # As in an editable install.
         stems = [Path(place, *name[1:]) for place in loaded]
     else:
-        stems = [Path(place, *name) for place in (*sys.path, beside)]
+        stems = [Path(place, *name) for place in (*sys.path, str(beside))]
     files = (file for stem in stems for file in (stem.with_suffix(".py"), stem / "__init__.py"))
     return next((file.absolute() for file in files if file.is_file()), None)
 
