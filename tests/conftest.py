@@ -64,7 +64,10 @@ def registry(monkeypatch):
 
     built_in = {role: dict(parts) for role, parts in REGISTRY._parts.items()}
 
+    code = dict(REGISTRY._code)
+
     def forget():
+        REGISTRY._code = dict(code)
         for role, parts in built_in.items():
             REGISTRY._parts[role] = dict(parts)
 

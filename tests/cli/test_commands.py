@@ -42,7 +42,7 @@ def test_a_wrong_flag_exits_with_2(fscil, arguments):
 
 @pytest.mark.parametrize(
     ("flags", "wanted"),
-    [([], ()), (["--published"], True), (["--published", "a", "b", "--baseline", "c"], ("a", "b"))],
+    [([], []), (["--published"], True), (["--published", "a", "b", "--baseline", "c"], ["a", "b"])],
 )
 def test_published_takes_any_number_of_names(fscil, monkeypatch, flags, wanted):
     monkeypatch.setattr("fscil_jax.analysis.table", lambda *runs, published, **_: (runs, published))

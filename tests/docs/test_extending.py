@@ -69,7 +69,12 @@ def test_each_public_name_has_a_docstring_for_the_reference():
 
 
 @pytest.mark.parametrize(
-    "name", ["mixup", *(pytest.param(n, marks=pytest.mark.slow) for n in CHOSEN_BY if n != "mixup")]
+    "name",
+    [
+        "mixup",
+        *(pytest.param(n, marks=pytest.mark.slow) for n in ("nearest", "svhn")),
+        *(pytest.param(n, marks=pytest.mark.long) for n in ("separable", "noise")),
+    ],
 )
 def test_it_sweeps_resumes_predicts_and_adds_a_class(
     name, photos, tmp_path, registry, monkeypatch, capsys

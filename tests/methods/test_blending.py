@@ -78,7 +78,7 @@ def unblended(photos, tmp_path_factory):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("head", ["comp_plus", "mine"])
+@pytest.mark.parametrize("head", [pytest.param("comp_plus", marks=pytest.mark.long), "mine"])
 def test_a_run_that_predates_blending_keeps_its_scores_and_resumes(
     unblended, tmp_path, registry, head
 ):

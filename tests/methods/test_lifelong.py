@@ -71,6 +71,7 @@ def squared_gaps(x, centres):
     return np.square(x[:, None] - centres[None]).sum(axis=2)
 
 
+@pytest.mark.long  # The conformance test and the stored runs take the same paths.
 @pytest.mark.parametrize("method", METHODS)
 def test_runs_resumes_reloads_and_adds_classes(photos, folder_of, tmp_path, monkeypatch, method):
     folder = folder_of(method)
@@ -303,6 +304,7 @@ def accuracy_on_its_shots(photos, folder, session):
     return np.mean([name == shot.parent.name for name, shot in zip(predicted, shots, strict=True)])
 
 
+@pytest.mark.slow
 def test_joint_and_finetune_fit_their_shots_and_finetune_forgets(
     photos, folder_of, tmp_path, tmp_path_factory
 ):

@@ -40,7 +40,7 @@ def test_an_entry_is_small_listed_and_still_what_its_command_trains(name):
     assert shared.head or shipped["head"] == "prototype"
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_an_entry_without_its_head_gives_the_run_that_made_it(tmp_path):
     fields = small_cifar(tmp_path / "data")
     expected = fscil_jax.run(read_config(RECIPE, fields), trained := tmp_path / "trained")

@@ -68,7 +68,11 @@ def test_an_augmentation(name, capsys):
 
 @pytest.mark.parametrize(
     "name",
-    ["convnet5", *(pytest.param(f"resnet{n}", marks=pytest.mark.slow) for n in (12, 18, 20))],
+    [
+        "convnet5",
+        pytest.param("resnet20", marks=pytest.mark.slow),
+        *(pytest.param(f"resnet{n}", marks=pytest.mark.long) for n in (12, 18)),
+    ],
 )
 def test_a_backbone_splits(name):
     findings = parts.backbone(learning.small_settings("backbone", name, {}))

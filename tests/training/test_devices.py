@@ -57,7 +57,7 @@ def test_the_first_step_is_the_same_on_any_devices(photos, on_two, tmp_path, cou
     assert (tmp_path / "results.json").read_text() == (on_two / "results.json").read_text()
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_that_fails_without_synchronised_batch_norm(photos, on_two, tmp_path):
     finish(
         start(
