@@ -71,8 +71,7 @@ def test_each_public_name_has_a_docstring_for_the_reference():
 @pytest.mark.parametrize(
     "name",
     [
-        "mixup",
-        *(pytest.param(n, marks=pytest.mark.slow) for n in ("nearest", "svhn")),
+        *(pytest.param(n, marks=pytest.mark.slow) for n in ("mixup", "nearest", "svhn")),
         *(pytest.param(n, marks=pytest.mark.long) for n in ("separable", "noise")),
     ],
 )

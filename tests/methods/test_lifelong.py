@@ -178,6 +178,7 @@ def test_no_old_image_is_read_or_kept(
     assert not any(leaf.shape[-3:] == (16, 16, 3) for leaf in leaves)
 
 
+@pytest.mark.slow
 def test_triplets_span_the_devices(photos, folder_of, tmp_path):
     flags = (
         "--config.method=sdc",

@@ -139,6 +139,7 @@ ARCHITECTURES = {
 
 
 @pytest.mark.slow
+@pytest.mark.slow
 def test_resnet12_for_three_steps():
     check_backbone_and_steps("resnet12", (1e-5, 1e-3, 1e-2))
 
