@@ -56,17 +56,19 @@ def stored_run(request: Settings, folder: RunFolder, reused: LastUsed) -> Stored
     if not folder.holds_run:
         folder.check_vacant()
         return None
-    folder.read_manifest()  # Another program's run.json never gives way.
+    manifest = folder.read_manifest()  # Outside the try: another program's never gives way.
     try:
-        return _as_requested(request, folder, reused)
+        return _as_requested(request, folder, manifest, reused)
     except UserError:
         if folder.holds_work:
             raise
         return None  # It has saved nothing, so it gives way to a corrected command.
 
 
-def _as_requested(request: Settings, folder: RunFolder, reused: LastUsed) -> Stored:
-    settings, manifest = stored_settings(request, folder), folder.read_manifest()
+def _as_requested(
+    request: Settings, folder: RunFolder, manifest: Manifest, reused: LastUsed
+) -> Stored:
+    settings = stored_settings(request, folder, manifest)
     stored = Settings.of(manifest.config)
     reading = stored.differences(settings)
     if stored.data.as_released and not settings.data.as_released:
@@ -90,9 +92,8 @@ def _as_requested(request: Settings, folder: RunFolder, reused: LastUsed) -> Sto
     )
 
 
-def stored_settings(request: Settings, folder: RunFolder) -> Settings:
+def stored_settings(request: Settings, folder: RunFolder, manifest: Manifest) -> Settings:
     """The folder's config, with the request's paths and other fields that change no result."""
-    manifest = folder.read_manifest()
     if manifest.extended:
         raise UserError(f"{folder} holds a saved learner. Choose another --workdir.")
     provenance.check(manifest, folder, needs_data=True)

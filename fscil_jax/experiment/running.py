@@ -70,7 +70,7 @@ def run_in(folder: RunFolder, request: Settings, reused: LastUsed) -> dict[str, 
         console.mute()
     results = folder.finished_results()
     if results and _data_has_gone(request, folder):
-        stored_settings(request, folder)
+        stored_settings(request, folder, folder.read_manifest())
         return results
     resolved = resolve(request, folder, reused)
     console.say(f"{resolved.plan.describe()}\nRunning on {devices.describe()}, in {folder}")
