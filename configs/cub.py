@@ -102,6 +102,11 @@ METHODS = {
         "train": cosine(20, learning_rate=0.01, batch_size=24, weight_decay=5e-3, nesterov=False),
         "view": {"augment": "crop_flip"},
     },
+    "casp": {
+        "train": cosine(30, algorithm="adam", learning_rate=0.01, batch_size=64, weight_decay=0.0),
+        "view": {"augment": "crop_flip"},
+        "casp": {"mixed_weight": 0.5, "mixed_after": 1},
+    },
     "sec_prompt": {
         "train": cosine(30, learning_rate=0.01, batch_size=32, weight_decay=5e-3, nesterov=False),
         "view": {"augment": "crop_flip"},

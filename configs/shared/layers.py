@@ -11,6 +11,11 @@ FROZEN_BACKBONE = {
 
 # For a method that would stay untrained without epochs.
 LEAST_TRAINING = {"epochs": 20, "learning_rate": 0.01}
+_ADAM = {"algorithm": "adam", "weight_decay": 0.0}
+OWN_OPTIMISERS = {"casp": _ADAM}
+
+# What `backbone.lora_rank` brings. With a `rate_factor` of 0.1, the factors learn at 0.0005.
+LORA_TRAINING = _ADAM | {"epochs": 20, "learning_rate": 0.005, "schedule": "cosine"}
 
 # `comp` on a frozen backbone. On the validation protocol, gradient steps and other numbers of
 # primitives gained nothing.
@@ -45,6 +50,10 @@ _VIT_21K = "timm/vit_base_patch16_224.augreg_in21k"
 VIT_BASE = {
     "aper": {"backbone": {"weights": _VIT_21K}, "view": _VIT_VIEW},
     "asp": {"backbone": {"weights": f"{_VIT_21K}_ft_in1k"}, "view": _VIT_VIEW},
+    "casp": {
+        "backbone": {"weights": f"{_VIT_21K}_ft_in1k"},
+        "view": _VIT_VIEW | {"normalisation": "imagenet", "interpolation": "bilinear"},
+    },
     "sec_prompt": {"backbone": {"weights": f"{_VIT_21K}_ft_in1k"}, "view": _VIT_VIEW},
 }
 

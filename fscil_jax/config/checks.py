@@ -10,16 +10,16 @@ from fscil_jax import backbones
 from fscil_jax.backbones import Architecture
 from fscil_jax.backbones.summary import Summary
 from fscil_jax.config.settings import Settings
-from fscil_jax.core.errors import UserError
+from fscil_jax.core.errors import UserError, unknown
 from fscil_jax.interface import Network
+from fscil_jax.training import lora, partition
 
 _UNFREEZING = "--config.backbone.frozen=False --config.backbone.trained_blocks=2"
 
 
 def check_trains(settings: Settings, architecture: Architecture | None = None) -> None:
     """Refuse a method that would stay untrained, or whose training could not reach the scores."""
-    method, train = settings.chosen_method, settings.train
-    trains = train.epochs or method.needs_training or method.lifelong
+    method, train, trains = settings.chosen_method, settings.train, settings.trains
     if trains and not _reaches_scores(settings, architecture):
         advice = f"To train the backbone's last blocks, add {_UNFREEZING}."
         if not method.needs_training and not method.lifelong:
@@ -39,6 +39,22 @@ def check_trains(settings: Settings, architecture: Architecture | None = None) -
         method.check_training(train, settings.view)
     except UserError as error:
         raise UserError(f"The method {settings.method!r} cannot run: {error}") from None
+
+
+def check_lora(settings: Settings, architecture: Architecture) -> None:
+    """Refuse LoRA on a backbone that has no place for its factors."""
+    chosen = settings.backbone
+    if not chosen.lora_rank:
+        return
+    variables = Summary(backbones.build(architecture), settings.view.size).variables
+    layers = set(lora.linear_layers(partition.flat({"backbone": variables["params"]})).values())
+    if not layers or variables.get("batch_stats"):
+        raise UserError(
+            f"backbone.lora_rank needs a transformer, and {chosen.weights or chosen.name} is none. "
+            "To train only a part of it, set backbone.trained_blocks instead."
+        )
+    for name in sorted(set(chosen.lora_layers) - layers):
+        raise UserError(f"In backbone.lora_layers: {unknown('linear layer', name, layers)}")
 
 
 def _reaches_scores(settings: Settings, architecture: Architecture | None) -> bool:

@@ -57,6 +57,10 @@ def _why_idle(settings: Settings, name: str) -> str | None:
         return "under view.fit=stretch"
     if name == "view.crop_from" and not view.crops:
         return f"under view.augment={view.augment}"
+    if name == "backbone.lora_layers" and not settings.backbone.lora_rank:
+        return "without backbone.lora_rank"
+    if name.startswith("backbone.lora_") and not settings.trains:
+        return "under train.epochs=0"
     if name == "backbone.revision" and not settings.backbone.weights:
         return "without backbone.weights"
     if settings.backbone.frozen:

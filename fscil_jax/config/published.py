@@ -21,8 +21,8 @@ def with_published_recipe(config: ConfigDict, methods: Layer | None = None) -> C
 
     Args:
         config: The result of `Recipe.config`, which is changed in place.
-        methods: A layer of fields for each method's name. By default these are the `METHODS` of
-            the shipped config for the same data.
+        methods: A layer of fields for each method's name, and for any `"METHOD on BACKBONE"`. By
+            default these are the `METHODS` of the shipped config for the same data.
     """
     if methods is None:
         file = _CONFIG_OF.get(config.data.name)
@@ -33,4 +33,5 @@ def with_published_recipe(config: ConfigDict, methods: Layer | None = None) -> C
             config.update(methods[config.method])
     if config.backbone.name == "vit_base":
         config.update(SHARED["VIT_BASE"].get(config.method, {}))
+    config.update(methods.get(f"{config.method} on {config.backbone.name}", {}))
     return config

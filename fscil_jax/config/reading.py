@@ -12,7 +12,7 @@ from etils import epath
 from flax.traverse_util import flatten_dict
 from ml_collections import ConfigDict
 
-from fscil_jax.config.recipes import defaults, ensure_training
+from fscil_jax.config.recipes import defaults, ensure_training, unfreeze_for_lora
 from fscil_jax.config.settings import default_fields, field_names
 from fscil_jax.core import paths
 from fscil_jax.core.errors import UserError, unknown, users_code
@@ -58,6 +58,8 @@ def read_config(
         )
     if "method" in overrides and "train.epochs" not in overrides:
         ensure_training(config, overrides["method"])
+    if overrides.get("backbone.lora_rank") not in (None, "None"):
+        unfreeze_for_lora(config)
     for field, value in overrides.items():
         override(config, field, value)
     config.flags = (*config.get("flags", ()), *overrides)

@@ -140,7 +140,15 @@ class Recipe:
 def ensure_training(config: ConfigDict, method: str) -> None:
     """A frozen backbone comes with no epochs, which would leave most methods untrained."""
     if REGISTRY.parts("method").get(method, Method).needs_training and not config.train.epochs:
-        config.train.update(SHARED["LEAST_TRAINING"])
+        config.train.update(SHARED["LEAST_TRAINING"] | SHARED["OWN_OPTIMISERS"].get(method, {}))
+
+
+def unfreeze_for_lora(config: ConfigDict) -> None:
+    """A method that adapts a ViT keeps its schedule, which was made for a frozen backbone."""
+    kind = REGISTRY.parts("method").get(config.method, Method)
+    if config.backbone.frozen and kind.backbone_type is not ViT:
+        config.train.update(SHARED["LORA_TRAINING"])
+    config.backbone.frozen = False
 
 
 def _brought_by(backbone: Any) -> list[Layer]:

@@ -18,7 +18,7 @@ from fscil_jax.data.augment import Augmentation
 from fscil_jax.data.held_out import HeldOut
 from fscil_jax.data.protocol import Protocol
 from fscil_jax.data.sources.opening import Data
-from fscil_jax.data.views import View
+from fscil_jax.data.views import Names, View
 from fscil_jax.interface import Head, Method
 from fscil_jax.interface.optimisers import Training
 
@@ -27,7 +27,7 @@ T = TypeVar("T", bound=Options)
 _FEWEST_TO_TRAIN = 256  # Base images.
 _OF_TRAINING = (
     *("train.", "calibration.", "view.augment", "view.transforms", "view.crop_from"),
-    *("backbone.rate_factor", "backbone.trained_blocks"),
+    *("backbone.rate_factor", "backbone.trained_blocks", "backbone.lora_"),
 )
 _SUITED_TO_DATA = "epochs", "batch_size", "warmup_steps", "learning_rate"  # They may be "auto".
 _SUITED_TO_WEIGHTS = "fit", "interpolation", "normalisation"
@@ -49,11 +49,18 @@ class BackboneSettings(Options):
     rate_factor: pydantic.PositiveFloat = 1.0
     """The backbone's share of the learning rate. Pretrained presets set 0.1. It does not apply to
     triplets, to the episodes of `cec`, or to the sessions of `softnet` and `warp`."""
+    lora_rank: pydantic.PositiveInt | None = None
+    """Train a transformer by LoRA: its weights are held, and factors of this rank are added to them
+    when a stage ends. As a flag it unfreezes a pretrained backbone, and brings a schedule."""
+    lora_layers: Annotated[Names, pydantic.Field(min_length=1)] = ("query", "value")
+    """The linear layers that get such factors. A block has `query`, `key`, `value`, `output`,
+    `expand` and `contract`."""
 
     @pydantic.model_validator(mode="after")
     def _frozen_or_not(self) -> "BackboneSettings":
-        if self.frozen and self.trained_blocks:
-            raise ValueError("trained_blocks needs frozen=False, and train.epochs above 0")
+        for field in ("trained_blocks", "lora_rank"):
+            if self.frozen and getattr(self, field):
+                raise ValueError(f"{field} needs frozen=False, and train.epochs above 0")
         return self
 
 
@@ -206,6 +213,12 @@ class Settings(Common):
         backbone = self.backbone.model_copy(update={"revision": self.backbone.revision or revision})
         filled = self.view.following(usual | dict(view or {}))
         return self.model_copy(update={"view": filled, "backbone": backbone})
+
+    @property
+    def trains(self) -> bool:
+        """Whether the config or the method asks for training, in any session."""
+        method = self.chosen_method
+        return bool(self.train.epochs) or method.needs_training or method.lifelong
 
     @property
     def shot_seed(self) -> int:

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 import jax
 
-from fscil_jax.config.checks import check_trains
+from fscil_jax.config.checks import check_lora, check_trains
 from fscil_jax.config.settings import Settings
 from fscil_jax.core.caching import LastUsed
 from fscil_jax.data.identity import content_fingerprint, fingerprint
@@ -78,6 +78,7 @@ def resolve(request: Settings, folder: RunFolder, reused: LastUsed) -> Resolved:
     if plan.bits and not (request.view.bits or request.init_from):  # A donor has its own.
         request = request.with_fields({"view.bits": plan.bits})
     initial = _initialisation(request, plan, reused)
+    check_lora(initial.settings, initial.architecture)
     if initial.work is Work.TRAIN:
         check_trains(initial.settings, initial.architecture)
     return Resolved(plan, initial, left_open=tuple(request.open_fields))

@@ -143,6 +143,8 @@ def make_trainer(
         observer=observer,
         settles_after=None if session else model.settings.train.settles_after,
         device_count=observer.device_count,
+        lora_rank=chosen.lora_rank,
+        lora_layers=chosen.lora_layers,
     )
 
 

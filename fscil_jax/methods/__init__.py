@@ -27,6 +27,7 @@ from fscil_jax.methods.savc import Savc
 from fscil_jax.methods.softnet import SoftNet
 from fscil_jax.methods.vit.aper import Aper
 from fscil_jax.methods.vit.asp import Asp
+from fscil_jax.methods.vit.casp import Casp
 from fscil_jax.methods.vit.sec_prompt import SecPrompt
 from fscil_jax.methods.warp import Warp
 
@@ -47,6 +48,7 @@ REGISTRY.add_built_in(
         "aper": Aper,
         "asp": Asp,
         "sec_prompt": SecPrompt,
+        "casp": Casp,
         "teen": Teen,
         "fecam": Fecam,
         "ranpac": Ranpac,

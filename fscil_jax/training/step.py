@@ -16,7 +16,7 @@ from fscil_jax.data.pipeline import RawImages
 from fscil_jax.data.views import View
 from fscil_jax.interface import Batch, Network, Scalars, Stage, Tree
 from fscil_jax.interface.network import Embed
-from fscil_jax.training import devices, partition, pixels
+from fscil_jax.training import devices, lora, partition, pixels
 from fscil_jax.training.partition import Leaves
 
 _NETWORK_STREAM = 2**31 - 1  # Far from the numbers that a loss folds into the same key.
@@ -82,7 +82,7 @@ def make_step(
         )
 
     def loss(trainable: Leaves, others: Leaves, inputs: Inputs) -> tuple[Array, Any]:
-        params = partition.merge(others, trainable)
+        params = lora.folded(partition.merge(others, trainable))
         batch: Any = first_batch(params, inputs)
         key = jax.random.fold_in(batch.key, _NETWORK_STREAM)
         net = replace(network, training=stage.update_statistics, key=key)
@@ -127,7 +127,7 @@ def make_step(
         updates, optimiser_state = optimiser.update(gradients, state.optimiser, state.trainable)
         trainable: Any = optax.apply_updates(state.trainable, updates)
         carried = dict(state.carried)
-        params = partition.merge(frozen, carried, trainable)
+        params = lora.folded(partition.merge(frozen, carried, trainable))
         for path, carry in stage.carry.items():
             carried |= _checked_carry(
                 path, carry(params, first_batch(params, inputs).replace(**seen)), params

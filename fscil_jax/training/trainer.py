@@ -20,7 +20,7 @@ from fscil_jax.data.pipeline import Loader, prefetched
 from fscil_jax.interface import Network, Stage, Tree
 from fscil_jax.interface.network import Embed
 from fscil_jax.interface.optimisers import summing_squares
-from fscil_jax.training import devices, dispatch, memory, partition, signals
+from fscil_jax.training import devices, dispatch, lora, memory, partition, signals
 from fscil_jax.training.features import CachedFeatures
 from fscil_jax.training.readings import Readings, diverged
 from fscil_jax.training.step import Inputs, State, make_step
@@ -69,6 +69,7 @@ class Trainer:
         transforms: those that the stage falls back on.
         settles_after: whether so many steps end by measuring batch norm's statistics afresh.
         device_count: how many of this host's to use, if not all.
+        lora_rank: if given, the backbone trains only by such factors, in its `lora_layers`.
     """
 
     stage: Stage
@@ -83,6 +84,8 @@ class Trainer:
     observer: Observer
     settles_after: Callable[[int], bool] | None = None
     device_count: int | None = None
+    lora_rank: int | None = None
+    lora_layers: tuple[str, ...] = ()
     mapping: Callable[[dispatch.Dispatch], dispatch.Dispatch] = devices.parallel
 
     @property
@@ -114,6 +117,8 @@ class Trainer:
         measured = ["batch_stats"] if self.cached is None and stage.update_statistics else []
         carried, others = partition.split(params, [*stage.carry, *measured])
         trainable, frozen = partition.split(partition.merge(others), stage.trainable)
+        if rank := self.lora_rank:
+            trainable, frozen = lora.factored(trainable, frozen, rank, self.lora_layers, self.seed)
         step = make_step(stage, optimiser, self.network, self.embed, self.loader.view)
         # Beside them are at least a gradient, an optimiser's state and a snapshot of each.
         memory.check_fits("What the method trains", 5 * memory.size_of(trainable))
@@ -167,7 +172,8 @@ class Trainer:
     def squared_gradients(self, params: Tree, max_batches: int) -> Tree:
         """Their mean over the first batches of an epoch, all at these same parameters."""
         steps = range(min(max_batches, self.order.steps_per_epoch))
-        step, state, frozen = self.start(params, summing_squares())
+        # A method knows the weights alone, and not LoRA's factors.
+        step, state, frozen = replace(self, lora_rank=None).start(params, summing_squares())
         state, frozen = devices.replicate((state, frozen), self.device_count)
         for group, _ in self.groups(steps):
             state, _ = jax.block_until_ready(step(state, frozen, group))
@@ -213,7 +219,8 @@ class Trainer:
             readings = Readings(partial(self.observer.log, self.stage.name), bar)
             for group, count in groups:
                 if self.stage.before_epoch and done % per_epoch == 0:
-                    frozen = _renewed(frozen, self.stage.before_epoch, snapshot(done).params)
+                    now = lora.folded(snapshot(done).params)
+                    frozen = _renewed(frozen, self.stage.before_epoch, now)
                     frozen_on_devices = devices.replicate(frozen, self.device_count)
                 state, terms = step(state, frozen_on_devices, group)
                 taken, done = range(done + 1, done + count + 1), done + count
@@ -226,15 +233,16 @@ class Trainer:
                 if stopping:
                     raise signals.Stopped(stop.signal)
                 if epoch_over and self.stage.training.watch:
-                    self.observer.watch(done, snapshot(done).params)
+                    self.observer.watch(done, lora.folded(snapshot(done).params))
             last = snapshot(steps.stop)
             if devices.from_all_hosts(np.array([stop.made])).any():
                 self.observer.save(last)
                 raise signals.Stopped(stop.signal)
+        params = lora.folded(last.params)
         if not (self.settles_after and self.settles_after(steps.stop)):
-            return last.params
+            return params
         fresh = self._fresh_statistics(step, devices.first_copy(state), frozen_on_devices)
-        return partition.merge(partition.flat(last.params), fresh)
+        return partition.merge(partition.flat(params), fresh)
 
     def _compile(self, lower: Callable[[dispatch.Group], Any], first: Snapshot) -> None:
         """XLA compiles on another thread, so the observer can get on with its own work."""

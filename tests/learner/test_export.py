@@ -130,7 +130,7 @@ def test_every_kind_of_backbone_exports_to_onnx(photos, tmp_path, backbone, fiel
 def test_every_method_and_head_exports_to_onnx(photos, tmp_path, name):
     keys = f"method={name}" if name in REGISTRY.parts("method") else f"method=prototype,head={name}"
     fields = {"ranpac__width": 50, "comp_plus__axes": 4, "alice__width": 16}
-    if name in ("aper", "asp", "sec_prompt"):
+    if name in ("aper", "asp", "casp", "sec_prompt"):
         keys, fields = f"{keys},backbone=vit_base", pretrained("vit") | {"view__fit": "stretch"}
     assert_exports_to_onnx(photos, tmp_path, keys, **fields)
 
