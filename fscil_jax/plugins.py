@@ -46,6 +46,8 @@ from fscil_jax.interface import (
     Network,
     Session,
     Stage,
+    TextHead,
+    Texts,
     cross_entropy,
 )
 from fscil_jax.interface.optimisers import Training
@@ -72,6 +74,8 @@ __all__ = [
     "Session",
     "SessionField",
     "Stage",
+    "TextHead",
+    "Texts",
     "Training",
     "UserError",
     "appended",

@@ -6,8 +6,9 @@ from fscil_jax.interface.batch import Batch, cross_entropy
 from fscil_jax.interface.head import Head
 from fscil_jax.interface.method import Method
 from fscil_jax.interface.network import Network
-from fscil_jax.interface.session import FeatureStream, Session
+from fscil_jax.interface.session import FeatureStream, Session, Texts
 from fscil_jax.interface.stage import Scalars, Stage
+from fscil_jax.interface.text_head import TextHead
 
 __all__ = [
     "BaseOnly",
@@ -19,6 +20,8 @@ __all__ = [
     "Scalars",
     "Session",
     "Stage",
+    "TextHead",
+    "Texts",
     "Tree",
     "cross_entropy",
 ]

@@ -2,11 +2,11 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import jax
 import numpy as np
-from jaxtyping import Float, Int, PRNGKeyArray
+from jaxtyping import Bool, Float, Int, PRNGKeyArray
 
 from fscil_jax.backbones import Backbone, Features, Images
 from fscil_jax.core.trees import Tree
@@ -28,6 +28,28 @@ class Extract(Protocol):
     ) -> FeatureStream: ...
 
 
+class Texts(NamedTuple):
+    """The words for a session's new classes, embedded by the backbone's text tower.
+
+    Each row has unit length, and is as wide as `Features.pooled`. The config's `names` says what
+    the words are.
+
+    Attributes:
+        named: Which classes have a readable name. The others' rows of `names` are zero.
+        names: The mean direction of the templates, with each class's name filled in.
+        described: The mean direction of each class's descriptions. Without any, that of its name.
+        descriptions: For each class, a row for each of its descriptions.
+        columns: The slice of `Features.pooled` that is in the text's space. Where backbones are
+            joined, every row is zero outside it.
+    """
+
+    named: Bool[np.ndarray, " C"]
+    names: Float[np.ndarray, "C d"]
+    described: Float[np.ndarray, "C d"]
+    descriptions: tuple[Float[np.ndarray, "k d"], ...]
+    columns: slice
+
+
 @dataclass(frozen=True, kw_only=True)
 class Session:
     """What a method or a head may know of a session. No test image can be reached from it.
@@ -39,11 +61,17 @@ class Session:
         earlier: Each earlier session's training images, if the method `needs_old_data`.
         features: `features(params, examples=None, augment=False)` gives a stream of `(Features,
             labels)`, by default of the session's examples. `augment` applies `view.augment`.
+        texts: `texts()` gives the new classes' `Texts`, or None where there is no text tower. A
+            head that calls it should be a `TextHead`.
         squared_gradients: `squared_gradients(params, stage, max_batches)` gives their mean over the
             stage's first batches.
         summed: `summed(function, params, examples, batch_size)` gives the sum over unaugmented
             batches of `function(params, net, images, labels)`, which is jitted and gives a dict of
             arrays.
+        fit_basis: For a `DescriptorHead`, `fit_basis(params, examples, **settings)` gives the
+            result of its own `fit_basis` on the features of these examples.
+        descriptors: For a `DescriptorHead`, `descriptors(params, basis, examples=None)` gives a
+            stream of `(descriptors, labels)`.
         backbone: The Flax module.
         layers: The keys of the `backbone` branch that may train. A frozen backbone has none.
         last_layers: `last_layers(blocks)` gives those of them in the last so many blocks.
@@ -57,8 +85,11 @@ class Session:
     examples: Examples
     earlier: tuple[Examples, ...]
     features: Extract
+    texts: Callable[[], Texts | None] = lambda: None
     squared_gradients: Callable[[Tree, Stage, int], Tree]
     summed: Callable[[OfBatch, Tree, Examples, int], Tree] = _OUTSIDE_A_RUN
+    fit_basis: Callable[..., Tree] = _OUTSIDE_A_RUN
+    descriptors: Callable[..., Iterator[tuple[np.ndarray, Int[np.ndarray, " B"]]]] = _OUTSIDE_A_RUN
     backbone: Backbone
     layers: tuple[str, ...]
     loader: Loader
@@ -82,6 +113,11 @@ class Session:
     def new_classes(self) -> int:
         """This counts the classes that the session brings."""
         return self.class_counts[-1]
+
+    @property
+    def counts(self) -> Int[np.ndarray, " C"]:
+        """This counts each new class's images. Only a `TextHead` meets a count of 0."""
+        return np.bincount(self.examples.labels - self.old_classes, minlength=self.new_classes)
 
     def numpy_rng(self) -> np.random.Generator:
         """Give a new NumPy generator, seeded by `key`."""
