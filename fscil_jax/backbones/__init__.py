@@ -5,8 +5,8 @@ from typing import Any
 
 from fscil_jax.backbones import pretrained
 from fscil_jax.backbones.base import Backbone, Features, Images, Pretrained
-from fscil_jax.backbones.convnets import ConvNet5, ResNet, ResNet12, ResNet20
-from fscil_jax.backbones.transformers import Swin, ViT
+from fscil_jax.backbones.convnets import BottleneckResNet, ConvNet5, ResNet, ResNet12, ResNet20
+from fscil_jax.backbones.transformers import Clip, Siglip, Swin, ViT
 from fscil_jax.core.errors import UserError
 from fscil_jax.core.registry import REGISTRY
 
@@ -23,14 +23,27 @@ REGISTRY.add_built_in(
         "resnet18": ResNet,
         "resnet20": ResNet20,
         "resnet18_imagenet": pretrained.ResNet18ImageNet,
+        "resnet50_imagenet": pretrained.ResNet50ImageNet,
         "swin_tiny": pretrained.SwinTiny,
         "dinov2_small": pretrained.Dinov2Small,
+        "dinov2_base": pretrained.Dinov2Base,
         "vit_base": pretrained.VitBase,
+        "clip_base": pretrained.ClipBase,
+        "siglip_base": pretrained.SiglipBase,
     }
 )
 
 # What weights files hold, and what format 1 stored.
-_FAMILIES = {"convnet5": ConvNet5, "resnet": ResNet, "resnet12": ResNet12, "swin": Swin, "vit": ViT}
+_FAMILIES: dict[str, type[Backbone]] = {
+    "bottleneck_resnet": BottleneckResNet,
+    "clip": Clip,
+    "convnet5": ConvNet5,
+    "resnet": ResNet,
+    "resnet12": ResNet12,
+    "siglip": Siglip,
+    "swin": Swin,
+    "vit": ViT,
+}
 
 
 def build(architecture: Architecture, **common: Any) -> Backbone:

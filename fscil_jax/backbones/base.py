@@ -23,11 +23,12 @@ class Features(NamedTuple):
 
     Attributes:
         patches: The last feature map `[B, n, d]`, in reading order.
-        pooled: The mean patch `[B, d]`, or a ViT's class token.
+        pooled: One vector for each image `[B, e]`: the mean patch, a ViT's class token, or CLIP's
+            and SigLIP's embedding in the space of their texts. It need not be as wide as a patch.
     """
 
     patches: Float[Array, "B n d"]
-    pooled: Float[Array, "B d"]
+    pooled: Float[Array, "B e"]
 
     @classmethod
     def of_map(cls, feature_map: Float[Array, "B h w d"]) -> "Features":

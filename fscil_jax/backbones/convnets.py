@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, ClassVar
 
 import flax.linen as nn
 import jax.numpy as jnp
@@ -82,10 +82,22 @@ class BasicBlock(nn.Module):
     @nn.compact
     def __call__(self, x: Maps) -> Maps:
         y = nn.relu(self.layer(self.width, stride=self.stride, name="layer1")(x))
-        y = self.layer(self.width, name="layer2")(y)
+        return self._added(x, self.layer(self.width, name="layer2")(y))
+
+    def _added(self, x: Maps, y: Maps) -> Maps:
         if x.shape != y.shape:
             x = self.layer(self.width, size=1, stride=self.stride, name="shortcut")(x)
         return nn.relu(x + self.drop(y))
+
+
+class Bottleneck(BasicBlock):
+    """It is a quarter as wide inside, and strides in its 3x3 layer, as torchvision's does."""
+
+    @nn.compact
+    def __call__(self, x: Maps) -> Maps:
+        y = nn.relu(self.layer(self.width // 4, size=1, name="layer1")(x))
+        y = nn.relu(self.layer(self.width // 4, stride=self.stride, name="layer2")(y))
+        return self._added(x, self.layer(self.width, size=1, name="layer3")(y))
 
 
 class ResNet(Backbone):
@@ -98,19 +110,23 @@ class ResNet(Backbone):
     widths: tuple[int, ...] = (64, 128, 256, 512)
     blocks: int | tuple[int, ...] = 2  # In each stage.
     small_images: bool = False
+    bottlenecks: ClassVar[bool] = False
 
     def build_layers(self, train: bool) -> Layers:
         layer = partial(ConvNorm, train=train, axis_name=self.axis_name)
+        kind, stem = BasicBlock, self.widths[0]
+        if self.bottlenecks:
+            kind, stem = Bottleneck, stem // 4
         if self.small_images:
-            yield "stem", partial(_rectified, layer(self.widths[0], name="stem"))
+            yield "stem", partial(_rectified, layer(stem, name="stem"))
         else:
-            yield "stem", partial(_pooled, layer(self.widths[0], size=7, stride=2, name="stem"))
+            yield "stem", partial(_pooled, layer(stem, size=7, stride=2, name="stem"))
         depths = np.broadcast_to(self.blocks, len(self.widths))
         places = [(stage, block) for stage, depth in enumerate(depths) for block in range(depth)]
         for number, (stage, block) in enumerate(places, start=1):
             name, stride = f"stage{stage + 1}_block{block + 1}", 2 if stage and not block else 1
             drop = self.residual_drop(train, number / len(places))
-            yield name, BasicBlock(layer, self.widths[stage], stride, drop, name=name)
+            yield name, kind(layer, self.widths[stage], stride, drop, name=name)
 
     @property
     def blendable_layers(self) -> tuple[str, ...]:
@@ -132,6 +148,12 @@ class ResNet20(ResNet):
     @classmethod
     def fields_for(cls, image_size: int) -> dict[str, Any]:
         return {"small_images": True}
+
+
+class BottleneckResNet(ResNet):
+    """ResNet-50, 101 and 152, to be given pretrained weights."""
+
+    bottlenecks = True
 
 
 class WideBlock(nn.Module):

@@ -71,9 +71,9 @@ class Summary:
         if len(set(names)) < len(names):
             raise UserError(f"The layers of {kind} need different names: {', '.join(names)}.")
         shapes = [part.shape for part in features] if isinstance(features, Features) else []
-        if [len(shape) for shape in shapes] != [3, 2] or shapes[0][2] != shapes[1][1]:
+        if [len(shape) for shape in shapes] != [3, 2]:
             raise UserError(
-                f"{kind}.to_features must return Features(patches [B, n, d], pooled [B, d]), "
+                f"{kind}.to_features must return Features(patches [B, n, d], pooled [B, e]), "
                 f"not {shapes or type(features).__name__}."
             )
         return trace

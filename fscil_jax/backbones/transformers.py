@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, ClassVar
 
 import flax.linen as nn
 import jax
@@ -15,6 +15,14 @@ from fscil_jax.backbones.base import Backbone, Drop, Features, Images, Layers
 Tokens = Float[Array, "... n d"]
 Grid = Float[Array, "B side side d"]
 
+ACTIVATIONS: dict[str, Callable[[Array], Array]] = {  # By their names in `transformers`.
+    "gelu": partial(nn.gelu, approximate=False),
+    "gelu_pytorch_tanh": partial(nn.gelu, approximate=True),
+    "quick_gelu": lambda x: x * nn.sigmoid(1.702 * x),
+    "swiglu": lambda x: nn.silu(x[..., : x.shape[-1] // 2]) * x[..., x.shape[-1] // 2 :],
+}
+NO_DROPS: tuple[Drop, Drop] = (lambda branch: branch), (lambda branch: branch)
+
 
 class Block(nn.Module):
     """Attention and then an MLP, each normalised first and added to its input.
@@ -22,6 +30,7 @@ class Block(nn.Module):
     Attributes:
         window: if given, tokens are a square of this side, with a learned bias for each offset.
         layer_scale: DINOv2's learned gain on each branch.
+        causal: a token sees no later one.
     """
 
     heads: int
@@ -31,25 +40,26 @@ class Block(nn.Module):
     window: int | None = None
     layer_scale: bool = False
     dtype: Any = jnp.float32
+    activation: str = "gelu"
+    causal: bool = False
 
     @nn.compact
     def __call__(self, x: Tokens, apart: Bool[np.ndarray, "windows n n"] | None = None) -> Tokens:
-        dense, norm = partial(nn.Dense, dtype=self.dtype), _layer_norm(self.epsilon, self.dtype)
         x = x.astype(jnp.float32)  # The residual sums, as under PyTorch's autocast.
-        y = self._attend(norm(name="norm1")(x), dense, apart)
-        x = x + self.drops[0](self._scaled(dense(x.shape[-1], name="output")(y), "gain1"))
-        y = nn.gelu(dense(self.hidden, name="expand")(norm(name="norm2")(x)), approximate=False)
-        return x + self.drops[1](self._scaled(dense(x.shape[-1], name="contract")(y), "gain2"))
+        y = layer_norm(self.epsilon, self.dtype)(name="norm1")(x)
+        x = x + self.drops[0](self._scaled(self._attend(y, y, apart), "gain1"))
+        return x + self.drops[1](self._scaled(self._mlp(x), "gain2"))
 
-    def _attend(
-        self, x: Tokens, dense: Callable[..., nn.Dense], apart: np.ndarray | None
-    ) -> Tokens:
-        tokens = x.shape[-2]
+    def _mlp(self, x: Tokens) -> Tokens:
+        y = layer_norm(self.epsilon, self.dtype)(name="norm2")(x)
+        y = ACTIVATIONS[self.activation](nn.Dense(self.hidden, dtype=self.dtype, name="expand")(y))
+        return nn.Dense(x.shape[-1], dtype=self.dtype, name="contract")(y)
+
+    def _attend(self, asking: Tokens, x: Tokens, apart: np.ndarray | None = None) -> Tokens:
+        dense = partial(nn.Dense, x.shape[-1], dtype=self.dtype)
         query, key, value = (
-            dense(x.shape[-1], name=name)(x).reshape(
-                -1, tokens, self.heads, x.shape[-1] // self.heads
-            )
-            for name in ("query", "key", "value")
+            dense(name=name)(y).reshape(-1, y.shape[-2], self.heads, y.shape[-1] // self.heads)
+            for name, y in (("query", asking), ("key", x), ("value", x))
         )
         bias = None
         if self.window:
@@ -59,7 +69,8 @@ class Block(nn.Module):
             ]
             if apart is not None:
                 bias = jnp.tile(bias - 100 * apart[:, None], (len(x), 1, 1, 1))
-        return jax.nn.dot_product_attention(query, key, value, bias).reshape(x.shape)
+        y = jax.nn.dot_product_attention(query, key, value, bias, is_causal=self.causal)
+        return dense(name="output")(y.reshape(asking.shape))
 
     def _scaled(self, y: Tokens, name: str) -> Tokens:
         return (
@@ -69,8 +80,22 @@ class Block(nn.Module):
         )
 
 
+class AttentionPool(Block):
+    """One learned token attends to all the others, and then passes through the MLP."""
+
+    @nn.compact
+    def __call__(self, x: Tokens, apart: None = None) -> Tokens:  # type: ignore[override]
+        probe = self.param("probe", nn.initializers.zeros, (1, 1, x.shape[-1]))
+        y = self._attend(jnp.repeat(probe, len(x), axis=0), x).astype(jnp.float32)
+        return y + self._mlp(y)
+
+
 class ViT(Backbone, kw_only=True):
-    """ViT and DINOv2. The patches are its patch tokens, and the pooled feature its class token."""
+    """ViT and DINOv2. The patches are its patch tokens, and the pooled feature its class token.
+
+    Attributes:
+        class_tokens: how many tokens come before the patches.
+    """
 
     width: int
     depth: int
@@ -78,38 +103,65 @@ class ViT(Backbone, kw_only=True):
     hidden: int
     patch: int
     epsilon: float
-    layer_scale: bool
+    layer_scale: bool = False
+    activation: str = "gelu"
+    class_tokens: ClassVar[int] = 1
     has_class_token = True
     float32_between_layers = True
 
     def build_layers(self, train: bool) -> Layers:
-        def embed(images: Images) -> Tokens:
-            x = _embed(images, self.patch, self.width).reshape(len(images), -1, self.width)
-            token = self.param("class_token", nn.initializers.zeros, (1, 1, self.width))
-            x = jnp.concatenate([jnp.repeat(token, len(x), axis=0), x], axis=1)
-            positions = self.param("positions", nn.initializers.zeros, (1, *x.shape[1:]))
-            return x + positions
-
-        yield "embed", embed
+        yield "embed", self._tokens
         for number in range(1, self.depth + 1):
             name, drops = f"block{number}", _drops(self, train, number / self.depth)
-            yield (
-                name,
-                Block(
-                    self.heads,
-                    self.hidden,
-                    self.epsilon,
-                    drops,
-                    None,
-                    self.layer_scale,
-                    self.dtype,
-                    name=name,
-                ),
-            )
+            yield name, self._block(Block, drops, name)
 
     def to_features(self, x: Tokens) -> Features:
-        x = _layer_norm(self.epsilon, jnp.float32)(name="norm")(x)
-        return Features(x[:, 1:], x[:, 0])
+        x = layer_norm(self.epsilon, jnp.float32)(name="norm")(x)
+        return Features(x[:, self.class_tokens :], self._pooled(x))
+
+    def _tokens(self, images: Images, use_bias: bool = True) -> Tokens:
+        x = _embed(images, self.patch, self.width, use_bias).reshape(len(images), -1, self.width)
+        if self.class_tokens:
+            token = self.param("class_token", nn.initializers.zeros, (1, 1, self.width))
+            x = jnp.concatenate([jnp.repeat(token, len(x), axis=0), x], axis=1)
+        return x + self.param("positions", nn.initializers.zeros, (1, *x.shape[1:]))
+
+    def _block(self, kind: type[Block], drops: tuple[Drop, Drop], name: str) -> Block:
+        return kind(
+            self.heads,
+            self.hidden,
+            self.epsilon,
+            drops,
+            layer_scale=self.layer_scale,
+            dtype=self.dtype,
+            activation=self.activation,
+            name=name,
+        )
+
+    def _pooled(self, x: Tokens) -> Float[Array, "B e"]:
+        return x[:, 0]
+
+
+class Clip(ViT, kw_only=True):
+    """CLIP's image tower. It projects its class token into the space that it shares with text."""
+
+    projection: int
+
+    def _tokens(self, images: Images, use_bias: bool = False) -> Tokens:
+        norm = layer_norm(self.epsilon, jnp.float32)(name="embed_norm")
+        return norm(super()._tokens(images, use_bias))
+
+    def _pooled(self, x: Tokens) -> Float[Array, "B e"]:
+        return nn.Dense(self.projection, use_bias=False, name="projection")(x[:, 0])
+
+
+class Siglip(ViT, kw_only=True):
+    """SigLIP's image tower. It pools by attention, into the space that it shares with text."""
+
+    class_tokens = 0
+
+    def _pooled(self, x: Tokens) -> Float[Array, "B e"]:
+        return self._block(AttentionPool, NO_DROPS, "pool")(x)[:, 0]
 
 
 class Swin(Backbone, kw_only=True):
@@ -125,7 +177,7 @@ class Swin(Backbone, kw_only=True):
     float32_between_layers = True
 
     def build_layers(self, train: bool) -> Layers:
-        fixed_norm = _layer_norm(1e-5, self.dtype)
+        fixed_norm = layer_norm(1e-5, self.dtype)
 
         def attend(stage: int, number: int, block: Block, x: Grid) -> Grid:
             shift = self.window // 2 if number % 2 == 0 and x.shape[1] > self.window else 0
@@ -152,24 +204,24 @@ class Swin(Backbone, kw_only=True):
                 yield name, partial(attend, stage, number, block)
 
     def to_features(self, x: Grid) -> Features:
-        return Features.of_map(_layer_norm(self.epsilon, jnp.float32)(name="norm")(x))
+        return Features.of_map(layer_norm(self.epsilon, jnp.float32)(name="norm")(x))
 
 
 def _drops(backbone: Backbone, train: bool, depth: float) -> tuple[Drop, Drop]:
     return backbone.residual_drop(train, depth), backbone.residual_drop(train, depth)
 
 
-def _layer_norm(epsilon: float, dtype: jnp.dtype) -> Callable[..., nn.LayerNorm]:
+def layer_norm(epsilon: float, dtype: jnp.dtype) -> Callable[..., nn.LayerNorm]:
     # The fast variance cancels badly on the huge activations that pretrained ViTs have.
     return partial(nn.LayerNorm, epsilon=epsilon, dtype=dtype, use_fast_variance=False)
 
 
-def _embed(images: Images, patch: int, width: int) -> Grid:
-    """Each square of pixels through one linear map."""
+def _embed(images: Images, patch: int, width: int, use_bias: bool = True) -> Grid:
+    """Each whole square of pixels through one linear map."""
     side = images.shape[1] // patch
-    return nn.Dense(width, dtype=images.dtype, name="embed")(
-        _tiles(images, patch).reshape(len(images), side, side, -1)
-    )
+    tiles = _tiles(images[:, : side * patch, : side * patch], patch)
+    linear = nn.Dense(width, use_bias, dtype=images.dtype, name="embed")
+    return linear(tiles.reshape(len(images), side, side, -1))
 
 
 def _tiles(x: Grid | np.ndarray, size: int) -> Any:

@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import safetensors
-import safetensors.numpy
 
 from fscil_jax.core.errors import UserError
 from fscil_jax.core.paths import expanded
@@ -65,18 +64,21 @@ def _digest(file: Path, modified: int) -> bytes:
         return hashlib.file_digest(handle, "sha256").digest()
 
 
-def read(file: Path) -> Contents:
+def read(file: Path, prefixes: tuple[str, ...] = ("",)) -> Contents:
+    """The tensors whose names start with one of `prefixes`."""
     if not file.is_file():
         raise UserError(f"There is no {file}. Check backbone.weights.")
     if file.suffix.lower() != ".safetensors":
-        return _read_pytorch(file)
+        return _read_pytorch(file, prefixes)
     try:
-        return Contents(safetensors.numpy.load_file(file))
+        with safetensors.safe_open(file, "numpy") as stored:
+            names = [name for name in stored.offset_keys() if name.startswith(prefixes)]
+            return Contents({name: stored.get_tensor(name) for name in names})
     except (safetensors.SafetensorError, TypeError) as error:
         raise UserError(f"Cannot read {file}: {error}.") from error
 
 
-def _read_pytorch(file: Path) -> Contents:
+def _read_pytorch(file: Path, prefixes: tuple[str, ...]) -> Contents:
     advice = (
         'Install the extra named torch, with pip install ".[torch]" in a checkout, or '
         f"pip install 'torch>={_SAFE_TORCH}'."
@@ -90,7 +92,7 @@ def _read_pytorch(file: Path) -> Contents:
     stored = _unpickle(file)
     if isinstance(stored, Mapping):
         inner = (stored[key] for key in _CONTAINERS if isinstance(stored.get(key), Mapping))
-        items = next(inner, stored).items()
+        items = ((k, v) for k, v in next(inner, stored).items() if str(k).startswith(prefixes))
         if tensors := {str(k): v.detach().float().numpy() for k, v in items if torch.is_tensor(v)}:
             flags = stored.get("args")
             return Contents(tensors, vars(flags) if isinstance(flags, argparse.Namespace) else {})

@@ -15,7 +15,7 @@ from fscil_jax.core.trees import Tree
 
 # Other timm models have these tensors too, and compute something else with them.
 _TIMM_MODELS = r"resnet\d+|vit_(tiny|small|base|large)_patch\d+_\d+"
-_NO_WEIGHTS = r"num_batches_tracked|relative_position_index|mask_token"
+_NO_WEIGHTS = r"num_batches_tracked|relative_position_index|mask_token|position_ids"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,15 +66,12 @@ def _from_repository(repository: Repository, image_size: int, needs_view: bool) 
     source = repository.source
     if not (config := repository.json("config.json")):
         raise UserError(f"{source} has no config.json. For a state dict alone, name its file.")
-    tensors: files.Tensors = {}
-    for file in repository.weights():
-        tensors |= files.read(file).tensors
     if "pretrained_cfg" in config:
         _check_timm(config, source)
-        architecture, params, _, unused = pytorch.convert(tensors, image_size, source)
+        architecture, params, _, unused = pytorch.convert(repository.tensors(), image_size, source)
         view, spare = preprocessing.of_timm(config["pretrained_cfg"], image_size), list(unused)
     else:
-        architecture, params, spare = transformers.convert(config, tensors, image_size, source)
+        architecture, params, spare = transformers.convert(config, repository, image_size)
         if needs_view and (processor := repository.json("preprocessor_config.json")):
             view = preprocessing.of_processor(processor, image_size)
         else:

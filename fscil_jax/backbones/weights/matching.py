@@ -29,7 +29,10 @@ class Slot(NamedTuple):
 
 def shapes(architecture: Architecture, image_size: int) -> dict[Path, Shape]:
     """Of every leaf in the `backbone` and `batch_stats` branches."""
-    variables = Summary(backbones.build(architecture), image_size).variables
+    return shapes_of(Summary(backbones.build(architecture), image_size).variables)
+
+
+def shapes_of(variables: Tree) -> dict[Path, Shape]:
     branches = {"backbone": variables["params"], "batch_stats": variables.get("batch_stats", {})}
     return {path: leaf.shape for path, leaf in flatten_dict(branches).items()}
 

@@ -9,6 +9,7 @@ from fscil_jax.data.views import NORMALISATIONS
 Fields = dict[str, Any]
 
 _PILLOW_BICUBIC = 3
+_CLIP = 0.48145466, 0.4578275, 0.40821073, 0.26862954, 0.26130258, 0.27577711
 
 
 def of_processor(config: Mapping[str, Any], size: int) -> Fields:
@@ -52,6 +53,8 @@ def usual(maker: str | None, size: int) -> Fields:
     return {
         "torchvision": _cropping(0.875, size) | {"normalisation": "imagenet"},
         "timm": _cropping(0.9, size) | {"normalisation": "auto", "interpolation": "bicubic"},
+        "clip": _cropping(1, size) | {"normalisation": _CLIP, "interpolation": "bicubic"},
+        "siglip": {"fit": "stretch", "normalisation": "half", "interpolation": "bicubic"},
         "vit": {"normalisation": "auto"},
         **{name: {"normalisation": "imagenet"} for name in ("resnet", "swin", "dinov2")},
     }.get(str(maker), {})

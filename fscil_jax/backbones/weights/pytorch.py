@@ -68,8 +68,8 @@ def convert(tensors: Tensors, image_size: int, source: str) -> Converted:
     prefix = _backbone_prefix(tensors, source)
     own = {k.removeprefix(prefix): v for k, v in tensors.items() if k.startswith(prefix)}
     if any(name.startswith("layer") for name in own):
-        architecture, slot = _convnet(own, image_size, source)
-        for_imagenet = architecture["family"] == "resnet" and not architecture["small_images"]
+        architecture, slot = _convnet(own, image_size)
+        for_imagenet = architecture["family"] != "resnet12" and not architecture["small_images"]
         maker = "torchvision" if for_imagenet else None
         strays = [name for name in own if re.match(r"layer\d", name)]
     else:
@@ -127,7 +127,7 @@ def _backbone_prefix(tensors: Tensors, source: str) -> str:
     return chosen[0]
 
 
-def _convnet(tensors: Tensors, image_size: int, source: str) -> tuple[Architecture, partial[Slot]]:
+def _convnet(tensors: Tensors, image_size: int) -> tuple[Architecture, partial[Slot]]:
     stages: dict[int, Tensors] = {}
     for name, value in tensors.items():
         if match := re.fullmatch(r"layer(\d)\.(.*)", name):
@@ -138,18 +138,16 @@ def _convnet(tensors: Tensors, image_size: int, source: str) -> tuple[Architectu
         Counter(v.shape[0] for v in s.values() if v.ndim).most_common(1)[0][0] for s in ordered
     ]
     depths = [len({name.partition(".")[0] for name in s if name[0].isdecimal()}) for s in ordered]
-    if any("conv3" in name for name in ordered[0]):
-        if "conv1.weight" in tensors:
-            raise UserError(
-                f"{source} is a ResNet of bottleneck blocks, such as ResNet-50. Only basic blocks "
-                "are supported: ResNet-18, 20 and 34."
-            )
+    three_layers = any("conv3" in name for name in ordered[0])
+    if three_layers and "conv1.weight" not in tensors:
         twelve = {"family": "resnet12", "widths": widths, "small_images": image_size < SMALL_IMAGES}
         return twelve, partial(_convnet_slot, "0." if depths[0] else "")
+    if three_layers:
+        widths = [4 * len(tensors["conv1.weight"]) * 2**stage for stage in range(len(depths))]
     return {
-        "family": "resnet",
+        "family": "bottleneck_resnet" if three_layers else "resnet",
         "widths": widths,
-        "blocks": depths if depths == [3, 4, 6, 3] else max(1, *depths),
+        "blocks": depths if three_layers or depths == [3, 4, 6, 3] else max(1, *depths),
         "small_images": np.shape(tensors.get("conv1.weight", 0))[2:] == (3, 3),
     }, partial(_convnet_slot, "")
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from etils import epath
 
+from fscil_jax.backbones.weights import files
 from fscil_jax.core.errors import UserError
 from fscil_jax.core.paths import expanded
 from fscil_jax.storage.files import read_json
@@ -29,7 +30,12 @@ class Repository:
         commit = None if self.is_local else self.file("config.json").parent.name
         return Repository(self.source, commit)
 
-    def weights(self) -> list[Path]:
+    def tensors(self, prefixes: tuple[str, ...] = ("",)) -> files.Tensors:
+        """Those whose names start with one of `prefixes`."""
+        shards = (files.read(file, prefixes).tensors for file in self._weights())
+        return {name: tensor for shard in shards for name, tensor in shard.items()}
+
+    def _weights(self) -> list[Path]:
         """The file that holds its tensors, or their shards."""
         for name in _WEIGHTS:
             if whole := self.find(name):

@@ -1,5 +1,6 @@
 """From a `transformers` model's config and tensors to our architecture and parameters."""
 
+import math
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -7,10 +8,11 @@ from typing import Any
 import numpy as np
 
 from fscil_jax.backbones import Architecture
-from fscil_jax.backbones.weights import matching
+from fscil_jax.backbones.weights import matching, paired
 from fscil_jax.backbones.weights.files import Tensors
-from fscil_jax.backbones.weights.matching import Slot
+from fscil_jax.backbones.weights.matching import Path, Shape, Slot
 from fscil_jax.backbones.weights.positions import positions_slot, require_multiple
+from fscil_jax.backbones.weights.repository import Repository
 from fscil_jax.core.errors import UserError, look_up
 from fscil_jax.core.trees import Tree
 
@@ -34,8 +36,8 @@ _RENAMES: list[tuple[str, Any]] = [
     (r"embeddings\.norm", "embed_norm"),
     (r"embeddings\.cls_token", "class_token"),
     (r"embeddings\.position_embeddings", "positions"),
-    (r"intermediate\.dense|mlp\.fc1", "expand"),
-    (r"(?<!attention\.)output\.dense|mlp\.fc2", "contract"),
+    (r"intermediate\.dense|mlp\.(fc1|weights_in)", "expand"),
+    (r"(?<!attention\.)output\.dense|mlp\.(fc2|weights_out)", "contract"),
     (r"attention\.output\.dense", "output"),
     (r"attention\.(attention|self)\.", ""),
     (r"relative_position_bias_table", "offsets"),
@@ -48,10 +50,12 @@ _RENAMES: list[tuple[str, Any]] = [
 
 
 def convert(
-    config: Config, tensors: Tensors, image_size: int, source: str
+    config: Config, repository: Repository, image_size: int
 ) -> tuple[Architecture, Tree, list[str]]:
     """The architecture, its parameters, and the names of the tensors that it has no use for."""
     families = {"resnet": _resnet, "swin": _swin, "vit": _vit, "dinov2": _vit}
+    families |= dict.fromkeys(paired.FAMILIES, paired.image_architecture)
+    source = repository.source
     try:
         family = look_up("kind of pretrained model", config["model_type"], families)
         architecture = family(config, image_size)
@@ -59,18 +63,28 @@ def convert(
         raise UserError(
             f"The config.json of {source} has no {error}. It must be from `transformers` or timm."
         ) from error
+    if architecture["family"] in paired.FAMILIES:
+        tensors = paired.renamed(repository.tensors(paired.IMAGE_TENSORS))
+    else:
+        tensors = repository.tensors()
+    return architecture, *fitted(matching.shapes(architecture, image_size), tensors, source)
+
+
+def fitted(shapes: dict[Path, Shape], tensors: Tensors, source: str) -> tuple[Tree, list[str]]:
+    """Parameters of these shapes, and the names of the tensors that are left over."""
     renamed, own_names = {}, {}
     for name, tensor in tensors.items():
         path, value = _converted(name, tensor)
         renamed["/".join(path)], own_names[path] = value, name
+    class_tokens = int(("backbone", "class_token") in shapes)
     slots = {
-        path: positions_slot("/".join(path), renamed, shape)
+        path: positions_slot("/".join(path), renamed, shape, class_tokens)
         if path[-1] == "positions"
         else Slot("/".join(path), shape)
-        for path, shape in matching.shapes(architecture, image_size).items()
+        for path, shape in shapes.items()
     }
     spare = [name for path, name in own_names.items() if path not in slots]
-    return architecture, matching.fill(slots, renamed, source), spare
+    return matching.fill(slots, renamed, source), spare
 
 
 def _converted(name: str, tensor: np.ndarray) -> tuple[tuple[str, ...], np.ndarray]:
@@ -88,22 +102,22 @@ def _converted(name: str, tensor: np.ndarray) -> tuple[tuple[str, ...], np.ndarr
 
 
 def _resnet(config: Config, image_size: int) -> Architecture:
-    blocks = config["depths"][0]
     _require(
-        config,
-        layer_type="basic",
-        hidden_act="relu",
-        downsample_in_first_stage=False,
-        depths=[blocks] * len(config["depths"]),
+        config, hidden_act="relu", downsample_in_first_stage=False, downsample_in_bottleneck=False
     )
-    return {"family": "resnet", "widths": config["hidden_sizes"], "blocks": blocks}
+    depths = config["depths"]
+    return {
+        "family": "resnet" if config["layer_type"] == "basic" else "bottleneck_resnet",
+        "widths": config["hidden_sizes"],
+        "blocks": depths if len(set(depths)) > 1 else depths[0],
+    }
 
 
 def _vit(config: Config, image_size: int) -> Architecture:
-    _require(config, hidden_act="gelu", use_swiglu_ffn=False)
+    _require(config, hidden_act="gelu")
     require_multiple(image_size, config["patch_size"])
     dino = config["model_type"] == "dinov2"
-    return {
+    architecture = {
         "family": "vit",
         "width": config["hidden_size"],
         "depth": config["num_hidden_layers"],
@@ -115,6 +129,10 @@ def _vit(config: Config, image_size: int) -> Architecture:
         "epsilon": config["layer_norm_eps"],
         "layer_scale": dino,
     }
+    if config.get("use_swiglu_ffn"):  # DINOv2-giant. One layer gives both halves of the product.
+        half = 8 * math.ceil(architecture["hidden"] * 2 // 3 / 8)
+        architecture |= {"activation": "swiglu", "hidden": 2 * half}
+    return architecture
 
 
 def _swin(config: Config, image_size: int) -> Architecture:

@@ -20,7 +20,8 @@ from tests.fixtures.record_pytorch import HUB
 from tests.support import FIXTURES, assert_identical, assert_same_to_rounding, flax_variables, run
 
 MODELS = FIXTURES / "pretrained"
-TINY = ["resnet", "swin", "dinov2", "vit"]
+RECORDED = dict(np.load(MODELS / "expected.npz"))
+TINY = ["resnet", "swin", "dinov2", "vit", "bottleneck", "swiglu", "siglip", "clip"]
 
 
 def assert_matches_transformers(name, loaded, size):
@@ -29,8 +30,9 @@ def assert_matches_transformers(name, loaded, size):
     images = np.asarray(photo, np.float32)[None] / 127.5 - 1
     apply = jax.jit(backbones.build(architecture).apply, static_argnames="train")
     (patches,), pooled = apply(flax_variables(partition.complete(params)), images, train=False)
+    pooled = np.pad(pooled, [(0, 0), (0, patches.shape[1] - pooled.shape[1])])
     sample = np.concatenate([pooled, patches[np.array([0, 5, len(patches) // 2, -1])]])
-    assert_same_to_rounding(sample, np.load(MODELS / "expected.npz")[name], params["backbone"])
+    assert_same_to_rounding(sample, RECORDED[name], params["backbone"])
 
 
 @pytest.mark.parametrize("name", TINY)
@@ -40,7 +42,12 @@ def test_tiny_models_match_transformers(name):
 
 @pytest.mark.parametrize(
     ("name", "change"),
-    [("dinov2", {"heads": 1}), ("vit", {"epsilon": 1e-4}), ("swin", {"epsilon": 1e-3})],
+    [
+        ("dinov2", {"heads": 1}),
+        ("vit", {"epsilon": 1e-4}),
+        ("swin", {"epsilon": 1e-3}),
+        ("siglip", {"activation": "gelu"}),
+    ],
 )
 def test_that_tolerance_catches_a_slightly_wrong_layer(name, change):
     loaded = loading.load(str(MODELS / name), 32)
@@ -51,7 +58,7 @@ def test_that_tolerance_catches_a_slightly_wrong_layer(name, change):
 
 
 @pytest.mark.hub
-@pytest.mark.parametrize("name", [name for name in np.load(MODELS / "expected.npz") if "/" in name])
+@pytest.mark.parametrize("name", [name for name in RECORDED if re.fullmatch(r"\S+/\S+", name)])
 def test_real_models_match_transformers(name):
     assert_matches_transformers(name, loading.load(name, 224), 224)
 
