@@ -10,11 +10,14 @@ from fscil_jax.config.settings import Settings
 from fscil_jax.core.errors import UserError
 from fscil_jax.core.registry import REGISTRY
 from fscil_jax.methods.cec import Cec
+from fscil_jax.methods.comp.sessions import Comp
+from fscil_jax.methods.comp.training import CompTraining
 from fscil_jax.methods.lifelong.embedding import Embedding
 from fscil_jax.methods.session_tuning import SessionTuning
 
 _OWN_RATES = Cec, Embedding, SessionTuning  # Only their first stage slows the backbone.
 _READ_WITHOUT_EPOCHS = "train.epochs", "train.precision", "train.rematerialise"
+_OF_COMPS_LOSS = {"sharpness", "power_in_reuse", "learn_scale", "start"}
 
 
 def refuse_idle_flags(*runs: Settings) -> None:
@@ -45,6 +48,13 @@ def _why_idle(settings: Settings, name: str) -> str | None:
         return f"under method={settings.method}"
     if section == settings.method != settings.head and field in getattr(method, "head_only", ()):
         return f"under head={settings.head}"
+    if section == settings.method and not train.epochs and field in _of_the_base_loss(settings):
+        return "under train.epochs=0"
+    if name == "recipe" and not isinstance(settings.chosen_head, Comp):
+        if not isinstance(method, CompTraining):
+            return f"under method={settings.method}, as it chooses among the settings of comp"
+        if not train.epochs:
+            return f"under train.epochs=0 and head={settings.head}"
     if name == "backbone.rate_factor" and not train.epochs and isinstance(method, _OWN_RATES):
         return f"under train.epochs=0, as {settings.method} then trains at rates of its own"
     if section == "train" and not train.epochs and name not in _READ_WITHOUT_EPOCHS:
@@ -70,3 +80,16 @@ def _why_idle(settings: Settings, name: str) -> str | None:
         if augments.get(name) and not method.has_own_embed:
             return "on the cached features of a frozen backbone"
     return None
+
+
+def _of_the_base_loss(settings: Settings) -> set[str]:
+    """The method's fields that only the steps of the base session read."""
+    method, head = settings.chosen_method, settings.chosen_head
+    if not isinstance(method, Comp):
+        return set(getattr(method, "training_only", ())) - {"half_turn"}  # It acts on `embed` too.
+    if settings.head != settings.method:
+        return set() if head.takes_from(method) else set(CompTraining.model_fields)
+    if method.headline == "pooled":  # Both weights are 0, which chooses that score.
+        return _OF_COMPS_LOSS
+    weights = {"reuse_weight"} if method.session_steps else {"reuse_weight", "composition_weight"}
+    return _OF_COMPS_LOSS | weights

@@ -129,6 +129,7 @@ class Recipe:
             weights = "composition_weight", "reuse_weight", "session_reuse_weight"
             paper = SHARED["COMP_AS_IN_THE_PAPER"] | dict.fromkeys(weights, paper_weight)
             _update_sections(config, Comp, paper)
+            config.flags = ("recipe",)  # It is refused like a flag, where nothing reads it.
         training = {name: config.comp[name] for name in CompTraining.model_fields}
         training["composition_weight"] += training["reuse_weight"]
         _update_sections(config, CompPlus, training | {"reuse_weight": 0.0})

@@ -14,11 +14,12 @@ from fscil_jax.core.console import say
 from fscil_jax.core.errors import UserError, unknown
 from fscil_jax.core.options import Affects, Incidental, Options, Seed, affects, is_batch_size
 from fscil_jax.core.registry import REGISTRY, Role
+from fscil_jax.data import views
 from fscil_jax.data.augment import Augmentation
 from fscil_jax.data.held_out import HeldOut
 from fscil_jax.data.protocol import Protocol
 from fscil_jax.data.sources.opening import Data
-from fscil_jax.data.views import Names, View
+from fscil_jax.data.views import View
 from fscil_jax.interface import Head, Method
 from fscil_jax.interface.optimisers import Training
 
@@ -52,7 +53,7 @@ class BackboneSettings(Options):
     lora_rank: pydantic.PositiveInt | None = None
     """Train a transformer by LoRA: its weights are held, and factors of this rank are added to them
     when a stage ends. As a flag it unfreezes a pretrained backbone, and brings a schedule."""
-    lora_layers: Annotated[Names, pydantic.Field(min_length=1)] = ("query", "value")
+    lora_layers: Annotated[views.Names, pydantic.Field(min_length=1)] = ("query", "value")
     """The linear layers that get such factors. A block has `query`, `key`, `value`, `output`,
     `expand` and `contract`."""
 

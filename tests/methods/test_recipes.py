@@ -58,6 +58,14 @@ def test_a_row_names_the_result_of_its_own_command():
         ("demo:method=comp,head=prototype", "comp.session_rate", True),
         ("demo:method=comp,head=prototype", "comp.power", False),
         ("demo:method=comp,head=prototype", "prototype.scale", True),
+        ("demo:backbone=dinov2_small", "comp.reuse_weight", True),
+        ("demo:backbone=dinov2_small", "comp.composition_weight", True),
+        ("demo:backbone=dinov2_small", "comp.power", False),
+        ("demo:backbone=dinov2_small,head=teen", "comp.power", True),
+        ("demo:backbone=dinov2_small,method=prototype", "prototype.scale", True),
+        ("demo:backbone=dinov2_small,method=comp_plus", "comp_plus.closeness_weight", True),
+        ("demo:backbone=dinov2_small,method=comp_plus", "comp_plus.half_turn", False),
+        ("demo:method=comp_plus", "comp_plus.closeness_weight", False),
         ("cub:method=fsc", "backbone.rate_factor", False),
         ("cub_many:method=fsc", "backbone.rate_factor", True),
         ("cub_many:method=icarl", "backbone.rate_factor", False),
@@ -65,6 +73,20 @@ def test_a_row_names_the_result_of_its_own_command():
 )
 def test_a_field_is_idle_only_where_nothing_reads_it(spec, field, idle):
     assert bool(without_effect(Settings.of(read_config(spec)), [field])) == idle
+
+
+@pytest.mark.parametrize(
+    ("keys", "idle"),
+    [
+        ("method=prototype", True),
+        ("method=comp_plus,backbone=dinov2_small", True),
+        ("method=comp_plus", False),
+        ("method=prototype,head=comp", False),
+    ],
+)
+def test_the_papers_recipe_is_refused_where_comp_has_no_part(keys, idle):
+    settings = Settings.of(read_config(f"demo:recipe=paper,{keys}"))
+    assert bool(without_effect(settings, settings.flags)) == idle
 
 
 def test_the_fields_that_serve_one_role_exist():

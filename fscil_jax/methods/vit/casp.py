@@ -41,8 +41,6 @@ class Casp(BaseOnly):
 
     def initial(self, session: Session) -> Tree:
         blocks, d = depth(session), session.feature_shape[1]
-        if not session.backbone.has_class_token:
-            raise UserError("casp steers a class token, and this backbone has none.")
         if (self.mixed_after or 0) > blocks:
             raise UserError(f"casp.mixed_after is {self.mixed_after}, past all {blocks} blocks.")
         biases = session.numpy_rng().normal(0, DEVIATION, (blocks, len(STEERED), d))
@@ -88,6 +86,8 @@ class Casp(BaseOnly):
 
 
 def with_token(params: Tree) -> Tree:
+    if "class_token" not in params["backbone"]:
+        raise UserError("casp steers a class token, and this backbone has none.")
     token = params["backbone"]["class_token"] + params["method"]["tuned"]["token"][None, None]
     return params | {"backbone": params["backbone"] | {"class_token": token}}
 
