@@ -3,6 +3,7 @@ import os
 import socket
 import sys
 import tempfile
+import uuid
 from importlib.metadata import version
 from pathlib import Path
 
@@ -21,6 +22,7 @@ if "FSCIL_TEST_SCRATCH" not in os.environ:
     _scratch = tempfile.TemporaryDirectory(prefix="fscil-tests-")
     os.environ["FSCIL_TEST_SCRATCH"] = _scratch.name
 os.environ["FSCIL_CACHE"] = os.environ["FSCIL_TEST_SCRATCH"]
+os.environ["FSCIL_FEATURES"] = os.environ["FSCIL_FEATURES_MB"] = ""
 os.environ["JAX_COMPILATION_CACHE_DIR"] = str(Path(os.environ["FSCIL_CACHE"]) / "compiled")
 os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.05"
 
@@ -40,6 +42,14 @@ def _only_loopback(request, monkeypatch):
     monkeypatch.setattr(socket, "getaddrinfo", guarded)
     monkeypatch.setattr("fscil_jax.data.sources.downloads.FIRST_WAIT_SECONDS", 0)
     monkeypatch.setenv("no_proxy", "127.0.0.1")
+
+
+@pytest.fixture(autouse=True)
+def feature_cache(tmp_path_factory, monkeypatch):
+    """Each test has its own, so that none depends on what another has extracted."""
+    folder = tmp_path_factory.getbasetemp() / "features" / uuid.uuid4().hex
+    monkeypatch.setenv("FSCIL_FEATURES", str(folder))
+    return folder
 
 
 @pytest.fixture

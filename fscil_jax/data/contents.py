@@ -12,7 +12,7 @@ import numpy as np
 from fscil_jax.core.errors import UserError
 from fscil_jax.data import images
 from fscil_jax.data.dataset import Decoded, Examples, ImageStore, Joined, Listed
-from fscil_jax.data.pipeline import each_row
+from fscil_jax.data.pipeline import Loader, each_row
 
 _SHRUNK_SIDE = 64  # Pixels.
 _WORTH_THREADS = 2**14  # Bytes. With smaller images, threads only contend for the interpreter.
@@ -32,6 +32,20 @@ def digests(examples: Examples) -> list[bytes]:
         return known[row]
 
     return list(each_row(digest, examples, "Identifying images", threaded=False))
+
+
+def feature_keys(examples: Examples, loader: Loader, *, afresh: bool = False) -> list[bytes]:
+    """For each image, a key of what the view is given. `afresh` reads the files again."""
+    source = examples.source
+    if isinstance(source, Joined):
+        keys: dict[int, bytes] = {}
+        for inside, part in source.divide(examples.rows):
+            found = feature_keys(part, loader, afresh=afresh)
+            keys.update(zip(np.flatnonzero(inside).tolist(), found, strict=True))
+        return [keys[at] for at in range(len(examples))]
+    now = (_digest(_stored(source, row)) for row in examples.rows.tolist())
+    viewed = bytes([loader.is_decoded(examples)])
+    return [digest[:16] + viewed for digest in (now if afresh else digests(examples))]
 
 
 def copy_keys(*parts: Examples) -> list[list[bytes]]:
@@ -114,7 +128,10 @@ def _stored(source: ImageStore, row: int) -> bytes | np.ndarray:
     item = source.items[row]
     if isinstance(item, str | os.PathLike):
         return images.read_bytes(item)
-    return item if isinstance(item, np.ndarray) else np.asarray(source.open(row))
+    if isinstance(item, np.ndarray):
+        return item
+    image = source.open(row)
+    return np.asarray(image.info.get(images.LEVELS, image))
 
 
 def _digest(stored: bytes | np.ndarray) -> bytes:

@@ -103,7 +103,7 @@ class Loader:
 
     def preload(self, examples: Examples, cache: RowCache) -> Examples:
         """Meet any bad file now, not hours in; and keep small images decoded."""
-        if self._is_decoded(examples):
+        if self.is_decoded(examples):
             return examples
         if self.view.size <= _MAX_DECODED_SIZE and not self.view.crops:
             batches = (batch.pixels for batch in self.single_pass(examples, 256))
@@ -142,16 +142,17 @@ class Loader:
     def _open(self, examples: Examples, row: int) -> Image.Image:
         return self.view.at_depth(examples.source.open(row, least_side=self.view.least_side))
 
-    def _is_decoded(self, examples: Examples) -> bool:
+    def is_decoded(self, examples: Examples) -> bool:
+        """Whether their pixels are taken as they are stored, and not through the view."""
         source = examples.source
         if isinstance(source, Joined):
-            return all(map(self._is_decoded, source.parts))
+            return all(map(self.is_decoded, source.parts))
         if not isinstance(source, Decoded) or source.size != self.view.size:
             return False
         return not self.view.crops and (source.viewed or self.view.fit == "stretch")
 
     def _pixels(self, batch: Examples) -> UInt8[np.ndarray, "B H W 3"]:
-        if isinstance(batch.source, Decoded) and self._is_decoded(batch):
+        if isinstance(batch.source, Decoded) and self.is_decoded(batch):
             return batch.source.pixels[batch.rows]
         if isinstance(batch.source, Joined):  # Its parts may or may not be decoded.
             pixels = np.empty((len(batch), self.view.size, self.view.size, 3), np.uint8)
@@ -183,7 +184,7 @@ class Loader:
         image_count: int,
         transforms: bool = False,
     ) -> Iterator[T]:
-        cores, decoded = machine.cores(), self._is_decoded(examples)
+        cores, decoded = machine.cores(), self.is_decoded(examples)
         workers = max(0, min(cores - 2, 32)) if self.workers is None else self.workers
         cheap = decoded and not transforms
         if cheap or (self.workers is None and image_count < _WORTH_WORKERS):

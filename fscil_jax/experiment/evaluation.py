@@ -6,17 +6,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fscil_jax.backbones import Features
 from fscil_jax.core.caching import LastUsed
 from fscil_jax.core.errors import UserError
 from fscil_jax.data.dataset import Examples
 from fscil_jax.data.protocol import Task
 from fscil_jax.interface import Tree
 from fscil_jax.learner import scoring
-from fscil_jax.learner.model import Model
+from fscil_jax.learner.model import Model, Scored
 from fscil_jax.scores import metrics
 from fscil_jax.training import devices
-from fscil_jax.training.features import Extractor
+from fscil_jax.training.features import PATCHES_ONCE, Extractor
 
 Choices = dict[str, list[np.ndarray]]  # By score, those of each batch.
 
@@ -46,19 +45,19 @@ class Evaluator:
     def tests_all_at_once(self) -> bool:
         """Whether one pass should serve every session, as the patches are too large to keep."""
         model = self._model
-        streams = model.features_are_fixed and "patches" in model.head.reads
+        streams = model.features_are_fixed and "patches" in model.head.reads and not model.describes
         # Host 0 decides, since the hosts' shares differ.
         return bool(
             devices.from_primary(np.array(streams and not model.can_keep_patches(*self._tests)))
         )
 
     def __call__(self, params: Tree, session: int) -> Evaluation:
-        model = self._model
+        model, reading = self._model, self._model.reading(params)
 
-        def read(extractor: Extractor, weights: Tree) -> Iterator[Features]:
+        def read(extractor: Extractor, weights: Tree) -> Iterator[Scored]:
             for test in self._tests[: session + 1]:
-                kept = extractor.cached(weights, test, patches="patches" in model.head.reads)
-                yield from kept.batches(model.scoring_batch)
+                kept = extractor.cached(weights, test, reading)
+                yield from scoring.as_scored(model, kept.batches(model.scoring_batch))
 
         choices: Choices = defaultdict(list)
         for scores in scoring.scores(model, params, read):
@@ -71,7 +70,7 @@ class Evaluator:
         scorers = {index: scoring.scorer(model, params) for index, params in by_session.items()}
         choices: dict[int, Choices] = {session: defaultdict(list) for session in by_session}
         for taught, test in enumerate(self._tests[: last + 1]):
-            for batch in model.extractor.stream(by_session[last], test):
+            for batch in model.extractor.read(by_session[last], test, PATCHES_ONCE):
                 for session in (session for session in by_session if session >= taught):
                     self._choose(scorers[session](batch), session, choices[session])
         return {session: self._evaluation(made, session) for session, made in choices.items()}

@@ -10,6 +10,7 @@ from jaxtyping import Bool
 from fscil_jax.core import console
 from fscil_jax.core.caching import LastUsed
 from fscil_jax.data.dataset import Examples
+from fscil_jax.data.feature_cache import FeatureCache
 from fscil_jax.data.held_out import HeldOut
 from fscil_jax.experiment import self_calibration
 from fscil_jax.experiment.evaluation import Evaluation, Evaluator
@@ -32,7 +33,11 @@ class Experiment:
         self._resolved, self._folder, self._reused = resolved, folder, reused
         self._initial, self._tasks = resolved.initial, list(resolved.plan.tasks)
         self._model = Model(
-            resolved.settings, self._initial.architecture, reused, classes=resolved.plan.classes
+            resolved.settings,
+            self._initial.architecture,
+            reused,
+            classes=resolved.plan.classes,
+            disk=FeatureCache.of_user(),
         )
         self._writer, self._times = RunWriter(folder), Times(folder, resolved.saved)
         self._is_open = False

@@ -1,6 +1,7 @@
 """What enrols classes and scores images."""
 
 from abc import abstractmethod
+from collections.abc import Iterator
 from typing import Any, ClassVar
 
 import numpy as np
@@ -57,7 +58,7 @@ class Head(Options):
     @classmethod
     def __pydantic_init_subclass__(cls, **keywords: Any) -> None:
         super().__pydantic_init_subclass__(**keywords)
-        scorer = next(parent for parent in cls.__mro__ if "scores" in vars(parent))
+        scorer = next(kind for kind in cls.__mro__ if vars(kind).keys() & {"scores", "scores_of"})
         cls.class_tables = vars(cls).get("class_tables", vars(scorer).get("class_tables", ()))
 
     @property
@@ -128,3 +129,33 @@ class Head(Options):
             "This head cannot add shots to a class. "
             "Remove the class, and add it again with all of its images."
         )
+
+
+class DescriptorHead(Head):
+    """A head that reads an image only through a descriptor, which is kept in place of its patches.
+
+    It must define `basis`, `describe` and `scores_of` instead of `scores`, and enrols from
+    `session.descriptors`. The static methods cannot see its fields, so that what they give may be
+    shared with other runs. Their settings go in the basis.
+    """
+
+    @staticmethod
+    def fit_basis(batches: Iterator[Features], *args: Any, **settings: Any) -> Tree:
+        """Give a flat dict of arrays, which `session.fit_basis` keeps for other runs."""
+        raise NotImplementedError
+
+    @abstractmethod
+    def basis(self, head: Tree) -> Tree:
+        """Give the arrays that `describe` reads. Descriptors are kept while these stay the same."""
+
+    @staticmethod
+    @abstractmethod
+    def describe(basis: Tree, features: Features) -> Float[Array, "B D"]:
+        """Give each image's descriptor `[B, D]`. It is jitted."""
+
+    @abstractmethod
+    def scores_of(self, head: Tree, descriptors: Float[Array, "B D"]) -> dict[str, Array]:
+        """Give a dict of named scores `[B, C]`, as `scores` does."""
+
+    def scores(self, head: Tree, features: Features) -> dict[str, Float[Array, "B C"]]:
+        return self.scores_of(head, self.describe(self.basis(head), features))

@@ -1,6 +1,6 @@
 """Learning one session: the method begins, trains its stages and finishes; the head enrols."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial, reduce
@@ -11,15 +11,24 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
+from fscil_jax.core import digests
 from fscil_jax.core.errors import UserError
 from fscil_jax.data.dataset import Examples
 from fscil_jax.data.pipeline import RawImages
 from fscil_jax.interface import FeatureStream, Network, Session, Stage, Tree
+from fscil_jax.interface.head import DescriptorHead
 from fscil_jax.interface.session import OfBatch
-from fscil_jax.learner import contract
+from fscil_jax.learner import contract, feature_keys
 from fscil_jax.learner.model import Model
 from fscil_jax.training import devices, memory, partition, pixels
-from fscil_jax.training.features import Extractor, with_labels
+from fscil_jax.training.features import (
+    PATCHES,
+    PATCHES_ONCE,
+    POOLED,
+    Extractor,
+    Reading,
+    with_labels,
+)
 from fscil_jax.training.trainer import Observer, Trainer, check_batches
 
 _UNOBSERVED = Observer()
@@ -158,7 +167,7 @@ def make_session(
     earlier: Sequence[Examples] = (),
 ) -> Session:
     """`class_names` has each session's, this one's last."""
-    index, reads_patches = len(class_names) - 1, "patches" in model.head.reads
+    index, reading = len(class_names) - 1, PATCHES if "patches" in model.head.reads else POOLED
 
     def squared_gradients(params: Tree, stage: Stage, max_batches: int) -> Tree:
         return make_trainer(model, params, stage, index).squared_gradients(params, max_batches)
@@ -168,7 +177,9 @@ def make_session(
         class_names=tuple(name for names in class_names for name in names),
         examples=own,
         earlier=tuple(earlier) if model.method.needs_old_data else (),
-        features=partial(_features, model, model.extractor, reads_patches, own, index),
+        features=partial(_features, model, model.extractor, reading, own, index),
+        fit_basis=partial(_fit_basis, model),
+        descriptors=partial(_descriptors, model, own),
         squared_gradients=squared_gradients,
         summed=partial(_summed, model),
         backbone=model.backbone,
@@ -186,14 +197,14 @@ _key = jax.jit(jax.random.key)
 
 def _for_method(model: Model, session: Session) -> Session:
     """Whatever the head averages or reads, so that it has no say in what is trained."""
-    features = partial(_features, model, model.plain, True, session.examples, session.index)
+    features = partial(_features, model, model.plain, PATCHES, session.examples, session.index)
     return replace(session, features=features)
 
 
 def _features(
     model: Model,
     extractor: Extractor,
-    patches: bool,
+    reading: Reading,
     own: Examples,
     index: int,
     params: Tree,
@@ -201,16 +212,31 @@ def _features(
     *,
     augment: bool = False,
 ) -> FeatureStream:
-    """A frozen backbone's are kept, unless they are too large or will be read only once."""
-    settings, examples = model.settings, own if examples is None else examples
-    frozen, one_part = settings.backbone.frozen, settings.method == settings.head
-    read_once = not (index or settings.train.epochs) and one_part and model.head.stands_alone
-    if frozen and not read_once and (not patches or model.can_keep_patches(examples)):
-        batches = extractor.cached(params, examples, patches=patches).batches(model.scoring_batch)
-    else:
-        seed = model.seed("shots", index) if augment and not frozen else None
+    """A frozen backbone's are kept, unless they are patches and too large."""
+    examples = own if examples is None else examples
+    if not model.settings.backbone.frozen:
+        seed = model.seed("shots", index) if augment else None
         batches = extractor.stream(params, examples, seed)
+    elif reading is POOLED or model.can_keep_patches(examples):
+        batches = extractor.cached(params, examples, reading).batches(model.scoring_batch)
+    else:
+        batches = extractor.read(params, examples, PATCHES_ONCE)
     yield from with_labels(batches, examples)
+
+
+def _descriptors(
+    model: Model, own: Examples, params: Tree, basis: Tree, examples: Examples | None = None
+) -> Iterator[tuple[Any, np.ndarray]]:
+    examples = own if examples is None else examples
+    kept = model.extractor.cached(params, examples, model.descriptors(basis))
+    for batch, labels in with_labels(kept.batches(model.scoring_batch), examples):
+        yield batch.patches[:, 0], labels
+
+
+def _fit_basis(model: Model, params: Tree, examples: Examples, **settings: Any) -> Tree:
+    assert isinstance(model.head, DescriptorHead)
+    name = digests.of_json(feature_keys.of_head(model.settings), settings)
+    return model.extractor.fitted(params, examples, partial(model.head.fit_basis, **settings), name)
 
 
 def _summed(

@@ -5,23 +5,29 @@ from functools import partial
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array, Float
 
 from fscil_jax import backbones
 from fscil_jax.backbones import Architecture, Features
 from fscil_jax.backbones.summary import Summary
 from fscil_jax.config.settings import Settings
+from fscil_jax.core import digests
 from fscil_jax.core.caching import LastUsed
 from fscil_jax.core.errors import UserError
 from fscil_jax.core.seeds import generator
 from fscil_jax.data.cache import RowCache
 from fscil_jax.data.dataset import Examples
+from fscil_jax.data.feature_cache import FeatureCache
 from fscil_jax.data.pipeline import Loader
 from fscil_jax.interface import Head, Network, Tree
-from fscil_jax.learner import contract
+from fscil_jax.interface.head import DescriptorHead
+from fscil_jax.learner import contract, feature_keys
 from fscil_jax.training import devices, memory, partition
-from fscil_jax.training.features import Extractor
+from fscil_jax.training.features import PATCHES, POOLED, Extractor, Reading
 
 SCORED_PER_DEVICE = 64
+
+Scored = Features | Float[Array, "B D"]  # The second is a head's descriptors.
 
 
 class Model:
@@ -30,6 +36,8 @@ class Model:
     Args:
         reused: lets runs that differ only in their head or seeds share programs and features.
         classes: any number of classes up to this one is scored by the same program.
+        disk: where a frozen backbone's features are shared with other runs. A learner has none, so
+            the images that it is given leave no trace.
 
     Attributes:
         plain: extracts the features that a method sees.
@@ -43,18 +51,21 @@ class Model:
         reused: LastUsed | None = None,
         *,
         classes: int = 0,
+        disk: FeatureCache | None = None,
     ) -> None:
         self.settings, self.architecture, self.classes = settings, architecture, classes
         self.method, self.head = settings.chosen_method, settings.chosen_head
         reused, embedding = reused or LastUsed(), self.method if self.method.has_own_embed else None
         alike = architecture, settings.data, settings.view, settings.backbone, embedding
-        self.plain = reused.get("extractor", alike, partial(_extractor, settings, architecture))
+        made = partial(_extractor, settings, architecture, disk)
+        self.plain = reused.get("extractor", alike, made)
         self.extractor = self.plain.averaging(settings.mirrors, settings.blends)
         self.backbone, self.summary = self.plain.network.backbone, self.plain.network.summary
         self.loader, self.cache = self.plain.loader, self.plain.cache
         self.scoring_batch = SCORED_PER_DEVICE * devices.local_count()
         compiled = partial(devices.data_parallel, partial(_scores, self.head), SCORED_PER_DEVICE)
         self.compiled_scores = reused.get("scores", self.head, compiled)
+        self._reused = reused
 
     @property
     def feature_shape(self) -> tuple[int, int]:
@@ -66,6 +77,27 @@ class Model:
         """Of the patches that the head sees."""
         patches, channels = self.feature_shape
         return patches, channels * self.method.maps_side_by_side
+
+    @property
+    def describes(self) -> bool:
+        """Whether the head's scores read nothing but its descriptors."""
+        return type(self.head).scores is DescriptorHead.scores
+
+    def reading(self, params: Tree) -> Reading:
+        """All that the head's scores read of an image."""
+        if isinstance(self.head, DescriptorHead) and self.describes:
+            return self.descriptors(self.head.basis(params["head"]))
+        return PATCHES if "patches" in self.head.reads else POOLED
+
+    def descriptors(self, basis: Tree) -> Reading:
+        """An image's descriptor takes the place of its patches, as the only one."""
+        assert isinstance(self.head, DescriptorHead)
+        describe, rows = self.head.describe, self.extractor.batch_size // devices.local_count()
+        made = partial(devices.data_parallel, describe, rows)
+        compiled = self._reused.get("describe", (describe, rows), made)
+        placed = devices.place(basis)
+        name = f"descriptors {feature_keys.of_head(self.settings)} {digests.of_arrays(basis)}"
+        return Reading(name, lambda features: compiled(placed, features)[:, None])
 
     def can_keep_patches(self, *some: Examples) -> bool:
         """Whether theirs are kept already, or fit `data.cache_mb` or `data.temporary_mb`."""
@@ -101,7 +133,9 @@ class Model:
         return params
 
 
-def _extractor(settings: Settings, architecture: Architecture) -> Extractor:
+def _extractor(
+    settings: Settings, architecture: Architecture, disk: FeatureCache | None
+) -> Extractor:
     method, backbone, data = settings.chosen_method, backbones.build(architecture), settings.data
     if not isinstance(backbone, method.backbone_type):
         raise UserError(
@@ -114,9 +148,18 @@ def _extractor(settings: Settings, architecture: Architecture) -> Extractor:
         network=Network(backbone, Summary(backbone, settings.view.size)),
         loader=Loader(settings.view, data.workers),
         cache=RowCache(data.cache_mb * 2**20, data.temporary_mb * 2**20),
+        disk=disk if settings.backbone.frozen else None,
+        key=feature_keys.of_features(settings, architecture),
     )
 
 
-def _scores(head: Head, branch: Tree, seen: tuple[Features, dict[str, Features]]) -> Tree:
-    features, others = seen
-    return contract.scores(head, head.scores(branch, features, **others), len(features.pooled))
+def _scores(head: Head, branch: Tree, seen: tuple[Scored, dict[str, Features]]) -> Tree:
+    images = len(jax.tree.leaves(seen)[0])
+    return contract.scores(head, head_scores(head, branch, *seen), images)
+
+
+def head_scores(head: Head, branch: Tree, seen: Scored, others: dict[str, Features]) -> Tree:
+    if isinstance(seen, Features):
+        return head.scores(branch, seen, **others)
+    assert isinstance(head, DescriptorHead)
+    return head.scores_of(branch, seen)

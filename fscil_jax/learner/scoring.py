@@ -1,7 +1,7 @@
 """Scoring images with a head, by one program for any number of classes."""
 
 from collections.abc import Callable, Iterable, Iterator
-from functools import cache
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,26 +13,28 @@ from fscil_jax.backbones import Features
 from fscil_jax.data.dataset import Examples
 from fscil_jax.interface import Network, Tree, tables
 from fscil_jax.learner import padding
-from fscil_jax.learner.model import SCORED_PER_DEVICE, Model
+from fscil_jax.learner.model import SCORED_PER_DEVICE, Model, Scored, head_scores
 from fscil_jax.training import devices, partition
 from fscil_jax.training.features import Extractor
 
 Scores = dict[str, Float[np.ndarray, "B C"]]
 Scorer = Callable[..., Scores]
-Read = Callable[[Extractor, Tree], Iterable[Features]]
+Read = Callable[[Extractor, Tree], Iterable[Scored]]
 
 
 def scorer(model: Model, params: Tree) -> Scorer:
     """`score(features, **others)`. The head's `other_backbones` default to the same features."""
     names = tuple(model.head.other_backbones(params))
 
-    @cache
-    def placed(*shapes: tuple[int, ...]) -> tuple[Tree, int | None]:
-        rows = (jax.ShapeDtypeStruct((SCORED_PER_DEVICE, *shape), np.float32) for shape in shapes)
-        return _placed(model, params["head"], Features._make(rows), names)
+    placed: dict[Any, tuple[Tree, int | None]] = {}
 
-    def score(features: Features, **others: Features) -> Scores:
-        branch, classes = placed(*(part.shape[1:] for part in features))
+    def score(features: Scored, **others: Features) -> Scores:
+        rows = jax.tree.map(
+            lambda x: jax.ShapeDtypeStruct((SCORED_PER_DEVICE, *x.shape[1:]), np.float32), features
+        )
+        if rows not in placed:
+            placed[rows] = _placed(model, params["head"], rows, names)
+        branch, classes = placed[rows]
         found = model.compiled_scores(branch, (features, dict.fromkeys(names, features) | others))
         return {name: values[:, :classes] for name, values in found.items()}
 
@@ -44,10 +46,12 @@ def scores(
 ) -> Iterator[Scores]:
     """Batch by batch, of these images or of the features that `read(extractor, params)` gives."""
 
-    def features(extractor: Extractor, weights: Tree) -> Iterator[Features]:
-        if isinstance(read, Examples):
-            return extractor.suited_to(read).stream(weights, read)
-        return iter(read(extractor, weights))
+    def features(extractor: Extractor, weights: Tree) -> Iterator[Scored]:
+        if not isinstance(read, Examples):
+            return iter(read(extractor, weights))
+        if extractor.disk:
+            return as_scored(model, extractor.read(weights, read, model.reading(params)))
+        return extractor.suited_to(read).stream(weights, read)
 
     score = score or scorer(model, params)
     others = {
@@ -57,6 +61,11 @@ def scores(
     }
     for batch in features(model.extractor, params):
         yield score(batch, **{name: next(stream) for name, stream in others.items()})
+
+
+def as_scored(model: Model, batches: Iterator[Features]) -> Iterator[Scored]:
+    """From what `model.reading` leaves of the features."""
+    return (batch.patches[:, 0] for batch in batches) if model.describes else batches
 
 
 def class_count(model: Model, params: Tree) -> int:
@@ -75,7 +84,7 @@ def class_count(model: Model, params: Tree) -> int:
 
 
 def _placed(
-    model: Model, branch: Tree, features: Features, others: tuple[str, ...]
+    model: Model, branch: Tree, features: Any, others: tuple[str, ...]
 ) -> tuple[Tree, int | None]:
     """The branch for the devices, and its number of classes if its tables are padded."""
     head = model.head
@@ -83,8 +92,8 @@ def _placed(
     def rows_for(classes: int) -> int:
         return model.classes if classes <= model.classes else tables.padded_size(classes)
 
-    def traced(branch: Tree, features: Features) -> Tree:
-        return head.scores(branch, features, **dict.fromkeys(others, features))
+    def traced(branch: Tree, features: Any) -> Tree:
+        return head_scores(head, branch, features, dict.fromkeys(others, features))
 
     if not head.class_tables:
         branch, found = padding.if_harmless(traced, branch, features, rows_for)
@@ -103,9 +112,7 @@ def _placed(
     return unflatten_dict(blanks | devices.place(shared | longer), sep="/"), classes
 
 
-def _read_by(
-    function: Callable[[Tree, Features], Tree], leaves: Tree, features: Features
-) -> set[str]:
+def _read_by(function: Callable[[Tree, Scored], Tree], leaves: Tree, features: Scored) -> set[str]:
     """The paths of the leaves whose values the function uses."""
     program = jax.make_jaxpr(function)(leaves, features).jaxpr
     used = {id(value) for step in program.eqns for value in step.invars}

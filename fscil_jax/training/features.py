@@ -1,34 +1,63 @@
 """Passing images through the backbone, and not doing so twice."""
 
+import io
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Generator, Iterator
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
-from functools import partial
-from typing import Any
+from functools import cached_property, partial
+from typing import Any, NamedTuple
 
 import numpy as np
-from jaxtyping import Int
+from jaxtyping import Float, Int
 
 from fscil_jax.backbones import Features
+from fscil_jax.core import digests
 from fscil_jax.core.console import progress
 from fscil_jax.core.errors import UserError
 from fscil_jax.data.cache import RowCache, Rows
+from fscil_jax.data.contents import feature_keys
 from fscil_jax.data.dataset import Examples
+from fscil_jax.data.feature_cache import FeatureCache
 from fscil_jax.data.pipeline import Loader, RawImages
 from fscil_jax.data.views import View
 from fscil_jax.interface import FeatureStream, Network, Tree
 from fscil_jax.interface.network import Embed, averaged
 from fscil_jax.training import devices, partition, pixels
 
+_READ_AT_ONCE = 64  # Images.
+
+
+class Reading(NamedTuple):
+    """What takes the place of an image's patches. Its pooled feature always stays.
+
+    Attributes:
+        name: a word, then all else that `function` depends on. Without one, only the pooled feature
+            goes to disk.
+    """
+
+    name: str | None
+    function: Callable[[Features], Float[Any, "B m D"]]
+
+    def __call__(self, features: Features) -> Features:
+        return Features._make(
+            np.asarray(part, np.float32) for part in (self.function(features), features.pooled)
+        )
+
+
+POOLED = Reading("pooled", lambda features: features.pooled[:, None][:, :0])
+PATCHES = Reading("patches", lambda features: features.patches)
+PATCHES_ONCE = PATCHES._replace(name=None)
+
 
 @dataclass(frozen=True)
 class CachedFeatures:
-    """Each image is one row: its patches, if they were kept, then its pooled feature."""
+    """Each image is one row: what the reading leaves of its patches, then its pooled feature."""
 
     rows: Rows
     count: int
     patch_shape: tuple[int, ...]
+    reading: Reading
 
     def __getitem__(self, positions: Int[np.ndarray, " B"]) -> Features:
         parts: Any = np.split(self.rows[positions], [math.prod(self.patch_shape)], axis=1)
@@ -39,15 +68,71 @@ class CachedFeatures:
             yield self[np.arange(start, min(start + size, self.count))]
 
 
+class _Shelf:
+    """The rows on disk of some images, by position. `table` gives the table for a name."""
+
+    def __init__(
+        self,
+        disk: FeatureCache,
+        table: Callable[[str], str],
+        reading: Reading,
+        examples: Examples,
+        loader: Loader,
+    ) -> None:
+        self._disk, self._reading, self._examples, self._loader = disk, reading, examples, loader
+        self._pooled, self._own = table("pooled"), table(reading.name or "pooled")
+        self._keys = feature_keys(examples, loader)
+
+    def get(self, positions: range) -> dict[int, Features]:
+        keys = {at: self._keys[at] for at in positions}
+        pooled: Any = self._disk.get(self._pooled, [*keys.values()]) if self._reading.name else {}
+        if self._reading is POOLED:
+            own = {key: row[None][:0] for key, row in pooled.items()}
+        else:
+            own = self._disk.get(self._own, [*pooled])
+        return {at: Features(own[key], pooled[key]) for at, key in keys.items() if key in own}
+
+    def put(self, positions: Int[np.ndarray, " B"], batch: Features) -> None:
+        keys = [self._keys[at] for at in positions]
+        if keys != feature_keys(self._examples[positions], self._loader, afresh=True):
+            return  # A file has been replaced since it was identified.
+        for table, rows in ({self._own: batch.patches} | {self._pooled: batch.pooled}).items():
+            # Rows that cannot all stay would only push one another out.
+            if rows[0].nbytes * len(self._keys) <= self._disk.table_limit:
+                self._disk.put(table, dict(zip(keys, np.asarray(rows), strict=True)))
+
+
+@dataclass
+class _Weights:
+    """A run that finds all its features on disk never places them on the devices."""
+
+    leaves: partition.Leaves
+
+    @cached_property
+    def placed(self) -> Tree:
+        return devices.place(partition.merge(self.leaves))
+
+    @cached_property
+    def digest(self) -> str:
+        return digests.of_arrays(self.leaves)
+
+
 @dataclass(kw_only=True, eq=False)
 class Extractor:
-    """Compiles `embed` once, and keeps features while the `paths` that it reads stay the same."""
+    """Compiles `embed` once, and keeps features while the `paths` that it reads stay the same.
+
+    Attributes:
+        disk: where features are shared with other runs, if they are.
+        key: stands for all that decides a feature, beside the image and the weights.
+    """
 
     embed: Embed
     paths: tuple[str, ...]
     network: Network
     loader: Loader
     cache: RowCache
+    disk: FeatureCache | None = None
+    key: str = ""
     compiled: Any = None
     per_device: int | None = None
 
@@ -57,9 +142,8 @@ class Extractor:
         per_device = self.per_device or (128 if devices.accelerated() else on_a_cpu)
         extract = partial(_extract, self.embed, self.network, self.loader.view)
         self.compiled = self.compiled or devices.data_parallel(extract, per_device)
-        self._batch_size = per_device * devices.local_count()
-        self._source: partition.Leaves = {}
-        self._placed: Tree = {}
+        self.batch_size = per_device * devices.local_count()
+        self._weights = _Weights({})
         self._kept: dict[Examples, CachedFeatures] = {}
         self._derived: dict[Any, Extractor] = {}
 
@@ -67,7 +151,11 @@ class Extractor:
         """One that averages with the mirror image, or over the backbone's last stage."""
         if not (mirrors or blends):
             return self
-        other = replace(self, embed=averaged(self.embed, mirrors, blends), compiled=None)
+        embed, key = (
+            averaged(self.embed, mirrors, blends),
+            digests.of_json(self.key, mirrors, blends),
+        )
+        other = replace(self, embed=embed, key=key, compiled=None)
         return self._derived.setdefault((mirrors, blends), other)
 
     def suited_to(self, examples: Examples) -> "Extractor":
@@ -83,23 +171,77 @@ class Extractor:
     def stream(
         self, params: Tree, examples: Examples, augment_seed: int | None = None
     ) -> Iterator[Features]:
-        placed = self._adopt(params)
+        """Whole features from the backbone itself. Nothing is looked up or kept."""
+        placed = self._adopt(params).placed
         with progress("Extracting features", len(examples), unit="image") as bar:
-            for raw in self.loader.single_pass(examples, self._batch_size, augment_seed):
-                yield self.compiled(placed, raw)
+            for raw in self.loader.single_pass(examples, self.batch_size, augment_seed):
+                features = self.compiled(placed, raw)
                 bar.update(len(raw.pixels))
+                yield features
 
-    def cached(self, params: Tree, examples: Examples, *, patches: bool = True) -> CachedFeatures:
-        """Without `patches`, each image may have none."""
+    def read(self, params: Tree, examples: Examples, reading: Reading) -> Iterator[Features]:
+        """From the disk, as far as they are there. The others are extracted, and put there."""
         self._adopt(params)
-        if examples not in self._kept or (patches and not self._kept[examples].patch_shape[0]):
-            self._kept[examples] = self._stored(
-                self.stream(params, examples), len(examples), patches
-            )
+        if not self.disk:
+            yield from map(reading, self._whole(params, examples, np.arange(len(examples))))
+            return
+        shelf = _Shelf(self.disk, self._table, reading, examples, self.loader)
+
+        def extracted(positions: Int[np.ndarray, " k"]) -> Generator[Features]:
+            for batch in map(reading, self._whole(params, examples, positions)):
+                done, positions = np.split(positions, [len(batch.pooled)])
+                shelf.put(done, batch)
+                yield from map(Features._make, zip(*batch, strict=True))
+
+        everyone = range(len(examples))
+        blocks = [everyone[at : at + _READ_AT_ONCE] for at in everyone[::_READ_AT_ONCE]]
+        stored = {at for block in blocks for at in shelf.get(block)}
+        with closing(extracted(np.setdiff1d(everyone, list(stored)))) as fresh:
+            for block in blocks:
+                rows = shelf.get(block) | {at: next(fresh) for at in block if at not in stored}
+                if evicted := [at for at in block if at not in rows]:
+                    rows.update(zip(evicted, extracted(np.array(evicted)), strict=True))
+                yield Features._make(map(np.stack, zip(*(rows[at] for at in block), strict=True)))
+
+    def fitted(
+        self, params: Tree, examples: Examples, fit: Callable[[Iterator[Features]], Tree], name: str
+    ) -> Tree:
+        """`fit` of their whole features, kept on disk under a `name` for all else that it reads."""
+        self._adopt(params)
+        if not self.disk:
+            return fit(self.read(params, examples, PATCHES_ONCE))
+        images = feature_keys(examples, self.loader)
+        table, key = self._table("basis"), digests.of_json(name, b"".join(images).hex()).encode()
+        if key not in (found := self.disk.get(table, [key])):
+            # As one row, so that it is there whole or not at all.
+            np.savez(file := io.BytesIO(), **fit(self.read(params, examples, PATCHES_ONCE)))
+            found = {key: np.frombuffer(file.getvalue(), np.uint8)}
+            if images == feature_keys(examples, self.loader, afresh=True):
+                self.disk.put(table, found)
+        return dict(np.load(io.BytesIO(found[key].tobytes())))
+
+    def cached(
+        self, params: Tree, examples: Examples, reading: Reading = PATCHES
+    ) -> CachedFeatures:
+        """Kept by this process too, and in any order. `POOLED` may get whole patches."""
+        self._adopt(params)
+        kept = self._kept.get(examples)
+        serving = (reading.name, PATCHES.name) if reading is POOLED else (reading.name,)
+        if kept and kept.reading.name in serving:
+            return kept
+        shape: tuple[int, ...] = ()
+
+        def as_rows(features: Features) -> np.ndarray:
+            nonlocal shape
+            shape = features.patches.shape[1:]
+            return np.hstack([features.patches.reshape(len(features.pooled), -1), features.pooled])
+
+        rows = self.cache.store(map(as_rows, self.read(params, examples, reading)), len(examples))
+        self._kept[examples] = CachedFeatures(rows, len(examples), shape, reading)
         return self._kept[examples]
 
     def holds(self, examples: Examples) -> bool:
-        return examples in self._kept and bool(self._kept[examples].patch_shape[0])
+        return examples in self._kept and self._kept[examples].reading is PATCHES
 
     @contextmanager
     def temporary(self) -> Iterator[None]:
@@ -110,27 +252,26 @@ class Extractor:
         finally:
             self._kept = {key: features for key, features in self._kept.items() if key in before}
 
-    def _stored(self, batches: Iterator[Features], count: int, patches: bool) -> CachedFeatures:
-        shape: tuple[int, ...] = ()
+    def _whole(
+        self, params: Tree, examples: Examples, positions: Int[np.ndarray, " k"]
+    ) -> Iterator[Features]:
+        if not self.holds(examples):
+            return self.stream(params, examples[positions])
+        batches = np.split(positions, range(self.batch_size, len(positions), self.batch_size))
+        return map(self._kept[examples].__getitem__, batches)
 
-        def as_rows(features: Features) -> np.ndarray:
-            nonlocal shape
-            kept = features.patches[:, : None if patches else 0]
-            shape = kept.shape[1:]
-            return np.hstack([kept.reshape(len(kept), -1), features.pooled])
+    def _table(self, name: str) -> str:
+        return f"{name.split()[0]}-{digests.of_json(self.key, self._weights.digest, name)}"
 
-        rows = self.cache.store(map(as_rows, batches), count)
-        return CachedFeatures(rows, count, shape)
-
-    def _adopt(self, params: Tree) -> Tree:
-        leaves, old = partition.split(params, self.paths)[0], self._source
+    def _adopt(self, params: Tree) -> _Weights:
+        leaves, old = partition.split(params, self.paths)[0], self._weights.leaves
         same = (
             leaf is old[path] or np.array_equal(leaf, old[path]) for path, leaf in leaves.items()
         )
-        if not (self._placed and leaves.keys() == old.keys() and all(same)):
-            self._placed, self._kept = devices.place(partition.merge(leaves)), {}
-        self._source = leaves
-        return self._placed
+        if not (leaves.keys() == old.keys() and all(same)):
+            self._weights, self._kept = _Weights(leaves), {}
+        self._weights.leaves = leaves
+        return self._weights
 
 
 def _extract(

@@ -16,6 +16,7 @@ from fscil_jax.interface.optimisers import descend
 from fscil_jax.learner import contract
 from fscil_jax.methods.prototype import CosineTraining
 from fscil_jax.plugins import Features, Network, Stage, Training, augmentations, register
+from fscil_jax.training.features import POOLED
 from tests.support import FIXTURES, assert_identical, run
 from tests.training.steps import (
     EXAMPLES,
@@ -227,11 +228,11 @@ def test_an_adapter_in_embed_trains_on_a_frozen_backbone_and_every_head_sees_it(
 
 def test_patches_are_cached_only_for_those_who_read_them(params):
     extractor = model_of().extractor
-    lean = extractor.cached(params, EXAMPLES, patches=False)
+    lean = extractor.cached(params, EXAMPLES, POOLED)
     whole = extractor.cached(params, EXAMPLES)
     assert (lean.rows.memory_bytes, whole.rows.memory_bytes) == (8 * 8 * 4, 8 * 65 * 8 * 4)
     assert (lean[np.arange(8)].pooled == whole[np.arange(8)].pooled).all()
-    assert extractor.cached(params, EXAMPLES, patches=False) is whole
+    assert extractor.cached(params, EXAMPLES, POOLED) is whole
 
 
 @pytest.mark.parametrize(
