@@ -19,15 +19,52 @@ import orbax.checkpoint as ocp
 from etils import epath
 from flax.traverse_util import flatten_dict, unflatten_dict
 
+from fscil_jax.core import digests
 from fscil_jax.core.errors import UserError
 from fscil_jax.storage import files
 
 _CHECKSUMS = "checksums.json"
+_FROZEN, _FROZEN_BRANCHES = "frozen", ("backbone", "batch_stats")
 _PLAIN_PATH = re.compile(r"(/[A-Za-z0-9_][A-Za-z0-9_.,=+-]*)+")
 
 
 class DamagedError(UserError):
     pass
+
+
+class FrozenWeights:
+    """A backbone that sessions share, as one checkpoint beside theirs, which hold its digest.
+
+    The last one stays in memory, so it is written or read once for all of them.
+    """
+
+    def __init__(self, parent: epath.Path) -> None:
+        self._parent, self._digest = parent, ""
+        self._leaves: dict[tuple[str, ...], Any] = {}
+
+    def taken_from(self, tree: dict[str, Any]) -> dict[str, Any]:
+        """What is left for a session's own checkpoint, once the backbone is safely stored."""
+        backbone = {name: tree[name] for name in _FROZEN_BRANCHES}
+        leaves, known = flatten_dict(backbone), self._leaves
+        if leaves.keys() != known.keys() or any(leaves[path] is not known[path] for path in known):
+            digest = digests.of_arrays(backbone)
+            try:
+                verify(self._folder(digest))
+            except DamagedError:  # Or absent.
+                save(self._folder(digest), backbone)
+            self._digest, self._leaves = digest, leaves
+        own = {name: branch for name, branch in tree.items() if name not in backbone}
+        return own | {_FROZEN: np.frombuffer(bytes.fromhex(self._digest), np.uint8)}
+
+    def added_to(self, tree: dict[str, Any]) -> dict[str, Any]:
+        if _FROZEN not in tree:
+            return tree
+        if (digest := tree.pop(_FROZEN).tobytes().hex()) != self._digest:
+            self._digest, self._leaves = digest, flatten_dict(load(self._folder(digest)))
+        return unflatten_dict(self._leaves) | tree
+
+    def _folder(self, digest: str) -> epath.Path:
+        return self._parent / f"{_FROZEN}_{digest}"
 
 
 def is_finished(folder: epath.Path) -> bool:
@@ -55,9 +92,10 @@ def save(folder: epath.Path, tree: dict[str, Any]) -> None:
         files.write_json(folder / _CHECKSUMS, checksums)
 
 
-def load(folder: epath.Path) -> dict[str, Any]:
+def load(folder: epath.Path, frozen: FrozenWeights | None = None) -> dict[str, Any]:
     with _verified(folder) as local, _checkpointer() as orbax, _plainly_named(local) as plain:
-        return jax.tree.map(np.asarray, orbax.restore(plain))
+        tree = jax.tree.map(np.asarray, orbax.restore(plain))
+    return (frozen or FrozenWeights(folder.parent)).added_to(tree)
 
 
 def verify(folder: epath.Path) -> None:
