@@ -6,13 +6,14 @@ A page asks for a table with the lines `<!-- table: NAME -->` and `<!-- end -->`
 of `TABLES`, or else a group of results/accuracy.csv.
 """
 
-import csv
 import re
 from collections.abc import Callable, Collection
 from pathlib import Path
 from statistics import mean
 
 from tabulate import tabulate
+
+from fscil_jax.core.resources import published_figures, read_table
 
 Row = dict[str, str]
 
@@ -22,17 +23,7 @@ _HEADLINE_TIMES = ("cifar-resnet20-comp_plus", "mini-resnet12-comp")
 
 
 def read(path: str) -> list[Row]:
-    with (ROOT / path).open(encoding="utf-8", newline="") as file:
-        return list(csv.DictReader(file))
-
-
-def published() -> dict[str, Row]:
-    """Other people's rows by `data/backbone/method`, each with its `first` and `last` accuracy."""
-    rows = read("third_party/published.csv")
-    for row in rows:
-        if curve := row["accuracy_by_session"].split():
-            row |= {"first": curve[0], "last": curve[-1]}
-    return {"{data}/{backbone}/{method}".format(**row): row for row in rows}
+    return read_table(ROOT / path)
 
 
 def accuracies(group: str) -> list[Row]:
@@ -67,7 +58,7 @@ def _mean(rows: list[Row], column: str) -> str:
 
 
 def _published_last(keys: str) -> str:
-    theirs = published()
+    theirs = published_figures()
     return ", ".join("{last} ({method})".format(**theirs[key]) for key in keys.split(";") if key)
 
 

@@ -12,7 +12,7 @@ from fscil_jax.core.errors import UserError
 from fscil_jax.core.text import printable_lines
 
 POSITIVE = click.IntRange(min=1)
-_RESUMING = "run", "sweep", "search"
+_RESUMING = "run", "sweep", "search", "reproduce"
 
 config_option = click.option(
     "--config",

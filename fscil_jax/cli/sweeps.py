@@ -6,7 +6,14 @@ from typing import Any
 import click
 
 from fscil_jax.cli import tuning
-from fscil_jax.cli.command import POSITIVE, CommandWithFields, config_option, workdir_option
+from fscil_jax.cli.command import (
+    POSITIVE,
+    Command,
+    CommandWithFields,
+    config_option,
+    workdir_option,
+)
+from fscil_jax.core.errors import UserError
 from fscil_jax.core.text import printable_lines
 
 _SHOWN_TRIALS = 5
@@ -112,4 +119,46 @@ def search(config: str, overrides: dict[str, str], **options: Any) -> None:
     print(printable_lines("\n".join(lines)))
 
 
-COMMANDS = sweep, search
+def _place(text: str) -> tuple[str, str]:
+    name, _, path = text.partition("=")
+    if not path:
+        raise ValueError(f"{text!r} is not NAME=PATH, such as cifar100=~/cifar-100-python")
+    return name, path
+
+
+@click.command(cls=Command)
+@click.argument("names", metavar="[NAME]...", nargs=-1)
+@click.option("--list", "only_list", is_flag=True, help="Describe the rows, and run none.")
+@click.option(
+    "--data",
+    type=_place,
+    multiple=True,
+    metavar="NAME=PATH",
+    help="Where a data set or file is, under its name in the list. It may be repeated. By default "
+    "a benchmark is under $FSCIL_DATA.",
+)
+@click.option("--workdir", metavar="DIR", help="Holds a folder a row. By default runs/reproduce.")
+def reproduce(
+    names: tuple[str, ...], only_list: bool, data: tuple[tuple[str, str], ...], workdir: str | None
+) -> None:
+    """Run reference rows of our results, or resume doing so, and check each one's accuracy.
+
+    A NAME may be a pattern, such as 'cifar-resnet20-*', and by default all rows run. A row that
+    needs another's base session runs that one first. The exit status is 1 if any row fails or is
+    outside its tolerance.
+    """
+    from fscil_jax.analysis import references, reproducing
+    from fscil_jax.experiment.sweeps.running import listed
+
+    rows = references.chosen(names)
+    if only_list:
+        print(reproducing.listing(rows))
+        return
+    table, failures = reproducing.reproduce(rows, workdir or references.WORKDIR, dict(data))
+    print(table)
+    if failures:
+        count = f"{len(failures)} of {len(rows)}"
+        raise UserError(f"Rows that were not reproduced: {count}.\n{listed(failures)}")
+
+
+COMMANDS = sweep, search, reproduce

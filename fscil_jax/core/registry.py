@@ -38,6 +38,7 @@ RESERVED = (
     "train",
     "calibration",
     "wandb",
+    "names",
     "flags",
 )
 

@@ -8,6 +8,9 @@ import pytest
 
 from fscil_jax.cli import fscil
 from fscil_jax.config import read_config
+from fscil_jax.config.idle import refuse_idle_flags
+from fscil_jax.config.settings import Settings
+from fscil_jax.core.resources import published_figures
 from tests.support import ROOT
 from tools import commands, fields, tables
 
@@ -44,12 +47,15 @@ def test_a_stale_table_is_rewritten_with_means_over_seeds(monkeypatch):
 @pytest.mark.parametrize("file", [file.stem for file in MEASURED])
 def test_each_measured_row_says_where_it_came_from(file):
     for row in tables.read(f"results/{file}.csv"):
+        if row.get("group") == "never_run":
+            assert not (row["last"] or row["hardware"] or row["commit"])
+            continue
         assert row["command"] and row["hardware"] and re.fullmatch("[0-9a-f]{7}", row["commit"])
         assert file in ("steps", "cpu_steps", "benchmarks") or row["seed"].isdigit()
 
 
 def test_accuracies_are_consistent_and_only_full_runs_stand_beside_published_ones():
-    rows, published = tables.read("results/accuracy.csv"), tables.published()
+    rows, published = tables.read("results/accuracy.csv"), published_figures()
     names = {row["name"] for row in rows}
     assert len(names) == len(rows)
     assert {row["run"] for row in tables.read("results/studies.csv")} <= names
@@ -57,7 +63,7 @@ def test_accuracies_are_consistent_and_only_full_runs_stand_beside_published_one
         if sessions := row["by_session"].split():
             assert (sessions[0], sessions[-1]) == (row["first"], row["last"])
         if row["published"]:
-            assert row["group"] in ("full", "weights")
+            assert row["group"] in ("full", "weights", "never_run")
             assert set(row["published"].split(";")) <= published.keys()
 
 
@@ -69,7 +75,8 @@ def test_each_accuracys_command_names_a_config_and_fields_that_exist():
         assert given.pop("draws", "1") == row["draws"]
         spec = given.pop("config")
         overrides = {name.removeprefix("config."): value for name, value in given.items()}
-        assert int(read_config(spec, overrides).seed) == int(row["seed"])
+        refuse_idle_flags(settings := Settings.of(read_config(spec, overrides)))
+        assert settings.seed == int(row["seed"])
 
 
 def test_the_command_reference_has_each_commands_flags():

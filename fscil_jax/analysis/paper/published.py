@@ -1,6 +1,5 @@
 """Other people's figures, and which of the shipped ones can stand beside a run."""
 
-import csv
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from statistics import fmean
@@ -8,7 +7,7 @@ from typing import NamedTuple
 
 from fscil_jax.analysis.run import Run
 from fscil_jax.core.errors import UserError, look_up
-from fscil_jax.core.resources import THIRD_PARTY
+from fscil_jax.core.resources import published_figures
 from fscil_jax.data.sources.benchmarks import BENCHMARKS
 
 
@@ -41,13 +40,12 @@ class Published(NamedTuple):
 
 def shipped(run: Run, names: Sequence[str] = ()) -> list[Published]:
     """The rows for this run's data, protocol and backbone: all, or those with these names."""
-    with (THIRD_PARTY / "published.csv").open(encoding="utf-8") as file:
-        records = [
-            record
-            for record in csv.DictReader(file)
-            if (record["data"], record["backbone"], record["other_protocol"])
-            == (run.fields["data.name"], run.fields["backbone.name"], "")
-        ]
+    records = [
+        record
+        for record in published_figures().values()
+        if (record["data"], record["backbone"], record["other_protocol"])
+        == (run.fields["data.name"], run.fields["backbone.name"], "")
+    ]
     if unlike := _unlike_the_papers(run, has_rows=bool(records)):
         raise UserError(f"No published curve is comparable with {run.name}: its {unlike}.")
     rows = []

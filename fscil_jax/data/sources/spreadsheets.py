@@ -169,7 +169,7 @@ def _table(file: Path, layout: Layout) -> Table:
     """The separator is the one that reveals a header, or else a first cell that names an image."""
     text = text_of(file, only_utf_8=layout.as_released)
     text = _from_json(text, file) if file.suffix.lower() in (".json", ".jsonl") else text
-    starts = {s: list(islice(_rows(text, s, file), _ROWS_ABOVE_THE_HEADER)) for s in _SEPARATORS}
+    starts = {s: list(islice(rows_of(text, s, file), _ROWS_ABOVE_THE_HEADER)) for s in _SEPARATORS}
     headers = [
         (separator, index, cells, columns)
         for separator, rows in starts.items()
@@ -180,11 +180,11 @@ def _table(file: Path, layout: Layout) -> Table:
         headers, key=lambda h: (-len(h[3]), -len(h[2]))
     )[:1]:
         body = [
-            row for row in islice(_rows(text, separator, file), index, None) if row[1] != header
+            row for row in islice(rows_of(text, separator, file), index, None) if row[1] != header
         ]
         return Table(file, header, body, completed(columns, header, body, layout, file))
     for separator in (*_SEPARATORS, " "):
-        rows = list(_rows(text, separator, file)) if separator != " " else _by_spaces(text)
+        rows = list(rows_of(text, separator, file)) if separator != " " else _by_spaces(text)
         first = next(
             (i for i, (_, c) in enumerate(rows[:_ROWS_ABOVE_THE_HEADER]) if is_image_name(c[0])),
             None,
@@ -238,7 +238,7 @@ def _in_columns(rows: Rows) -> Rows:
     return table
 
 
-def _rows(text: str, separator: str, file: Path) -> Iterator[tuple[int, list[str]]]:
+def rows_of(text: str, separator: str, file: Path) -> Iterator[tuple[int, list[str]]]:
     reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)
     try:
         for row in reader:
