@@ -157,6 +157,7 @@ class RunFolder:
             }
             path = look_up("base session", self._zoo_name, shipped)
         self.path = paths.locate(path)
+        self._frozen = checkpoints.FrozenWeights(self.path / "checkpoints")
 
     def __str__(self) -> str:
         return self._zoo_name or os.fspath(self.path)
@@ -297,8 +298,10 @@ class RunFolder:
     def saved_sessions(self) -> list[int]:
         return [session for (session,) in _finished(self.path / "checkpoints", r"session_(\d+)")]
 
-    def save_session(self, session: int, params: Tree) -> None:
-        checkpoints.save(self._session(session), params)
+    def save_session(self, session: int, params: Tree, *, frozen: bool = False) -> None:
+        """A `frozen` backbone is stored once for all sessions."""
+        own = self._frozen.taken_from(params) if frozen else params
+        checkpoints.save(self._session(session), own)
 
     def save_learner(
         self,
@@ -325,7 +328,7 @@ class RunFolder:
             files.remove(self.path / name)
 
     def load_session(self, session: int) -> Tree:
-        return checkpoints.load(self._session(session))
+        return checkpoints.load(self._session(session), self._frozen)
 
     def newest_session(self) -> tuple[int, Tree] | None:
         """The last session whose checkpoint is intact."""
