@@ -6,6 +6,7 @@ from typing import Any
 from fscil_jax.backbones import pretrained
 from fscil_jax.backbones.base import Backbone, Features, Images, Pretrained
 from fscil_jax.backbones.convnets import BottleneckResNet, ConvNet5, ResNet, ResNet12, ResNet20
+from fscil_jax.backbones.joined import Joined
 from fscil_jax.backbones.transformers import Clip, Siglip, Swin, ViT
 from fscil_jax.core.errors import UserError
 from fscil_jax.core.registry import REGISTRY
@@ -38,6 +39,7 @@ _FAMILIES: dict[str, type[Backbone]] = {
     "bottleneck_resnet": BottleneckResNet,
     "clip": Clip,
     "convnet5": ConvNet5,
+    "joined": Joined,
     "resnet": ResNet,
     "resnet12": ResNet12,
     "siglip": Siglip,
@@ -50,6 +52,8 @@ def build(architecture: Architecture, **common: Any) -> Backbone:
     fields = {name: _with_tuples(value) for name, value in architecture.items()}
     if fields.get("family") not in _FAMILIES and "registered" not in fields:
         raise UserError(f"The run's run.json is damaged: {architecture} is no architecture.")
+    if fields.get("family") == "joined":
+        fields["members"] = tuple(build(member, parent=None) for member in fields["members"])
     if "family" in fields:
         return _FAMILIES[fields.pop("family")](**fields, **common)
     kind = REGISTRY.get("backbone", name := fields.pop("registered"))
@@ -58,9 +62,19 @@ def build(architecture: Architecture, **common: Any) -> Backbone:
     return kind(**fields, **common)
 
 
+def named(name: str) -> Any:
+    """The registered class, or for `a+b` a `Pretrained` that joins the weights of both."""
+    kinds = [REGISTRY.get("backbone", part.strip()) for part in name.split("+")]
+    if len(kinds) == 1:
+        return kinds[0]
+    if not all(issubclass(kind, Pretrained) for kind in kinds):
+        raise UserError(f"Only pretrained backbones can be joined, and {name} has another.")
+    return type(name, (kinds[0],), {"weights": "+".join(kind.weights for kind in kinds)})
+
+
 def from_scratch(name: str, image_size: int) -> Architecture:
     """With all its plain fields, so that changing a default changes no stored run."""
-    kind = REGISTRY.get("backbone", name)
+    kind = named(name)
     if not issubclass(kind, Backbone):
         raise UserError(f"The backbone {name} needs backbone.weights, such as {kind.weights}.")
     common = {field.name for field in dataclasses.fields(Backbone)}

@@ -17,7 +17,7 @@ from tokenizers import Tokenizer
 from fscil_jax.backbones import Architecture
 from fscil_jax.backbones.transformers import NO_DROPS, Block, layer_norm
 from fscil_jax.backbones.weights import matching, paired, transformers
-from fscil_jax.backbones.weights.repository import Repository
+from fscil_jax.backbones.weights.repository import Repository, repositories
 from fscil_jax.core.console import warn
 from fscil_jax.core.errors import UserError
 
@@ -26,22 +26,38 @@ _NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
 
 
 def has_tower(architecture: Architecture) -> bool:
-    return architecture.get("family") in paired.FAMILIES
+    return _with_tower(architecture) is not None
 
 
 def text_columns(architecture: Architecture) -> slice:
     """The columns of `Features.pooled` that share the texts' space."""
-    return slice(None)
+    if architecture.get("family") != "joined":
+        return slice(None)
+    index, widths = _with_tower(architecture) or 0, architecture["widths"]
+    return slice(sum(widths[:index]), sum(widths[: index + 1]))
 
 
 def embed(
     architecture: Architecture, weights: str, revision: str | None, texts: Sequence[str]
 ) -> Float[np.ndarray, "k e"]:
     """A unit row for each text. One that is too long for the tower loses its end."""
-    if not has_tower(architecture):
+    if (index := _with_tower(architecture)) is None:
         raise UserError("This backbone has no text tower. siglip_base and clip_base have one.")
-    width = architecture.get("projection", architecture["width"])
-    return _reader(Repository(weights, revision), width).embed(texts)
+    members, sources = _members(architecture), repositories(weights, revision)
+    if len(sources) != len(members):
+        raise UserError(f"The text tower is read from {weights}, which is no longer there.")
+    width = members[index].get("projection", members[index]["width"])
+    return _reader(sources[index], width).embed(texts)
+
+
+def _members(architecture: Architecture) -> list[Architecture]:
+    return architecture["members"] if architecture.get("family") == "joined" else [architecture]
+
+
+def _with_tower(architecture: Architecture) -> int | None:
+    """The place of the first member that has a text tower."""
+    families = enumerate(member.get("family") for member in _members(architecture))
+    return next((index for index, family in families if family in paired.FAMILIES), None)
 
 
 class TextTower(nn.Module, kw_only=True):
@@ -100,7 +116,8 @@ class _Reader:
         for start in range(0, len(new), _BATCH):
             batch = new[start : start + _BATCH]
             tokens = self._tokenised(batch + [""] * (_BATCH - len(batch)))
-            rows = np.asarray(self._apply(self._variables, *tokens))
+            with jax.default_matmul_precision("highest"):  # As for the images' features.
+                rows = np.asarray(self._apply(self._variables, *tokens))
             self._rows.update(zip(batch, rows, strict=False))
         found = np.array([self._rows[text] for text in texts], np.float32)
         return found.reshape(len(texts), self._tower.projection)

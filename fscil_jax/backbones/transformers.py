@@ -109,6 +109,10 @@ class ViT(Backbone, kw_only=True):
     has_class_token = True
     float32_between_layers = True
 
+    @property
+    def patch_width(self) -> int:
+        return self.width
+
     def build_layers(self, train: bool) -> Layers:
         yield "embed", self._tokens
         for number in range(1, self.depth + 1):

@@ -48,7 +48,7 @@ def read_config(
     for section, default in default_fields().items():
         if section not in config:
             config[section] = default
-    config.name = config.name or "-".join([file.stem, *re.findall(r"=\s*(\w+)", keys)])
+    config.name = config.name or "-".join([file.stem, *re.findall(r"=\s*([\w+]+)", keys)])
     overrides = overrides or {}
     if "backbone.name" in overrides and "backbone.weights" not in overrides:
         preset = overrides["backbone.name"]

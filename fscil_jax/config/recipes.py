@@ -5,7 +5,7 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
-from fscil_jax.backbones import Pretrained
+from fscil_jax.backbones import Pretrained, named
 from fscil_jax.backbones.transformers import ViT
 from fscil_jax.config.layers import SHARED, Layer
 from fscil_jax.config.settings import default_fields
@@ -100,7 +100,7 @@ class Recipe:
         usual = fsc_backbone if fsc_backbone and kind.lifelong else backbone
         usual = "vit_base" if kind.backbone_type is ViT else usual
         chosen = replace(chosen, backbone=chosen.backbone or usual)
-        REGISTRY.get("backbone", chosen.backbone)
+        named(chosen.backbone)
         look_up("recipe", chosen.recipe, {"release": None, "paper": None})
         return chosen
 
@@ -117,7 +117,7 @@ class Recipe:
             row: This benchmark's settings for the backbone, in place of those that it brings.
             paper_weight: The weight of the composition and reuse losses under `recipe=paper`.
         """
-        config, backbone = defaults(), REGISTRY.get("backbone", self.backbone)
+        config, backbone = defaults(), named(self.backbone)
         keys = {"method": self.method, "head": self.head, "backbone": {"name": self.backbone}}
         for layer in (_OPEN, *layers, *(_brought_by(backbone) if row is None else [row]), keys):
             config.update(layer)

@@ -61,8 +61,10 @@ def untrained(settings: Settings, base_classes: int | None = None) -> Initialisa
         size,
         settings.backbone.revision,
         needs_view=settings.view.is_open,
-        needs_normalisation=settings.view.normalisation == "auto",
+        normalisation=settings.view.normalisation,
     )
+    if weights.architecture["family"] == "joined" and not settings.backbone.frozen:
+        raise UserError("Joined backbones cannot train. Set backbone.frozen=True, or choose one.")
     if settings.data.name == "mini_imagenet" and not weights.from_fscil:
         warn(
             "miniImageNet is part of ImageNet, so a pretrained backbone has probably seen its "

@@ -40,18 +40,30 @@ class _Inert:
         pass
 
 
+def members(source: str) -> list[str]:
+    """The sources that `A+B` joins. No name on the hub has a plus, but a path may."""
+    parts = [part.strip() for part in source.split("+")]
+    return parts if all(parts) and not expanded(source).exists() else [source]
+
+
 def names_a_file(source: str) -> bool:
-    path = expanded(source)
-    return path.is_file() or (not path.is_dir() and path.suffix.lower() in _SUFFIXES)
+    """Whether it does, or any that it joins."""
+    return any(
+        path.is_file() or (not path.is_dir() and path.suffix.lower() in _SUFFIXES)
+        for path in map(expanded, members(source))
+    )
 
 
 def local_hash(source: str | None) -> str | None:
     """Of the weights in this file or folder. None if there is none, as for a name on the hub."""
-    if not source or not (path := expanded(source)).exists():
-        return None
-    files = [path] if path.is_file() else sorted(filter(_holds_weights, path.iterdir()))
+    paths = [path for path in map(expanded, members(source) if source else []) if path.exists()]
+    files = (file for path in paths for file in _weights_in(path))
     digests = (_digest(file, file.stat().st_mtime_ns) for file in files)
-    return hashlib.sha256(b"".join(digests)).hexdigest()[:16]
+    return hashlib.sha256(b"".join(digests)).hexdigest()[:16] if paths else None
+
+
+def _weights_in(path: Path) -> list[Path]:
+    return [path] if path.is_file() else sorted(filter(_holds_weights, path.iterdir()))
 
 
 def _holds_weights(file: Path) -> bool:

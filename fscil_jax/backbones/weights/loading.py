@@ -6,12 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from fscil_jax.backbones import Architecture
+from fscil_jax.backbones import Architecture, build
+from fscil_jax.backbones.summary import Summary
 from fscil_jax.backbones.weights import files, preprocessing, pytorch, transformers
-from fscil_jax.backbones.weights.repository import Repository
+from fscil_jax.backbones.weights.repository import Repository, repositories
 from fscil_jax.core.errors import UserError
 from fscil_jax.core.paths import expanded
 from fscil_jax.core.trees import Tree
+from fscil_jax.data.views import View
 
 # Other timm models have these tensors too, and compute something else with them.
 _TIMM_MODELS = r"resnet\d+|vit_(tiny|small|base|large)_patch\d+_\d+"
@@ -46,20 +48,58 @@ def load(
     revision: str | None = None,
     *,
     needs_view: bool = True,
-    needs_normalisation: bool = False,
+    normalisation: str | tuple[float, ...] = "imagenet",
 ) -> Weights:
-    """`source` is a file, a folder or a name on the Hugging Face hub."""
+    """`source` is a file, a folder or a name on the Hugging Face hub, or several joined by `+`.
+
+    `normalisation` is the view's. If it is "auto", the weights must not leave theirs open.
+    """
+    if len(members := repositories(source, revision)) > 1:
+        return _joined(members, image_size, normalisation)
     if files.names_a_file(source):
         weights = _from_file(source, image_size)
     else:
         weights = _from_repository(Repository(source, revision).pinned(), image_size, needs_view)
-    if needs_normalisation and weights.view.get("normalisation") == "auto":
+    if normalisation == weights.view.get("normalisation") == "auto":
         raise UserError(
             f"{source} does not say how its images were normalised, and ViTs differ. Set "
             "view.normalisation: imagenet for DINO, MAE and DeiT, or half for Google's ViTs and "
             "AugReg. Or set backbone.weights to the model's name on the Hugging Face hub."
         )
     return weights
+
+
+def _joined(
+    members: list[Repository], image_size: int, normalisation: str | tuple[float, ...]
+) -> Weights:
+    loaded = [load(member.source, image_size, member.revision) for member in members]
+    normalisations = [own.view.get("normalisation", "auto") for own in loaded]
+    if normalisation != "auto":
+        normalisations[0] = normalisation
+    if "auto" in normalisations:
+        raise UserError(
+            f"{members[normalisations.index('auto')].source} does not say how its images were "
+            "normalised. Join it as the first member, and set view.normalisation."
+        )
+    summaries = (Summary(build(own.architecture), image_size) for own in loaded)
+    views = (View(normalisation=own) for own in normalisations)
+    params: Tree = {}
+    for number, own in enumerate(loaded, start=1):
+        for branch, leaves in own.params.items():
+            params.setdefault(branch, {})[f"member{number}"] = leaves
+    revisions = [own.revision or "" for own in loaded]
+    return Weights(
+        architecture={
+            "family": "joined",
+            "members": [own.architecture for own in loaded],
+            "normalisations": [view.mean_and_deviation.ravel().tolist() for view in views],
+            "widths": [summary.features.pooled.shape[1] for summary in summaries],
+        },
+        params=params,
+        view=loaded[0].view,
+        spare=[name for own in loaded for name in own.spare],
+        revision="+".join(revisions) if any(revisions) else None,
+    )
 
 
 def _from_repository(repository: Repository, image_size: int, needs_view: bool) -> Weights:

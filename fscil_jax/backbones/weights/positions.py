@@ -1,6 +1,7 @@
 """Fitting a transformer to an image size."""
 
 import math
+from functools import reduce
 
 import numpy as np
 from jaxtyping import Float
@@ -36,6 +37,8 @@ def _resized(
     taps = np.floor(centres).astype(int)[:, None] + np.arange(-1, 3)
     t, a = abs(centres[:, None] - taps), -0.75  # `jax.image.resize` has a = -0.5.
     weights = np.where(t <= 1, ((a + 2) * t - (a + 3)) * t**2 + 1, a * (((t - 5) * t + 8) * t - 4))
-    matrix = np.einsum("nt,nto->no", weights, np.eye(old)[taps.clip(0, old - 1)])
-    grid = np.einsum("ri,cj,ijd->rcd", matrix, matrix, grid.reshape(old, old, -1), optimize=True)
+    grid, taps = grid.reshape(old, old, -1), taps.clip(0, old - 1)
+    for _ in range(2):  # Down, then across. BLAS would round differently on each processor.
+        terms = (weights[:, tap, None, None] * grid[taps[:, tap]] for tap in range(4))
+        grid = reduce(np.add, terms).swapaxes(0, 1)
     return np.concatenate([leading, grid.reshape(1, new**2, -1)], axis=1, dtype=np.float32)

@@ -74,6 +74,17 @@ class Repository:
             ) from error
 
 
+def repositories(source: str, revision: str | None) -> list[Repository]:
+    """One for each member. Their revisions are joined as they are, and may each be empty."""
+    sources = files.members(source)
+    if len(sources) == 1:
+        return [Repository(source, revision)]
+    revisions = revision.split("+") if revision else [""] * len(sources)
+    if len(revisions) != len(sources):
+        raise UserError(f"backbone.revision needs a part for each of {source}, such as main+main.")
+    return [Repository(name, own or None) for name, own in zip(sources, revisions, strict=True)]
+
+
 def _advice(error: Exception) -> str:
     from huggingface_hub import errors
 

@@ -179,10 +179,10 @@ def test_shards_give_the_whole_model(tmp_path, name, save):
 
 def test_a_vit_folder_that_states_no_statistics_asks_for_them(tmp_path):
     model = shutil.copytree(MODELS / "vit", tmp_path / "vit")
-    assert loading.load(str(model), 32, needs_normalisation=True).view["normalisation"] == "half"
+    assert loading.load(str(model), 32, normalisation="auto").view["normalisation"] == "half"
     (model / "preprocessor_config.json").unlink()
     with pytest.raises(UserError, match=r"Set view\.normalisation"):
-        loading.load(str(model), 32, needs_normalisation=True)
+        loading.load(str(model), 32, normalisation="auto")
 
 
 @pytest.fixture

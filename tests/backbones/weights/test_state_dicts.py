@@ -191,7 +191,7 @@ def test_a_timm_checkpoint_with_args_gives_its_statistics(tmp_path, flags, zippe
 def test_a_vit_file_that_states_no_statistics_asks_for_them(save, prefix):
     file = save(timm_vit(), "model", prefix)  # As MAE and DeiT are saved.
     with pytest.raises(UserError, match=r"view\.normalisation: imagenet for DINO, MAE and DeiT"):
-        loading.load(file, 64, needs_normalisation=True)
+        loading.load(file, 64, normalisation="auto")
 
 
 def test_a_run_on_such_a_file_is_refused_until_it_gives_them(save, photos, tmp_path):
