@@ -18,8 +18,6 @@ from fscil_jax.experiment import sharing
 from fscil_jax.learner import provenance
 from fscil_jax.storage.run_folder import ZOO_PREFIX, Manifest, RunFolder
 
-IF_HARMLESS = 'If the edit changes no result, set that entry of plugins in its run.json to "".'
-
 # These say how to read the data, so it is enough that they give the same images.
 _READING = {f"data.{name}" for name in (*Layout.model_fields, "official_split")}
 
@@ -105,7 +103,7 @@ def stored_settings(request: Settings, folder: RunFolder, manifest: Manifest) ->
     if edited := provenance.edited_parts(manifest):
         raise EditedError(
             f"{provenance.describe_edits(edited, folder)} Restore it, or start again in another "
-            f"--workdir. {IF_HARMLESS}"
+            f"--workdir. {provenance.IF_HARMLESS}"
         )
     weights = None if stored.init_from else local_hash(stored.backbone.weights)
     if weights and manifest.weights_hash not in (None, weights):

@@ -15,7 +15,7 @@ from fscil_jax.core.trees import Tree
 from fscil_jax.data.identity import fingerprint, pixel_fingerprint
 from fscil_jax.data.plan import Plan
 from fscil_jax.experiment import sharing
-from fscil_jax.experiment.identity import IF_HARMLESS, has_images_of
+from fscil_jax.experiment.identity import has_images_of
 from fscil_jax.learner import provenance
 from fscil_jax.storage.run_folder import Manifest, RunFolder
 from fscil_jax.training.partition import complete
@@ -155,7 +155,7 @@ def donor_settings(donor: RunFolder) -> Settings:
     if edited := [part for part in edited if not part.startswith(("head ", "data source "))]:
         raise UserError(
             f"{provenance.describe_edits(edited, donor)} To train with the new code, leave out "
-            f"init_from. {IF_HARMLESS}"
+            f"init_from. {provenance.IF_HARMLESS}"
         )
     return Settings.of(manifest.config, needs_data=False)
 

@@ -12,7 +12,6 @@ from scipy.special import softmax
 
 from fscil_jax.backbones import Features
 from fscil_jax.config.settings import Settings
-from fscil_jax.core.console import warn
 from fscil_jax.core.errors import UserError, look_up
 from fscil_jax.core.resources import ZOO
 from fscil_jax.data.dataset import Examples
@@ -66,8 +65,12 @@ def load(run: str | os.PathLike[str], session: int | None = None) -> "Learner":
 def restore(folder: RunFolder, session: int | None) -> tuple[Model, Tree, Manifest]:
     manifest, saved = folder.read_manifest(), folder.saved_sessions()
     provenance.check(manifest, folder)
-    if edited := provenance.edited_parts(manifest):
-        warn(f"{provenance.describe_edits(edited, folder)} It now scores with the new code.")
+    edited = provenance.edited_parts(manifest)  # Data is known by its images, and not by its code.
+    if edited := [part for part in edited if not part.startswith("data source ")]:
+        raise UserError(
+            f"{provenance.describe_edits(edited, folder)} Restore it, or make a new run with the "
+            f"new code. {provenance.IF_HARMLESS}"
+        )
     if not saved:
         raise UserError(f"{folder} has no checkpoint yet. Repeat its command to finish the run.")
     if session is None:

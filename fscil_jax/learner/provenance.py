@@ -13,6 +13,8 @@ from fscil_jax.core.registry import ADVICE, REGISTRY, Role
 from fscil_jax.core.trees import Tree
 from fscil_jax.storage.run_folder import Manifest, RunFolder
 
+IF_HARMLESS = 'If the edit changes no result, set that entry of plugins in its run.json to "".'
+
 
 def code_hashes(config: Tree, architecture: Architecture) -> dict[str, str]:
     hashes = {

@@ -125,7 +125,8 @@ def test_it_sweeps_resumes_predicts_and_adds_a_class(
         refusal = fscil("predict", tmp_path / "more", heron, status=1).err
         assert f"{name!r}, which is not built in" in refusal and "--plugin" in refusal
         (tmp_path / f"{name}.py").write_text(FILES[name] + "# Edited.")
-        assert "has changed since" in fscil("predict", plugin, tmp_path / "more", heron).err
+        refusal = fscil("predict", plugin, tmp_path / "more", heron, status=1).err
+        assert "has changed since" in refusal
 
 
 @pytest.mark.slow
