@@ -41,6 +41,7 @@ from fscil_jax.data.sources.base import DataSource, Sample
 from fscil_jax.interface import (
     BaseOnly,
     Batch,
+    DescriptorHead,
     Head,
     Method,
     Network,
@@ -62,6 +63,7 @@ __all__ = [
     "Batch",
     "BatchSize",
     "DataSource",
+    "DescriptorHead",
     "Examples",
     "Features",
     "Head",

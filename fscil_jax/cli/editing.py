@@ -7,6 +7,7 @@ import click
 import fscil_jax
 from fscil_jax.cli.command import Command, run_argument, session_option
 from fscil_jax.core.console import say
+from fscil_jax.core.errors import UserError
 from fscil_jax.core.paths import check_writable, expanded
 
 _out_option = click.option("--out", required=True, metavar="NEW", help="A new folder.")
@@ -14,19 +15,46 @@ _out_option = click.option("--out", required=True, metavar="NEW", help="A new fo
 
 @click.command(cls=Command)
 @run_argument
-@click.argument("shots", metavar="FOLDER")
+@click.argument("shots", metavar="[FOLDER]", required=False)
 @_out_option
 @click.option("--extend", is_flag=True, help="Give a class that it knows these images too.")
+@click.option("--name", "names", multiple=True, help="One more class, by its name alone.")
+@click.option("--description", multiple=True, help="A sentence about the one new class.")
+@click.option("--descriptions", metavar="FILE", help="A CSV or JSON file of classes and sentences.")
+@click.option("--readable", metavar="FILE", help="A CSV or JSON file of classes and their names.")
 @session_option
-def add(folder: str, shots: str, out: str, extend: bool, session: int | None) -> None:
-    """Teach new classes from class folders, one class's folder, or a CSV of paths and labels."""
+def add(
+    folder: str,
+    shots: str | None,
+    out: str,
+    extend: bool,
+    names: tuple[str, ...],
+    description: tuple[str, ...],
+    descriptions: str | None,
+    readable: str | None,
+    session: int | None,
+) -> None:
+    """Teach new classes from class folders, one class's folder, or a CSV of paths and labels.
+
+    A head that uses names also learns a class from --name, which may be repeated.
+    """
     from fscil_jax.data.sources.classes import images_by_class
     from fscil_jax.learner.given import known_as
 
-    learner, given = _to_change(folder, session, out), images_by_class(expanded(shots))
+    if not (shots or names):
+        raise UserError("Name a FOLDER of images, or give a class by its --name.")
+    learner = _to_change(folder, session, out)
+    given = images_by_class(expanded(shots)) if shots else {}
     known = {name: given[name] for name in given if extend and known_as(name, learner.class_names)}
-    if new := {name: images for name, images in given.items() if name not in known}:
-        learner = learner.add_classes(new)
+    new = {name: images for name, images in given.items() if name not in known}
+    new |= {name: [] for name in names if not known_as(name, new)}
+    if description and (descriptions or len(new) != 1):
+        raise UserError("--description is for one new class. For others, use --descriptions FILE.")
+    if new:
+        described = dict.fromkeys(new, description) if description else descriptions
+        learner = learner.add_classes(new, readable=readable, descriptions=described)
+    elif readable or descriptions:
+        raise UserError("--readable and --descriptions are for new classes, and none is new.")
     (learner.add_shots(known) if known else learner).save(out)
     for verb, classes in {"Added": new, "Extended": known}.items():
         if counts := ", ".join(f"{name} ({len(images)})" for name, images in classes.items()):

@@ -17,6 +17,7 @@ from fscil_jax.core.registry import REGISTRY, Role
 from fscil_jax.data import views
 from fscil_jax.data.augment import Augmentation
 from fscil_jax.data.held_out import HeldOut
+from fscil_jax.data.names import Naming
 from fscil_jax.data.protocol import Protocol
 from fscil_jax.data.sources.opening import Data
 from fscil_jax.data.views import View
@@ -96,6 +97,7 @@ class Common(Options):
     backbone: BackboneSettings = BackboneSettings()
     train: Training = Training()
     calibration: HeldOut = HeldOut()
+    names: Naming = Naming()
     wandb: Wandb = Wandb()
 
 
@@ -277,7 +279,7 @@ class Settings(Common):
         """The fields that would change a result, with this value and the other's."""
         ours, theirs = self.fields, other.fields
         return {
-            name: (ours[name], theirs[name])
+            name: _unlike(name, ours[name], theirs[name])
             for name in sorted(ours.keys() & theirs.keys())
             if ours[name] != theirs[name] and self.affects(name) is not Affects.NOTHING
         }
@@ -301,6 +303,14 @@ def default_fields() -> dict[str, Any]:
     }
 
 
+def _unlike(field: str, ours: Any, theirs: Any) -> tuple[Any, Any]:
+    """Of a file's contents, only the first entry that each has and the other lacks."""
+    if field not in ("names.readable", "names.descriptions"):
+        return ours, theirs
+    own, other = set(map(tuple, ours)), set(map(tuple, theirs))
+    return dict(sorted(own - other)[:1]), dict(sorted(other - own)[:1])
+
+
 def _plain(value: Any) -> Any:
     if isinstance(value, ConfigDict | Mapping):
         return {key: _plain(item) for key, item in value.items()}
@@ -315,6 +325,8 @@ def _validated(kind: type[T], fields: Any, *section: str) -> T:
         name = ".".join(map(str, (*section, *problem["loc"][: 2 - len(section)])))
         if problem["type"] == "extra_forbidden":
             raise unknown("config field", name, field_names()) from None
+        if problem["loc"] and isinstance(cause := problem.get("ctx", {}).get("error"), UserError):
+            raise cause from None
         if not problem["loc"]:  # Its fields do not go together.
             raise UserError(f"In {name}, {problem['ctx']['error']}.") from None
         raise UserError(f"{name} cannot be {problem['input']!r}. {problem['msg']}.") from None

@@ -17,6 +17,7 @@ from fscil_jax.experiment.identity import folder_for, stored_settings
 from fscil_jax.experiment.initialisation import Work
 from fscil_jax.experiment.resolving import Resolved, resolve
 from fscil_jax.experiment.sessions import Experiment
+from fscil_jax.learner import naming
 from fscil_jax.storage.run_folder import RunFolder
 from fscil_jax.training import devices
 from fscil_jax.training.memory import check_accumulation
@@ -87,6 +88,7 @@ def check(resolved: Resolved, folder: RunFolder) -> None:
     paths.check_writable(folder.path)
     tracking.check(settings.wandb)
     settings.chosen_head.check_room(resolved.plan.classes)
+    naming.check_run(settings, resolved.initial.architecture, resolved.plan.tasks)
     devices.check_batch_sizes(
         settings.batch_sizes(base_session=resolved.initial.work is Work.TRAIN)
     )

@@ -11,7 +11,7 @@ from jaxtyping import Bool
 from fscil_jax.core.errors import UserError
 from fscil_jax.data.dataset import Examples
 from fscil_jax.interface import Tree, tables
-from fscil_jax.learner import given, learning, scoring
+from fscil_jax.learner import given, learning, naming, scoring
 from fscil_jax.learner.model import Model
 from fscil_jax.storage.run_folder import SessionRecord
 
@@ -42,7 +42,7 @@ def with_more_shots(
     records = [_by_class(session) for session in sessions]
     own = [record for some in records for record in some][label]
     (name,), (count,) = own.class_names, own.sizes
-    if not count:
+    if not count and naming.why_unused(model.settings, model.architecture):
         raise UserError(
             f"An earlier release made this run, and did not record how many images {name!r} had. "
             "Start a new run from it with init_from, and add the shots to that."
@@ -59,7 +59,7 @@ def with_more_shots(
     head: Any = dict(old)
     for table, row in model.head.merged(pair, np.array([count, len(shots)])).items():
         head[table] = np.concatenate([old[table][:label], row[None], old[table][label + 1 :]])
-    ids = (*own.shots, *shots.ids) if own.shots else ()
+    ids = (*own.shots, *shots.ids) if label >= len(records[0]) else ()
     more = SessionRecord(class_names=(name,), shots=ids, counts=(count + len(shots),))
     return params | {"head": head}, tuple(
         _joined([more if record is own else record for record in some]) for some in records

@@ -16,7 +16,9 @@ from fscil_jax.data.sources.tree import images_below
 Images = ImageLike | Iterable[ImageLike]
 
 
-def by_class(given: Mapping[str, Images], caller: str) -> dict[str, list[ImageLike]]:
+def by_class(
+    given: Mapping[str, Images], caller: str, *, needs_images: bool = True
+) -> dict[str, list[ImageLike]]:
     if not isinstance(given, Mapping) or not given:
         raise UserError(f'{caller} needs names and their images, as in {{"heron": images}}.')
     listed: dict[str, list[ImageLike]] = {}
@@ -24,7 +26,7 @@ def by_class(given: Mapping[str, Images], caller: str) -> dict[str, list[ImageLi
         if (name := class_name(name)) in listed:
             raise UserError(f"The class {name!r} is already known. Leave it out, or rename it.")
         listed[name] = _listed(images)
-        if not listed[name]:
+        if needs_images and not listed[name]:
             raise UserError(f"The class {name!r} has no images.")
     return listed
 

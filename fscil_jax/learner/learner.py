@@ -17,6 +17,7 @@ from fscil_jax.core.resources import ZOO
 from fscil_jax.data.dataset import Examples
 from fscil_jax.data.held_out import FEWEST
 from fscil_jax.data.images import ImageLike
+from fscil_jax.data.names import ByClass, Naming
 from fscil_jax.interface import Tree
 from fscil_jax.learner import (
     calibrating,
@@ -24,6 +25,7 @@ from fscil_jax.learner import (
     exporting,
     given,
     learning,
+    naming,
     provenance,
     scoring,
     seen,
@@ -87,6 +89,8 @@ def restore(folder: RunFolder, session: int | None) -> tuple[Model, Tree, Manife
         )
     manifest = manifest.model_copy(update={"sessions": manifest.sessions[: session + 1]})
     config = manifest.config | {"data": manifest.config["data"] | {"workers": None}}  # Not theirs.
+    if manifest.weights_commit:  # A branch may have moved, and its text tower with it.
+        config["backbone"] = config["backbone"] | {"revision": manifest.weights_commit}
     model = Model(Settings.of(config, needs_data=False), manifest.architecture)
     return model, complete(folder.load_session(session)), manifest
 
@@ -207,10 +211,22 @@ class Learner:
             linear_primitive=model.head.linear_primitive,
         )
 
-    def add_classes(self, shots: Mapping[str, Images]) -> "Learner":
+    def add_classes(
+        self,
+        shots: Mapping[str, Images],
+        *,
+        readable: ByClass | None = None,
+        descriptions: ByClass | None = None,
+    ) -> "Learner":
         """Give a learner that also knows these classes, which are taught in one session.
 
-        `shots` is a dict from new names to images. A method that `needs_old_data` refuses.
+        A method that `needs_old_data` refuses.
+
+        Args:
+            shots: A dict from new names to images. With `[]` for images, a head that uses names
+                learns the class from its name alone.
+            readable: A dict from classes to their names in words, or a CSV or JSON file of them.
+            descriptions: The same, with a sentence or a list of sentences about each class.
         """
         self._refuse_stand_in_head()
         model = self._model
@@ -220,13 +236,20 @@ class Learner:
                 "does not keep, so it cannot add classes. Put them in the data and run it again."
             )
         devices.check_batch_sizes(model.settings.batch_sizes(base_session=False))
-        listed, first = given.by_class(shots, "add_classes"), len(self.class_names)
+        listed = given.by_class(shots, "add_classes", needs_images=False)
+        first = len(self.class_names)
         if known := [found for name in listed if (found := given.known_as(name, self._labels))]:
             raise UserError(
                 f"The class {known[0]!r} is already known. Leave it out, rename it, or give it "
                 "these images with add_shots (fscil add --extend)."
             )
         model.head.check_room(first + len(listed))
+        if readable or descriptions:
+            stated = Naming.of(readable, descriptions)
+            return self._told(stated, list(listed)).add_classes(listed)
+        unpictured = [name for name, images in listed.items() if not images]
+        naming.check(model.settings, model.architecture, list(listed), unpictured)
+        naming.check_weights(model, self._manifest)
         examples = given.labelled(listed.values(), range(first, first + len(listed)))
         counts = tuple(map(len, listed.values()))
         record = SessionRecord(class_names=tuple(listed), shots=tuple(examples.ids), counts=counts)
@@ -244,6 +267,7 @@ class Learner:
         self._refuse_stand_in_head()
         listed = given.by_class(shots, "add_shots")
         examples = given.labelled(listed.values(), map(self._label, listed))
+        naming.check_weights(self._model, self._manifest)
         edited = self._params, self._manifest.sessions
         for label, positions in examples.positions_by_class().items():
             edited = editing.with_more_shots(self._model, *edited, label, examples[positions])
@@ -279,7 +303,8 @@ class Learner:
             raise UserError(f"calibrate needs at least {FEWEST} different images, not {distinct}.")
         covered = [names[label] for label in examples.positions_by_class()]
         if not calibrating.holds(covered, model, self._params, self._manifest):
-            missing = [name for name in names if name not in covered]
+            by_name = calibrating.by_name_alone(model, self._manifest)
+            missing = [name for name in dict.fromkeys(by_name + names) if name not in covered]
             raise UserError(
                 f"calibrate has no images of {len(missing)} of the {len(names)} classes, such as "
                 f"{missing[0]!r}. Give it some of each class."
@@ -325,7 +350,12 @@ class Learner:
         if calibration := self._calibration:
             return calibration
         cause = ""
-        if self._fitted and self._fitted.classes:
+        if self._fitted and (by_name := calibrating.by_name_alone(self._model, self._manifest)):
+            cause = (
+                f" Its last one does not hold for a class that has only a name, as {by_name[-1]!r} "
+                "has, until add_shots (fscil add --extend) gives that class an image."
+            )
+        elif self._fitted and self._fitted.classes:
             cause = " Its last one was fitted for other classes."
         elif self._fitted:
             cause = " An earlier release fitted one, but may have used images that it trained on."
@@ -354,6 +384,18 @@ class Learner:
     @cached_property
     def _labels(self) -> dict[str, int]:
         return {name: label for label, name in enumerate(self.class_names)}
+
+    def _told(self, stated: Naming, classes: list[str]) -> "Learner":
+        """With these words for some new classes in its config, where `add_shots` finds them too."""
+        model = self._model
+        if reason := naming.why_unused(model.settings, model.architecture):
+            raise UserError(f"Readable names and descriptions would have no effect, as {reason}.")
+        names = model.settings.names.updated(stated)
+        naming.check_entries(names, classes, stated)
+        config = self._manifest.config | {"names": names.model_dump(mode="json")}
+        manifest = self._manifest.model_copy(update={"config": config})
+        model = Model(model.settings.model_copy(update={"names": names}), model.architecture)
+        return Learner(model, self._params, manifest, self._fitted, self._seen)
 
     def _with(self, params: Tree, sessions: editing.Sessions, *shots: Examples) -> "Learner":
         manifest = self._manifest.model_copy(update={"sessions": sessions})

@@ -18,7 +18,7 @@ from fscil_jax.data.pipeline import RawImages
 from fscil_jax.interface import FeatureStream, Network, Session, Stage, Tree
 from fscil_jax.interface.head import DescriptorHead
 from fscil_jax.interface.session import OfBatch
-from fscil_jax.learner import contract, feature_keys
+from fscil_jax.learner import contract, feature_keys, naming
 from fscil_jax.learner.model import Model
 from fscil_jax.training import devices, memory, partition, pixels
 from fscil_jax.training.features import (
@@ -44,9 +44,10 @@ def learn(
 ) -> Tree:
     """The parameters after `session`."""
     with model.extractor.temporary(), memory.memory_advice("The session"):
-        params = begin(model, params, session)
-        params = train(model, params, session, observer, stages_done)
-        return enrol(model, finish(model, params, session), session)
+        if session.counts.all():  # Otherwise `naming.check` has seen that the method can sit out.
+            params = begin(model, params, session)
+            params = finish(model, train(model, params, session, observer, stages_done), session)
+        return enrol(model, params, session)
 
 
 def begin(model: Model, params: Tree, session: Session) -> Tree:
@@ -180,6 +181,7 @@ def make_session(
         features=partial(_features, model, model.extractor, reading, own, index),
         fit_basis=partial(_fit_basis, model),
         descriptors=partial(_descriptors, model, own),
+        texts=partial(naming.texts, model, class_names[-1]),
         squared_gradients=squared_gradients,
         summed=partial(_summed, model),
         backbone=model.backbone,
@@ -214,6 +216,8 @@ def _features(
 ) -> FeatureStream:
     """A frozen backbone's are kept, unless they are patches and too large."""
     examples = own if examples is None else examples
+    if not len(examples):
+        return
     if not model.settings.backbone.frozen:
         seed = model.seed("shots", index) if augment else None
         batches = extractor.stream(params, examples, seed)
@@ -228,6 +232,8 @@ def _descriptors(
     model: Model, own: Examples, params: Tree, basis: Tree, examples: Examples | None = None
 ) -> Iterator[tuple[Any, np.ndarray]]:
     examples = own if examples is None else examples
+    if not len(examples):
+        return
     kept = model.extractor.cached(params, examples, model.descriptors(basis))
     for batch, labels in with_labels(kept.batches(model.scoring_batch), examples):
         yield batch.patches[:, 0], labels

@@ -1,12 +1,14 @@
 """Methods and heads by name. Each name is also a section of the config, holding its fields."""
 
 from fscil_jax.core.registry import REGISTRY
+from fscil_jax.heads.bimc import Bimc
 from fscil_jax.heads.deepemd import DeepEmd
 from fscil_jax.heads.fecam import Fecam
 from fscil_jax.heads.frn import Frn
 from fscil_jax.heads.gkeal import Gkeal
 from fscil_jax.heads.ranpac import Ranpac
 from fscil_jax.heads.teen import Teen
+from fscil_jax.heads.zero_shot import ZeroShot
 from fscil_jax.methods.alice import Alice
 from fscil_jax.methods.cec import Cec
 from fscil_jax.methods.clom import Clom
@@ -55,6 +57,8 @@ REGISTRY.add_built_in(
         "gkeal": Gkeal,
         "deepemd": DeepEmd,
         "frn": Frn,
+        "zero_shot": ZeroShot,
+        "bimc": Bimc,
         "fsc": Fsc,
         "sdc": Sdc,
         "finetune": Finetune,

@@ -4,7 +4,7 @@ import copy
 import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import pairwise
 from typing import Any
@@ -21,9 +21,10 @@ from fscil_jax.core.registry import Role
 from fscil_jax.data.protocol import Task
 from fscil_jax.experiment import initialisation
 from fscil_jax.experiment.evaluation import Evaluator
-from fscil_jax.interface import Session, Stage, Tree
+from fscil_jax.interface import Session, Stage, Texts, Tree, tables
 from fscil_jax.learner import learning, scoring
 from fscil_jax.learner.model import Model
+from fscil_jax.scores.transforms import normalise
 from fscil_jax.storage import checkpoints
 from fscil_jax.testing import textures
 from fscil_jax.testing.finding import Finding
@@ -106,7 +107,7 @@ class _Taught:
             self._then(learning.begin, model)
             self._then(partial(learning.train, observer=self.recorder), model)
             self._then(learning.finish, model)
-            self._then(learning.enrol, model)
+            self._then(_enrol, model)
         self.states[2:2] = [first.params for first, *_ in self.recorder.snapshots.values()]
         hooks = ["method", "head", *model.method.rewrites]
         self.phases = [
@@ -119,6 +120,16 @@ class _Taught:
 
     def _then(self, phase: Callable[[Model, Tree, Session], Tree], model: Model) -> None:
         self.states.append(phase(model, copy.deepcopy(self.states[-1]), self.session))
+
+
+def _enrol(model: Model, params: Tree, session: Session) -> Tree:
+    """No text tower knows these classes, so each one's mean feature stands in for its name."""
+
+    def texts() -> Texts:
+        rows = np.asarray(normalise(tables.pooled_means(session.features(params))))
+        return Texts(np.ones(len(rows), bool), rows, rows, tuple(rows[:, None]), slice(None))
+
+    return learning.enrol(model, params, replace(session, texts=texts))
 
 
 def _moved_by(stage: Stage) -> list[str]:
@@ -149,7 +160,7 @@ def findings(settings: Settings, *, of_training: bool = True) -> Iterator[Findin
     yield _loss_falls(base.recorder)
     yield _only_trainable_leaves_move(history)
     untrained = learning.finish(model, copy.deepcopy(base.states[1]), base.session)
-    untrained = learning.enrol(model, untrained, base.session)
+    untrained = _enrol(model, untrained, base.session)
     worse, better = (evaluate(p, 0).figures["accuracy"] for p in (untrained, base.states[-1]))
     yield Finding(
         "training beats no training",

@@ -132,6 +132,10 @@ def test_every_method_and_head_exports_to_onnx(photos, tmp_path, name):
     fields = {"ranpac__width": 50, "comp_plus__axes": 4, "alice__width": 16}
     if name in ("aper", "asp", "casp", "sec_prompt"):
         keys, fields = f"{keys},backbone=vit_base", pretrained("vit") | {"view__fit": "stretch"}
+    if name in ("zero_shot", "bimc"):
+        readable = {f"class {label}": letter for label, letter in enumerate("abcdefgh")}
+        keys = f"{keys},backbone=siglip_base"
+        fields = pretrained("siglip") | {"names__readable": readable}
     assert_exports_to_onnx(photos, tmp_path, keys, **fields)
 
 
