@@ -18,7 +18,6 @@ from fscil_jax.core.errors import UserError
 from fscil_jax.core.options import Affects, Options, affects
 from fscil_jax.data.dataset import Examples
 from fscil_jax.data.identity import pixel_fingerprint
-from fscil_jax.data.plan import make_plan
 from fscil_jax.data.protocol import Task
 from fscil_jax.data.sources.opening import Data
 from fscil_jax.experiment.identity import has_images_of
@@ -138,7 +137,7 @@ class Run:
         if not (data.generated or data.location.exists()):  # Analysis downloads no data set.
             raise UserError(f"The data is not at {data.location}. Name its place with --data.")
         with console.muted():  # The run gave these warnings.
-            tasks = make_plan(data, settings.protocol, settings.shot_seed).tasks
+            tasks = settings.model_copy(update={"data": data}).plan().tasks
         manifest = self.manifest
         same = has_images_of(manifest, tasks)
         # A shipped base session must open with whichever copy of its data the user has.

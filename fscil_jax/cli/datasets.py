@@ -23,12 +23,11 @@ def data(
     from fscil_jax.config import read_config
     from fscil_jax.config.settings import Settings
     from fscil_jax.core import machine
-    from fscil_jax.data.plan import make_plan
 
     if sheet:
         outputs.check_new_file(sheet, "--sheet", ".png")
     settings = Settings.of(read_config(config, overrides | ({"data.path": path} if path else {})))
-    plan = make_plan(settings.data, settings.protocol, settings.shot_seed)
+    plan = settings.plan()
     print((found := survey.survey(plan, opening=opening)).text)
     survey.draw_sheet(plan, file := Path(sheet or machine.cache_folder() / "contact-sheet.png"))
     print(f"\nContact sheet: {file}")

@@ -9,6 +9,7 @@ from collections.abc import Iterable
 from fscil_jax.config.settings import Settings
 from fscil_jax.core.errors import UserError
 from fscil_jax.core.registry import REGISTRY
+from fscil_jax.interface import TextHead
 from fscil_jax.methods.cec import Cec
 from fscil_jax.methods.comp.sessions import Comp
 from fscil_jax.methods.comp.training import CompTraining
@@ -43,6 +44,18 @@ def _why_idle(settings: Settings, name: str) -> str | None:
         if section in REGISTRY.parts("data source"):
             return f"under data.name={settings.data.name}"
         return f"unless the method or the head is {section}"
+    if section == "names" and not isinstance(settings.chosen_head, TextHead):
+        return f"under head={settings.head}, which does not use names"
+    if section == "novel_data" and not settings.novel_data.given:
+        return "without novel_data.path or novel_data.name"
+    if section == "novel_data" and settings.protocol.sessions == 0:
+        return "under protocol.sessions=0"
+    if (
+        name == "data.train_per_class"
+        and settings.protocol.base_classes == 0
+        and settings.protocol.shot != "all"
+    ):
+        return "without a base session"
     training_only = getattr(settings.chosen_head, "training_only", ())
     if section == settings.head != settings.method and field in training_only:
         return f"under method={settings.method}"

@@ -9,7 +9,12 @@ from fscil_jax.config.layers import SHARED, Layer
 from fscil_jax.core.registry import REGISTRY
 from fscil_jax.core.resources import CONFIGS
 
-_CONFIG_OF = {"cifar100": "cifar.py", "mini_imagenet": "mini.py", "cub200": "cub.py"}
+_CONFIG_OF = {
+    "cifar100": "cifar.py",
+    "mini_imagenet": "mini.py",
+    "cub200": "cub.py",
+    "imagenet_r": "imagenet_r.py",
+}
 
 
 def with_published_recipe(config: ConfigDict, methods: Layer | None = None) -> ConfigDict:

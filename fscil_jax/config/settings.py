@@ -10,6 +10,7 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 from ml_collections import ConfigDict
 
 import fscil_jax.methods  # noqa: F401  It registers the built-in parts.
+from fscil_jax.core.caching import LastUsed
 from fscil_jax.core.console import say
 from fscil_jax.core.errors import UserError, unknown
 from fscil_jax.core.options import Affects, Incidental, Options, Seed, affects, is_batch_size
@@ -18,6 +19,8 @@ from fscil_jax.data import views
 from fscil_jax.data.augment import Augmentation
 from fscil_jax.data.held_out import HeldOut
 from fscil_jax.data.names import Naming
+from fscil_jax.data.novel import NovelData
+from fscil_jax.data.plan import Plan, make_plan
 from fscil_jax.data.protocol import Protocol
 from fscil_jax.data.sources.opening import Data
 from fscil_jax.data.views import View
@@ -92,6 +95,7 @@ class Common(Options):
     # `read_config` sets these.
     flags: Incidental[tuple[str, ...]] = pydantic.Field(default=(), exclude=True)
     data: Data = Data()
+    novel_data: NovelData = NovelData()
     protocol: Protocol = Protocol()
     view: View = View()
     backbone: BackboneSettings = BackboneSettings()
@@ -146,6 +150,8 @@ class Settings(Common):
                 f"backbone.frozen would leave {common.backbone.name} random. Choose a pretrained "
                 "backbone, or set backbone.frozen=False."
             )
+        if common.protocol.base_classes == 0:
+            _check_without_base(common)
         if not parts["chosen_head"].stands_alone and head != common.method:
             free = ", ".join(
                 name for name, kind in REGISTRY.parts("head").items() if kind.stands_alone
@@ -157,6 +163,10 @@ class Settings(Common):
         return cls.model_validate(
             dict(common) | {"head": head, "open_training": open_training} | parts
         )
+
+    def plan(self, reused: LastUsed | None = None) -> Plan:
+        """Each session's images."""
+        return make_plan(self.data, self.protocol, self.shot_seed, reused, self.novel_data)
 
     def with_fields(self, fields: Mapping[str, Any]) -> "Settings":
         """With these values, under names such as `train.epochs`."""
@@ -309,6 +319,19 @@ def _unlike(field: str, ours: Any, theirs: Any) -> tuple[Any, Any]:
         return ours, theirs
     own, other = set(map(tuple, ours)), set(map(tuple, theirs))
     return dict(sorted(own - other)[:1]), dict(sorted(other - own)[:1])
+
+
+def _check_without_base(common: Common) -> None:
+    if not common.backbone.frozen:
+        raise UserError(
+            "With protocol.base_classes=0 there is no base session to train the backbone on. "
+            "Choose a pretrained one, such as backbone=dinov2_small, and leave it frozen."
+        )
+    if common.novel_data.given:
+        raise UserError(
+            "With protocol.base_classes=0 nothing would come from data. Name the novel classes' "
+            "images there, and not in novel_data."
+        )
 
 
 def _plain(value: Any) -> Any:

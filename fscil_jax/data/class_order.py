@@ -29,6 +29,10 @@ def arrange(dataset: Dataset, order: ClassOrder) -> Dataset:
     return permuted(dataset, list(dict.fromkeys([*first, *range(len(names))])))
 
 
+def is_list(order: ClassOrder | None) -> bool:
+    return isinstance(order, tuple) or "," in (order or "")
+
+
 def edit(dataset: Dataset, leave_out: Sequence[str], rename: Sequence[str]) -> Dataset:
     """Both go by the names in the data. `rename` has entries such as `old=new`."""
     new_name: dict[str, str | None] = {}

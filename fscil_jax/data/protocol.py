@@ -2,10 +2,10 @@
 
 from collections.abc import Collection, Hashable, Sequence
 from dataclasses import dataclass, replace
-from typing import Annotated, Literal
+from typing import Literal
 
 import numpy as np
-from pydantic import Field, NonNegativeInt, PositiveInt
+from pydantic import NonNegativeInt, PositiveInt
 
 from fscil_jax.core.errors import UserError
 from fscil_jax.core.options import Options, Seed
@@ -19,8 +19,9 @@ from fscil_jax.data.sources.opening import Data
 class Protocol(Options):
     """Sizes left at None are chosen to suit the data, and `seed` follows the run's."""
 
-    base_classes: Annotated[int, Field(ge=2)] | None = None
-    """Classes in the base session. By default it is chosen from the data, as are the next three."""
+    base_classes: NonNegativeInt | None = None
+    """Classes in the base session. By default it is chosen from the data, as are the next three.
+    With 0 there is none: on a frozen backbone, every session learns from shots."""
     way: PositiveInt | None = None
     """Classes per incremental session."""
     shot: PositiveInt | Literal["all"] | None = None
@@ -52,20 +53,39 @@ class Task:
     test: Examples
     pool: Examples | None = None  # The training images that `train` was chosen from.
 
+    def after(self, classes: int) -> "Task":
+        """The same, when so many more classes have come before it."""
+
+        def later(part: Examples) -> Examples:
+            return replace(part, labels=part.labels + classes)
+
+        pool = self.pool and later(self.pool)
+        return Task(self.class_names, later(self.train), later(self.test), pool)
+
 
 def class_counts(protocol: Protocol, available: int) -> list[int]:
     """How many classes each session brings. By default 60 % come first, as in the benchmarks."""
-    base, way, sessions = protocol.base_classes, protocol.way, protocol.sessions
     if available < 2:
         raise UserError(f"The data has {available} class; classifying needs at least two.")
-    if protocol.ways:
-        return _unequal_counts(protocol, available)
-    novel = available - base if base else available * 2 // 5 if available >= 5 else 0
+    counts = (_unequal_counts if protocol.ways else _equal_counts)(protocol, available)
+    if (first := next(filter(None, counts), 0)) < 2:
+        raise UserError(
+            f"The first session would have {first} classes, and classifying needs two. Raise "
+            "protocol.base_classes or, without a base session, protocol.way and protocol.sessions."
+        )
+    return counts
+
+
+def _equal_counts(protocol: Protocol, available: int) -> list[int]:
+    base, way, sessions = protocol.base_classes, protocol.way, protocol.sessions
+    usual = available * 2 // 5 if available >= 5 else 0
+    novel, least = usual if base is None else available - base, 2 if base == 0 else 1
     if way is None:
-        way = max(1, novel // sessions) if sessions else max(1, min(5, novel // 2), novel // 10)
+        way = max(least, novel // sessions if sessions else max(min(5, novel // 2), novel // 10))
     if sessions is None:
         sessions = max(0, novel // way)
-    base = base or max(2, available - way * sessions)
+    if base is None:
+        base = max(2, available - way * sessions)
     if base + way * sessions > available:
         raise UserError(
             f"The protocol needs {base} + {sessions} x {way} = {base + way * sessions} classes, "
@@ -84,7 +104,8 @@ def _unequal_counts(protocol: Protocol, available: int) -> list[int]:
         raise UserError(
             f"protocol.sessions is {protocol.sessions}, but protocol.ways has {len(protocol.ways)}."
         )
-    counts = [protocol.base_classes or max(2, available - sum(protocol.ways))]
+    base = protocol.base_classes
+    counts = [max(2, available - sum(protocol.ways)) if base is None else base]
     counts += protocol.ways[: protocol.sessions]
     if sum(counts) > available:
         raise UserError(
@@ -160,8 +181,9 @@ def divide(dataset: Dataset, counts: Sequence[int]) -> list[Task]:
                 f"The class {name!r} has no training images, or only copies of test images. "
                 "Add some, or set data.leave_out to it."
             )
-        if not (first or len(test)):
-            raise UserError("No base class has a test image. Add images, or check the split.")
+        if count and not (first or len(test)):
+            which = "base class" if counts[0] else "class of the first session"
+            raise UserError(f"No {which} has a test image. Add images, or check the split.")
         tasks.append(Task(dataset.class_names[first : first + count], train, test))
         first += count
     return tasks

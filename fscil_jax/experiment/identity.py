@@ -11,7 +11,7 @@ from fscil_jax.core import paths
 from fscil_jax.core.caching import LastUsed
 from fscil_jax.core.errors import UserError
 from fscil_jax.data.identity import content_fingerprint, fingerprint, same_pictures
-from fscil_jax.data.plan import Plan, make_plan
+from fscil_jax.data.plan import Plan
 from fscil_jax.data.protocol import Task
 from fscil_jax.data.sources.layout import Layout
 from fscil_jax.experiment import sharing
@@ -72,7 +72,7 @@ def _as_requested(
     if stored.data.as_released and not settings.data.as_released:
         reading["data.as_released"] = True, False
     try:
-        plan = make_plan(settings.data, settings.protocol, settings.shot_seed, reused)
+        plan = settings.plan(reused)
     except UserError as error:
         if not reading:
             raise

@@ -65,7 +65,7 @@ def untrained(settings: Settings, base_classes: int | None = None) -> Initialisa
     )
     if weights.architecture["family"] == "joined" and not settings.backbone.frozen:
         raise UserError("Joined backbones cannot train. Set backbone.frozen=True, or choose one.")
-    if settings.data.name == "mini_imagenet" and not weights.from_fscil:
+    if "mini_imagenet" in (settings.data.name, settings.novel_data.name) and not weights.from_fscil:
         warn(
             "miniImageNet is part of ImageNet, so a pretrained backbone has probably seen its "
             "novel classes."
@@ -105,7 +105,7 @@ def _class_tables(weights: loading.Weights, settings: Settings, base_classes: in
         return {}
     if settings.data.name == "folder" and settings.train.epochs:  # Fine-tuning on other classes.
         return {}
-    if settings.data.leave_out:
+    if settings.data.leave_out or settings.protocol.base_classes == 0:
         return {}
     if settings.protocol.validation or any(
         order is not None for order in (settings.protocol.class_order, settings.protocol.class_seed)

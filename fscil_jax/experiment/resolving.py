@@ -8,7 +8,7 @@ from fscil_jax.config.checks import check_lora, check_trains
 from fscil_jax.config.settings import Settings
 from fscil_jax.core.caching import LastUsed
 from fscil_jax.data.identity import content_fingerprint, fingerprint
-from fscil_jax.data.plan import Plan, make_plan
+from fscil_jax.data.plan import Plan
 from fscil_jax.experiment import initialisation
 from fscil_jax.experiment.identity import Stored, stored_run
 from fscil_jax.experiment.initialisation import Initialisation, Work
@@ -60,7 +60,7 @@ class Resolved:
             sessions=tuple(
                 SessionRecord(
                     class_names=task.class_names,
-                    shots=tuple(task.train.ids) if index else (),
+                    shots=tuple(task.train.ids) if index or not self.plan.has_base else (),
                     counts=tuple(map(len, task.train.positions_by_class().values())),
                 )
                 for index, task in enumerate(tasks)
@@ -74,7 +74,7 @@ def resolve(request: Settings, folder: RunFolder, reused: LastUsed) -> Resolved:
         return _continued(stored, folder, reused)
     if request.data.as_released and "data.as_released" not in request.flags:  # An old run.json.
         request = request.with_fields({"data.as_released": False})
-    plan = make_plan(request.data, request.protocol, request.shot_seed, reused)
+    plan = request.plan(reused)
     if plan.bits and not (request.view.bits or request.init_from):  # A donor has its own.
         request = request.with_fields({"view.bits": plan.bits})
     initial = _initialisation(request, plan, reused)

@@ -75,7 +75,7 @@ def compare(settings: Settings, donor: Settings) -> Sharing:
     whole = not (stages and (own or view))
     trained_with = within("train", "calibration") + ([] if stages else own)
     unlike = (*within("seed", settings.data.name, "backbone"), *view, *trained_with)
-    other_head = within("head", settings.head, affecting=(Affects.BASE, Affects.HEAD))
+    other_head = within("head", "names", settings.head, affecting=(Affects.BASE, Affects.HEAD))
     other_head += within(settings.method, affecting=(Affects.HEAD,))
     same_features = (settings.mirrors, settings.blends) == (donor.mirrors, donor.blends)
     return Sharing(

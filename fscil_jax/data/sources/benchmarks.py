@@ -1,4 +1,4 @@
-"""The three published benchmarks, in the layouts that researchers have on disk."""
+"""The published benchmarks, in the layouts that researchers have on disk."""
 
 import pickle
 from collections.abc import Callable
@@ -23,6 +23,7 @@ class Benchmark:
     read: Callable[[Path], Dataset | None]
     class_counts: tuple[int, ...]
     shot: int = 5
+    has_lists: bool = True  # Of official shots.
 
     @property
     def advice(self) -> str:
@@ -143,4 +144,14 @@ BENCHMARKS = {
         read=mini_imagenet.read,
         class_counts=(60,) + (5,) * 8,
     ),
+    "imagenet_r": Benchmark(
+        folder="imagenet-r",
+        contents="train/ and test/ of class folders",
+        origin="an archive linked in the README of github.com/DawnLIU35/FSCIL-ASP (its authors "
+        "give it no split)",
+        read=lambda root: None,
+        class_counts=(100,) + (10,) * 10,
+        has_lists=False,
+    ),
 }
+WITH_LISTS = {name: benchmark for name, benchmark in BENCHMARKS.items() if benchmark.has_lists}

@@ -12,7 +12,6 @@ from fscil_jax.core import console, paths
 from fscil_jax.core.caching import LastUsed
 from fscil_jax.core.errors import UserError
 from fscil_jax.data.identity import content_fingerprint
-from fscil_jax.data.plan import make_plan
 from fscil_jax.experiment import initialisation, sharing
 from fscil_jax.experiment.identity import EditedError, stored_run
 from fscil_jax.experiment.sweeps.grids import Cell
@@ -60,7 +59,7 @@ def plan_jobs(
 
     def base_images(settings: Settings) -> tuple[str, int]:
         with console.muted():  # Each run will give its own warnings.
-            plan = make_plan(settings.data, settings.protocol, settings.shot_seed, reused)
+            plan = settings.plan(reused)
         settings.chosen_head.check_room(plan.classes)
         return content_fingerprint(plan.tasks[:1]), len(plan.tasks[0].train)
 
