@@ -7,6 +7,7 @@ left them alone, and a second head must then be enrolled without them.
 from collections.abc import Sequence
 
 import numpy as np
+import PIL
 from jaxtyping import Bool
 
 from fscil_jax.core.console import say
@@ -18,7 +19,7 @@ from fscil_jax.data.protocol import Task
 from fscil_jax.interface import Tree
 from fscil_jax.learner import calibrating, learning
 from fscil_jax.learner.model import Model
-from fscil_jax.learner.seen import digests
+from fscil_jax.learner.seen import Digests, digests
 from fscil_jax.storage.run_folder import Calibration, Manifest, RunFolder
 from fscil_jax.training.partition import complete
 
@@ -42,6 +43,12 @@ def of_run(
     except Exception as error:  # A head may need more images. That must not cost a trained run.
         say(f"This run gives probabilities only after fscil calibrate: {error}")
         return None
+
+
+def shared_digests(model: Model, base: Examples) -> Digests:
+    """Heads and draws have the same base images, and resizing them would be most of their work."""
+    name = f"digests {PIL.__version__}"
+    return model.plain.remembered(base, lambda: {"all": digests(model, base)}, name)["all"]
 
 
 class _Calibrator:
@@ -120,7 +127,8 @@ class _Calibrator:
         return spare[~np.isin(digests(self._model, spare), np.concatenate(seen))]
 
     def _unlike(self, examples: Examples, others: Examples) -> Examples:
-        return examples[~np.isin(digests(self._model, examples), digests(self._model, others))]
+        ours, theirs = (shared_digests(self._model, part) for part in (examples, others))
+        return examples[~np.isin(ours, theirs)]
 
     def _params(self, session: int) -> Tree:
         return complete(self._folder.load_session(session))

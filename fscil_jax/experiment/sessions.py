@@ -103,7 +103,8 @@ class Experiment:
                 self._times.add(stopwatch.seconds, self._initial)
                 self._open()
                 self._writer.commit(self._times.write)
-                self._writer.commit(partial(self._folder.save_session, index, params))
+                save = partial(self._folder.save_session, index, params)
+                self._writer.commit(partial(save, frozen=self._model.settings.backbone.frozen))
             yield index, params
 
     def _learn(self, params: Tree, index: int, stopwatch: Stopwatch) -> Tree:
@@ -189,7 +190,7 @@ class Experiment:
 
     @cached_property
     def _base_digests(self) -> Digests:
-        return digests(self._model, self._tasks[0].train)
+        return self_calibration.shared_digests(self._model, self._tasks[0].train)
 
     @cached_property
     def _held_out(self) -> Bool[np.ndarray, " k"]:

@@ -1,5 +1,6 @@
 """A backbone, a method and a head, put together. `learning` teaches it, and `scoring` asks it."""
 
+import math
 from functools import partial
 
 import jax
@@ -69,13 +70,14 @@ class Model:
 
     @property
     def feature_shape(self) -> tuple[int, int]:
-        _, patches, channels = self.summary.features.patches.shape
-        return patches, channels
+        """The number of patches, and the width of the pooled feature."""
+        features = self.summary.features
+        return features.patches.shape[1], features.pooled.shape[1]
 
     @property
     def embedded_shape(self) -> tuple[int, int]:
         """Of the patches that the head sees."""
-        patches, channels = self.feature_shape
+        _, patches, channels = self.summary.features.patches.shape
         return patches, channels * self.method.maps_side_by_side
 
     @property
@@ -102,8 +104,9 @@ class Model:
     def can_keep_patches(self, *some: Examples) -> bool:
         """Whether theirs are kept already, or fit `data.cache_mb` or `data.temporary_mb`."""
         images = sum(len(examples) for examples in some if not self.extractor.holds(examples))
-        patches, channels = self.embedded_shape
-        return not images or self.cache.has_room(4 * (patches + 1) * channels * images)
+        pooled = self.feature_shape[1] * self.method.maps_side_by_side
+        numbers = math.prod(self.embedded_shape) + pooled
+        return not images or self.cache.has_room(4 * numbers * images)
 
     @property
     def features_are_fixed(self) -> bool:

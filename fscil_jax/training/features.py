@@ -207,14 +207,20 @@ class Extractor:
         self, params: Tree, examples: Examples, fit: Callable[[Iterator[Features]], Tree], name: str
     ) -> Tree:
         """`fit` of their whole features, kept on disk under a `name` for all else that it reads."""
-        self._adopt(params)
+        if self.disk:
+            name = f"basis {name} {self._adopt(params).digest}"
+        return self.remembered(
+            examples, lambda: fit(self.read(params, examples, PATCHES_ONCE)), name
+        )
+
+    def remembered(self, examples: Examples, compute: Callable[[], Tree], name: str) -> Tree:
+        """Arrays that depend only on these images in this order, the `key` and the `name`."""
         if not self.disk:
-            return fit(self.read(params, examples, PATCHES_ONCE))
+            return compute()
         images = feature_keys(examples, self.loader)
-        table, key = self._table("basis"), digests.of_json(name, b"".join(images).hex()).encode()
+        table, key = f"sets-{self.key}", digests.of_json(name, b"".join(images).hex()).encode()
         if key not in (found := self.disk.get(table, [key])):
-            # As one row, so that it is there whole or not at all.
-            np.savez(file := io.BytesIO(), **fit(self.read(params, examples, PATCHES_ONCE)))
+            np.savez(file := io.BytesIO(), **compute())  # One row is there whole or not at all.
             found = {key: np.frombuffer(file.getvalue(), np.uint8)}
             if images == feature_keys(examples, self.loader, afresh=True):
                 self.disk.put(table, found)

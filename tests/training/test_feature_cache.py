@@ -24,6 +24,7 @@ from fscil_jax.data.views import View
 from fscil_jax.interface import Method, tables
 from fscil_jax.interface.head import DescriptorHead
 from fscil_jax.learner import feature_keys
+from fscil_jax.learner.seen import digests
 from fscil_jax.training.features import PATCHES, PATCHES_ONCE, POOLED, Extractor
 from tests.support import FIXTURES, TINY, picture, run, save
 
@@ -305,7 +306,7 @@ def test_runs_heads_and_draws_share_one_pass(
     images, sample = 4 * 8 + 4 * 3 + 8 * 3, 8
     assert passes("first", "projected") == images + sample
     kinds = sorted(file.name.split("-")[0] for file in feature_cache.iterdir())
-    assert kinds == ["basis", "descriptors", "pooled"]
+    assert kinds == ["descriptors", "pooled", "sets"]
     assert passes("second", "prototype") == 0
     shots = set(fscil_jax.load(tmp_path / "first")._manifest.sessions[1].shots)
     assert 0 < passes("draw", "projected", protocol__seed=1) <= 4 * 3
@@ -319,3 +320,7 @@ def test_runs_heads_and_draws_share_one_pass(
     np.testing.assert_allclose(learner.params["head"]["means"][1], expected, rtol=1e-4)
     learner.add_classes({"private": PICTURES[:2]}).predict(PICTURES[2:4])
     assert before == {file: file.read_bytes() for file in feature_cache.iterdir()}
+    np.testing.assert_array_equal(
+        np.sort(learner._seen.base),
+        np.sort(digests(learner._model, examples_of([*photos.glob("train/class [0-3]/*")]))),
+    )
