@@ -14,6 +14,7 @@ BENCHMARK = {
     "protocol": {"base_classes": 100, "sessions": 10, "way": 10, "shot": 5},
     "view": {"size": 224, "fit": "crop", "interpolation": "bilinear", "augment": "crop_flip"},
     # Their authors' values for this data.
+    "bimc": {"text_weight": 0.3},
     "teen": {"session_shift": 0.5},
     "fecam": {"session_shift": 0.1},
     "nc_fscil": {"session_rate": 0.05},

@@ -12,11 +12,13 @@ It has met only generated stand-ins. third_party/published.csv has the papers' f
 from ml_collections import ConfigDict
 
 from fscil_jax.config import Recipe, cosine, with_published_recipe
+from fscil_jax.core.resources import THIRD_PARTY
 
 BENCHMARK = {
     "data": {"name": "imagenet_r"},
     "protocol": {"base_classes": 100, "sessions": 10, "way": 10, "shot": 5},
     "view": {"size": 224},
+    "names": {"readable": str(THIRD_PARTY / "imagenet_r_names.csv")},
 }
 
 METHODS = {

@@ -47,7 +47,7 @@ class Plan:
             text += f", then sessions of {', '.join(ways)} classes with all their {images:,} images"
         elif later:
             way = f"{len(ways)} x {ways[0]}" if len(set(ways)) == 1 else ", ".join(ways)
-            sizes = {size for task in later for size in task.train.class_sizes().values()}
+            sizes = {size for task in later for size in task.train.class_sizes().values()} or {0}
             shot = str(max(sizes)) if len(sizes) == 1 else f"{min(sizes)} to {max(sizes)}"
             text += f", then {way}-way {shot}-shot with {self.shots} shots"
         tests = sum(len(task.test) for task in self.tasks)
@@ -264,7 +264,7 @@ def _from_lists(tasks: list[Task], data: Data, rules: Protocol) -> Plan:
     lists = shot_lists.read(data.name, len(tasks), data.shot_lists)
     tasks = shot_lists.select(tasks, lists)
     for task, shots in zip(tasks[1:], lists[1:], strict=True):
-        if rules.shot and set(task.train.class_sizes().values()) != {rules.shot}:
+        if rules.shot is not None and set(task.train.class_sizes().values()) != {rules.shot}:
             raise shot_lists.MismatchError(
                 f"{shots.file} does not name protocol.shot = {rules.shot} images of each class"
             )

@@ -24,9 +24,9 @@ class Protocol(Options):
     With 0 there is none: on a frozen backbone, every session learns from shots."""
     way: PositiveInt | None = None
     """Classes per incremental session."""
-    shot: PositiveInt | Literal["all"] | None = None
+    shot: NonNegativeInt | Literal["all"] | None = None
     """Training images per novel class. By default five, or all of a class that has fewer. `all`
-    takes every image."""
+    takes every image, and 0 none, for a head that learns a class from its name."""
     sessions: NonNegativeInt | None = None
     """Incremental sessions. 0 is allowed."""
     ways: tuple[PositiveInt, ...] = ()
@@ -204,7 +204,8 @@ def draw_shots(
                 f"The class {name!r} has {size} training images, fewer than protocol.shot = "
                 f"{shot}. Add images or lower protocol.shot."
             )
-    shot = shot or (min([5, *sizes.values()]) if equal else 5)
+    if shot is None:
+        shot = min([5, *sizes.values()]) if equal else 5
     drawn = (
         replace(task, train=at_most(task.train, shot, names, seed, "shots")) for task in tasks[1:]
     )

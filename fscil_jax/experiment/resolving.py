@@ -61,7 +61,8 @@ class Resolved:
                 SessionRecord(
                     class_names=task.class_names,
                     shots=tuple(task.train.ids) if index or not self.plan.has_base else (),
-                    counts=tuple(map(len, task.train.positions_by_class().values())),
+                    counts=tuple(map(len, task.train.positions_by_class().values()))
+                    or (0,) * len(task.class_names),
                 )
                 for index, task in enumerate(tasks)
             ),

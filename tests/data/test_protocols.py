@@ -44,6 +44,7 @@ def birds(tmp_path):
         ({}, [[5] * 3] * 2),
         ({"protocol__sessions": 3, "protocol__shot": 2, "data__train_per_class": 1}, [[2] * 2] * 3),
         ({"protocol__ways": (4, 1), "protocol__shot": 1}, [[1] * 4, [1]]),
+        ({"protocol__shot": 0}, [[], []]),
         ({"protocol__way": 6, "protocol__shot": "all"}, [[8] * 6]),
     ],
 )
@@ -127,7 +128,9 @@ def test_the_second_data_sets_faults_name_its_own_fields(birds, tmp_path):
 
 
 def test_imagenet_r_takes_its_classes_in_the_order_of_their_ids(tmp_path):
-    ids = [f"n{number:08d}" for number in range(200)]
+    readable = dict(settings_of(tmp_path, "imagenet_r").names.readable)
+    ids = sorted(readable)
+    assert readable[ids[100]] == "llama"  # The first class in the session lists of SEC-Prompt.
     files = ("train/{}/art_0.png", "train/{}/toy_1.png", "test/{}/art_2.png")
     put(tmp_path / "imagenet-r", {f.format(c): photo("owl", 0) for c in ids for f in files})
     plan = plan_of(tmp_path, "imagenet_r", protocol__shot=1)

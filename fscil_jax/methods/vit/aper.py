@@ -13,7 +13,14 @@ from pydantic import NonNegativeFloat, PositiveInt
 
 from fscil_jax.backbones import Features, Images
 from fscil_jax.interface import Batch, Network, Session, Stage, Tree, tables
-from fscil_jax.methods.vit.tuning import Tokens, VitTuning, depth, for_each, with_prompts
+from fscil_jax.methods.vit.tuning import (
+    Tokens,
+    VitTuning,
+    depth,
+    for_each,
+    token_width,
+    with_prompts,
+)
 
 ADAPTER_SCALE, DROPOUT = 0.1, 0.1
 
@@ -32,7 +39,7 @@ class Aper(VitTuning):
     def begin(self, params: Tree, session: Session) -> Tree:
         if session.index:
             return params["method"]
-        blocks, d = depth(session), session.feature_shape[1]
+        blocks, d = depth(session), token_width(session)
         if self.variant == "adapter":
             down = tables.random_table(jax.random.fold_in(session.key, 1), (blocks * self.width, d))
             tuned = {

@@ -12,7 +12,7 @@ from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
 from fscil_jax.backbones import Features, Images
 from fscil_jax.core.options import Proportion, SessionField
 from fscil_jax.interface import Batch, Network, Scalars, Session, Stage, Tree
-from fscil_jax.methods.vit.tuning import VitTuning, depth, for_each, with_prompts
+from fscil_jax.methods.vit.tuning import VitTuning, depth, for_each, token_width, with_prompts
 from fscil_jax.scores.transforms import normalise
 
 Prompts = Float[Array, "B blocks tokens d"]
@@ -50,18 +50,18 @@ class Asp(VitTuning):
         return with_usual(branch | {"mean_feature": old + self.session_update * (mean - old)})
 
     def initial(self, session: Session) -> Tree:
-        d, rng = session.feature_shape[1], session.numpy_rng()
+        e, d, rng = session.feature_shape[1], token_width(session), session.numpy_rng()
 
         def linear(inputs: int, outputs: int) -> Tree:
             weights = np.float32(rng.uniform(-1, 1, (inputs + 1, outputs)) / inputs**0.5)
             return {"kernel": weights[1:], "bias": weights[0]}  # type: ignore[index]
 
         encoders = {
-            name: {"first": linear(2 * d, HIDDEN), "second": linear(HIDDEN, self.prompts * d)}
+            name: {"first": linear(e + d, HIDDEN), "second": linear(HIDDEN, self.prompts * d)}
             for name in ("mean", "spread")
         }
         shared = np.zeros((depth(session), self.prompts, d), np.float32)
-        anchors = np.zeros((session.new_classes, d), np.float32)
+        anchors = np.zeros((session.new_classes, e), np.float32)
         tuned = {"shared": shared, "encoders": encoders}
         scale = np.float32(self.initial_scale)
         return super().initial(session) | {"tuned": tuned, "anchors": anchors, "scale": scale}
@@ -111,7 +111,8 @@ class Asp(VitTuning):
 
 def encoded(tuned: Tree, encoder: str, plain: Float[Array, "B d"]) -> Prompts:
     """From each image's prompt-free feature, joined to each block's first shared token."""
-    joined = jnp.broadcast_arrays(plain[:, None], tuned["shared"][None, :, 0])
+    parts, rows = (plain[:, None], tuned["shared"][None, :, 0]), (len(plain), len(tuned["shared"]))
+    joined = [jnp.broadcast_to(part, (*rows, part.shape[2])) for part in parts]
     x = jax.lax.stop_gradient(jnp.concatenate(joined, axis=2))
     for layer in map(tuned["encoders"][encoder].get, ("first", "second")):
         x = x @ layer["kernel"] + layer["bias"][None, None]

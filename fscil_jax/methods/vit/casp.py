@@ -16,7 +16,7 @@ from fscil_jax.backbones.transformers import ViT
 from fscil_jax.core.errors import UserError
 from fscil_jax.interface import BaseOnly, Batch, Network, Scalars, Session, Stage, Tree, tables
 from fscil_jax.interface.optimisers import BelowOne
-from fscil_jax.methods.vit.tuning import Tokens, depth
+from fscil_jax.methods.vit.tuning import Tokens, depth, token_width
 from fscil_jax.scores.pooled import cosine
 
 STEERED = "query", "key", "value"
@@ -40,12 +40,13 @@ class Casp(BaseOnly):
     """After how many blocks they are blended. By default half of them."""
 
     def initial(self, session: Session) -> Tree:
-        blocks, d = depth(session), session.feature_shape[1]
+        blocks, d = depth(session), token_width(session)
         if (self.mixed_after or 0) > blocks:
             raise UserError(f"casp.mixed_after is {self.mixed_after}, past all {blocks} blocks.")
         biases = session.numpy_rng().normal(0, DEVIATION, (blocks, len(STEERED), d))
+        shape = session.new_classes, session.feature_shape[1]
         return {
-            "weights": tables.random_table(session.key, (session.new_classes, d)),
+            "weights": tables.random_table(session.key, shape),
             "tuned": {"token": np.zeros(d, np.float32), "biases": biases.astype(np.float32)},
         }
 

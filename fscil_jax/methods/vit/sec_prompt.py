@@ -12,7 +12,7 @@ from fscil_jax.backbones import Features, Images
 from fscil_jax.core.errors import UserError
 from fscil_jax.core.options import BatchSize, SessionField
 from fscil_jax.interface import Batch, Network, Scalars, Session, Stage, Tree, tables
-from fscil_jax.methods.vit.tuning import Tokens, VitTuning, depth, with_prompts
+from fscil_jax.methods.vit.tuning import Tokens, VitTuning, depth, token_width, with_prompts
 from fscil_jax.scores.pooled import cosine
 from fscil_jax.scores.transforms import normalise
 
@@ -44,7 +44,9 @@ class SecPrompt(VitTuning):
     def begin(self, params: Tree, session: Session) -> Tree:
         if (most := depth(session) - 1) < 1:
             raise UserError("sec_prompt needs a transformer of at least two blocks.")
-        rng, d = session.numpy_rng(), session.feature_shape[1]
+        if "class_token" not in params["backbone"]:
+            raise UserError("sec_prompt matches by a class token, and this backbone has none.")
+        rng, d = session.numpy_rng(), token_width(session)
         entries = max(1, session.new_classes // 2)
 
         def added_to(pool: Tree) -> Tree:

@@ -40,6 +40,11 @@ def depth(session: Session) -> int:
     return cast(ViT, session.backbone).depth
 
 
+def token_width(session: Session) -> int:
+    """CLIP's tokens are wider than its pooled feature."""
+    return cast(ViT, session.backbone).width
+
+
 def with_prompts(
     params: Tree, net: Network, images: Images, prompts: Callable[[int, Tokens], list[Tokens]]
 ) -> Features:
