@@ -19,6 +19,8 @@ from fscil_jax.training.features import PATCHES_ONCE, Extractor
 
 Choices = dict[str, list[np.ndarray]]  # By score, those of each batch.
 
+_NEEDING_BASE_CLASSES = "base_accuracy", "novel_accuracy", "novel_only_accuracy", "harmonic_mean"
+
 
 class Evaluation(NamedTuple):
     """A session's entry of `results.json`, and a sentence if one class takes most predictions."""
@@ -38,7 +40,8 @@ class Evaluator:
         self._model = model
         self._counts = [len(task.class_names) for task in tasks]
         self._names = [name for task in tasks for name in task.class_names]
-        alike = model.plain, [(task.class_names, task.test.ids.tolist()) for task in tasks]
+        listed = [(task.class_names, task.test.ids.tolist()) for task in tasks]
+        alike = model.plain, model.settings.novel_data, listed
         self._tests = (reused or LastUsed()).get("tests", alike, read)
 
     @property
@@ -90,6 +93,8 @@ class Evaluator:
         labels = devices.from_all_hosts(np.concatenate([test.labels for test in tests]))
         chosen = {k: devices.from_all_hosts(np.concatenate(v)) for k, v in sorted(choices.items())}
         figures = {k: metrics.session_figures(v, labels, counts) for k, v in chosen.items()}
+        if model.settings.protocol.base_classes == 0:
+            figures = {k: v | dict.fromkeys(_NEEDING_BASE_CLASSES) for k, v in figures.items()}
         sizes = {"session": session, "classes": sum(counts), "test_images": len(labels)}
         return Evaluation(
             sizes | figures[model.head.headline] | {"scores": figures},

@@ -263,8 +263,8 @@ class Extractor:
     ) -> Iterator[Features]:
         if not self.holds(examples):
             return self.stream(params, examples[positions])
-        batches = np.split(positions, range(self.batch_size, len(positions), self.batch_size))
-        return map(self._kept[examples].__getitem__, batches)
+        kept, size = self._kept[examples], self.batch_size
+        return (kept[positions[at : at + size]] for at in range(0, len(positions), size))
 
     def _table(self, name: str) -> str:
         return f"{name.split()[0]}-{digests.of_json(self.key, self._weights.digest, name)}"
