@@ -16,7 +16,7 @@ from fscil_jax.core.trees import Tree
 from fscil_jax.data.views import View
 
 # Other timm models have these tensors too, and compute something else with them.
-_TIMM_MODELS = r"resnet\d+|vit_(tiny|small|base|large)_patch\d+_\d+"
+_TIMM_MODELS = r"resnet\d+|vit_(tiny|small|base|large)_patch\d+_(\d+|dinov2)"
 _NO_WEIGHTS = r"num_batches_tracked|relative_position_index|mask_token|position_ids"
 
 
@@ -145,6 +145,6 @@ def _check_timm(config: Tree, source: str) -> None:
     name, pooling = config.get("architecture", ""), config.get("global_pool")
     if not re.fullmatch(_TIMM_MODELS, name) or (name.startswith("vit") and pooling == "avg"):
         raise UserError(
-            f"{source} is timm's {name}. Of timm's models, plain ResNets and ViTs with a class "
-            "token are supported."
+            f"{source} is timm's {name}. Of timm's models, plain ResNets, DINOv2 and ViTs with a "
+            "class token are supported. For CLIP and SigLIP, name the copy for `transformers`."
         )

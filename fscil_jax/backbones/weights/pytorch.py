@@ -36,6 +36,8 @@ _TIMM_VIT = {
     "output": "attn.proj",
     "expand": "mlp.fc1",
     "contract": "mlp.fc2",
+    "gain1": "ls1.gamma",
+    "gain2": "ls2.gamma",
 }
 _TORCHVISION_VIT = {
     "embed": "conv_proj",
@@ -76,7 +78,7 @@ def convert(tensors: Tensors, image_size: int, source: str) -> Converted:
         maker = "timm" if any(name.startswith("blocks.") for name in own) else "torchvision"
         names = _TIMM_VIT if maker == "timm" else _TORCHVISION_VIT
         architecture, slot = _vit(own, names, image_size, source), partial(_vit_slot, own, names)
-        strays = [name for name in own if not re.match(r"head|pre_logits|fc\.", name)]
+        strays = [name for name in own if not re.match(r"head|pre_logits|fc\.|mask_token", name)]
     slots = {}
     for path, shape in matching.shapes(architecture, image_size).items():
         found = slot(path, shape)
@@ -185,7 +187,7 @@ def _vit(tensors: Tensors, names: dict[str, str], image_size: int, source: str) 
         "hidden": len(expand),
         "patch": patch,
         "epsilon": 1e-6,
-        "layer_scale": False,
+        "layer_scale": "blocks.0.ls1.gamma" in tensors,
     }
 
 
@@ -200,7 +202,10 @@ def _vit_slot(tensors: Tensors, names: dict[str, str], path: Path, shape: Shape)
         side = round((shape[0] / 3) ** 0.5)
         pixels_first = lambda x: x.transpose(2, 3, 1, 0).reshape(shape)  # noqa: E731
         return Slot(f"{names['embed']}.weight", (shape[1], 3, side, side), pixels_first)
-    where = names["block"].format(int(layers[0].removeprefix("block")) - 1) if layers[1:] else ""
+    number = layers[0].removeprefix("block")
+    where = names["block"].format(int(number) - 1) if number != layers[0] else ""
+    if leaf in names:
+        return Slot(where + names[leaf], shape)
     if module in (fused := ("query", "key", "value")):
         return Slot(
             where + names["attention"].format(kind),
