@@ -20,18 +20,13 @@ _TEXT_HEADINGS = {"name": "(readable|class)?name|readable", "description": r"des
 def read(file: Path, kind: str) -> list[Pair]:
     """From a CSV or a JSON file. `kind` is "name" or "description"."""
     text = spreadsheets.text_of(file)
-    if file.suffix.lower() != ".json":
-        return _from_table(text, file, kind)
-    try:
-        entries = json.loads(text, object_pairs_hook=tuple)  # A dict would drop a repeated class.
-    except ValueError as error:
-        raise UserError(f"{file} is not JSON: {error}.") from error
-    if not isinstance(entries, tuple):
-        raise UserError(f'{file} must hold one object, as in {{"n02099601": "its {kind}"}}.')
-    return pairs(entries)
+    found = (_from_json if file.suffix.lower() == ".json" else _from_table)(text, file, kind)
+    if not any(cell for _, cell in found):
+        raise UserError(f"{file} gives no class a {kind}.")
+    return found
 
 
-def pairs(entries: Mapping[Any, Any] | Iterable[tuple[Any, Any]]) -> list[Pair]:
+def pairs(entries: Mapping[Any, Any] | Iterable[Any]) -> list[Pair]:
     """Each class may have one text or a list of them."""
     found = []
     for name, given in entries.items() if isinstance(entries, Mapping) else entries:
@@ -40,6 +35,16 @@ def pairs(entries: Mapping[Any, Any] | Iterable[tuple[Any, Any]]) -> list[Pair]:
             raise UserError(f"The class {name!r} needs a text or a list of texts, not {given!r}.")
         found += [(str(name), text) for text in texts]
     return found
+
+
+def _from_json(text: str, file: Path, kind: str) -> list[Pair]:
+    try:
+        entries = json.loads(text, object_pairs_hook=tuple)  # A dict would drop a repeated class.
+    except ValueError as error:
+        raise UserError(f"{file} is not JSON: {error}.") from error
+    if not isinstance(entries, tuple):
+        raise UserError(f'{file} must hold one object, as in {{"n02099601": "its {kind}"}}.')
+    return pairs(entries)
 
 
 def _from_table(text: str, file: Path, kind: str) -> list[Pair]:

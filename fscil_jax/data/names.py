@@ -66,8 +66,8 @@ class Naming(Options):
     @classmethod
     def of(cls, readable: ByClass | None, descriptions: ByClass | None) -> "Naming":
         return cls.model_construct(
-            readable=tuple(cls._one_each(readable or ())),
-            descriptions=tuple(cls._any_number(descriptions or ())),
+            readable=tuple(cls._one_each(readable)),
+            descriptions=tuple(cls._any_number(descriptions)),
         )
 
     def updated(self, new: "Naming") -> "Naming":
@@ -106,9 +106,9 @@ class Naming(Options):
 def _pairs(given: Any, kind: str) -> list[Pair]:
     """From a dict, a file, or a list of files and pairs. The order in which they came is lost."""
     found = []
-    for item in given if isinstance(given, list | tuple) else [given]:
+    for item in filter(None, given if isinstance(given, list | tuple) else [given]):
         if isinstance(item, Mapping | list | tuple):
-            found += name_files.pairs(item if isinstance(item, Mapping) else [(item[0], item[1])])
+            found += name_files.pairs(item if isinstance(item, Mapping) else [item])
         elif (file := expanded(str(item))).exists():
             found += name_files.read(file, kind)
         else:

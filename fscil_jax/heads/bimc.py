@@ -38,10 +38,9 @@ class Bimc(TextHead):
     def enrol(self, params: Tree, session: Session) -> Tree:
         texts = session.texts()
         assert texts
-        sums = np.zeros(texts.names.shape)
-        for features, labels in session.features(params):
-            unit = features.pooled / np.linalg.norm(features.pooled, axis=1, keepdims=True)
-            np.add.at(sums, labels - session.old_classes, unit)
+        pooled, sums = session.pooled(params), np.zeros(texts.names.shape)
+        unit = pooled / np.linalg.norm(pooled, axis=1, keepdims=True)
+        np.add.at(sums, session.examples.labels - session.old_classes, unit)
         means = (sums / session.counts.clip(1)[:, None]).astype(np.float32)
         head = params["head"] if session.index else {"base": {"means": means}}
         rows = {

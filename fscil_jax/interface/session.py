@@ -76,7 +76,7 @@ class Session:
         layers: The keys of the `backbone` branch that may train. A frozen backbone has none.
         last_layers: `last_layers(blocks)` gives those of them in the last so many blocks.
         loader: It turns examples into pixels to keep, and back.
-        feature_shape: The backbone's `(n, d)`.
+        feature_shape: The number of patches, and the width of the pooled feature.
         training: The config's `train`.
         key: The session's random key.
     """
@@ -125,4 +125,5 @@ class Session:
 
     def pooled(self, params: Tree, examples: Examples | None = None) -> Float[np.ndarray, "k d"]:
         """Give the pooled features as one array `[B, d]`, by default of the session's examples."""
-        return np.concatenate([batch.pooled for batch, _ in self.features(params, examples)])
+        batches: list[Any] = [batch.pooled for batch, _ in self.features(params, examples)]
+        return np.concatenate(batches or [np.empty((0, self.feature_shape[1]), np.float32)])

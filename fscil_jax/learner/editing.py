@@ -59,7 +59,8 @@ def with_more_shots(
     head: Any = dict(old)
     for table, row in model.head.merged(pair, np.array([count, len(shots)])).items():
         head[table] = np.concatenate([old[table][:label], row[None], old[table][label + 1 :]])
-    ids = (*own.shots, *shots.ids) if label >= len(records[0]) else ()
+    unlisted = label < len(records[0]) and any(sessions[0].sizes) and not sessions[0].shots
+    ids = () if unlisted else (*own.shots, *shots.ids)  # A base session names none of its images.
     more = SessionRecord(class_names=(name,), shots=ids, counts=(count + len(shots),))
     return params | {"head": head}, tuple(
         _joined([more if record is own else record for record in some]) for some in records

@@ -139,7 +139,8 @@ class Learner:
         """Give the pooled features `[B, d]`: the mean patch, or a ViT's class token."""
         batches = self._features(given.unlabelled(images))
         found: list[Any] = [batch.pooled for batch in batches]
-        return np.concatenate(found or [np.empty((0, self._model.embedded_shape[1]), np.float32)])
+        width = self._model.feature_shape[1] * self._model.method.maps_side_by_side
+        return np.concatenate(found or [np.empty((0, width), np.float32)])
 
     def scores(self, images: Images, name: str | None = None) -> Float[np.ndarray, "B C"]:
         """Give the scores `[B, C]`. Higher is better.

@@ -18,7 +18,7 @@ from fscil_jax.data.pipeline import RawImages
 from fscil_jax.interface import FeatureStream, Network, Session, Stage, Tree
 from fscil_jax.interface.head import DescriptorHead
 from fscil_jax.interface.session import OfBatch
-from fscil_jax.learner import contract, feature_keys, naming
+from fscil_jax.learner import contract, feature_keys, naming, scoring
 from fscil_jax.learner.model import Model
 from fscil_jax.training import devices, memory, partition, pixels
 from fscil_jax.training.features import (
@@ -94,6 +94,8 @@ def enrol(model: Model, params: Tree, session: Session) -> Tree:
             f"Session {session.index} left weights that are not finite in the head "
             f"{model.settings.head!r}. Lower its learning rate."
         )
+    if not session.counts.all() and scoring.class_count(model, params) != sum(session.class_counts):
+        raise UserError(f"{type(model.head).__name__}.enrol left out a class that has no images.")
     return params
 
 

@@ -30,7 +30,7 @@ def texts(model: Model, classes: Sequence[str]) -> Texts | None:
     named = np.array([bool(some) for some in sentences])
     groups = sentences + [settings.names.described(name) for name in classes]
     columns, every = text.text_columns(architecture), [line for some in groups for line in some]
-    rows = np.zeros((len(every), model.summary.features.pooled.shape[1]), np.float32)
+    rows = np.zeros((len(every), model.feature_shape[1]), np.float32)
     if every:
         backbone = settings.backbone
         rows[:, columns] = text.embed(architecture, backbone.weights, backbone.revision, every)

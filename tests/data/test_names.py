@@ -80,6 +80,7 @@ def test_templates_from_a_flag_or_a_file(tmp_path):
         ("a.csv", "class,name\n,tench\n", "Line 2 .* no class"),
         ("a.csv", "tench\nfox\n", "a class and its name on each line"),
         ("a.json", '{"n01": "tench", "n01": "fox"}', "two readable names"),
+        ("a.csv", "class,name\nn01,\n", "gives no class a name"),
         ("a.json", '["tench"]', "one object"),
         ("a.json", '{"n01": {"name": "tench"}}', "a text or a list of texts"),
         ("a.json", '{"n01": ', "is not JSON"),

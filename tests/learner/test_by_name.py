@@ -120,6 +120,20 @@ def test_a_name_and_then_shots_equal_both_at_once(bimc, tmp_path):
     assert parts._manifest.sessions == whole._manifest.sessions
 
 
+@pytest.mark.long
+def test_a_run_with_no_image_to_learn_from_is_zero_shot(photos, tmp_path):
+    named_run(
+        photos, tmp_path, "bimc", protocol__base_classes=0, protocol__sessions=4, protocol__shot=0
+    )
+    learner = fscil_jax.load(tmp_path)
+    expected = unit(learner.embed(IMAGES)) @ unit(all_words(learner)).T
+    np.testing.assert_allclose(learner.scores(IMAGES), expected, atol=1e-5)
+    taught = learner.add_shots({"class 5": WOLVES}).scores(IMAGES)
+    v = unit(unit(learner.embed(WOLVES)).mean(axis=0))
+    mixed = unit(0.65 * all_words(learner)[5] + 0.35 * v)
+    np.testing.assert_allclose(taught[:, 5], unit(learner.embed(IMAGES)) @ mixed, atol=1e-5)
+
+
 def test_a_calibration_does_not_hold_for_a_name_alone(bimc):
     bimc = bimc.calibrate(HELD_OUT)
     named = bimc.add_classes({"wolf": []})
@@ -202,6 +216,8 @@ def test_a_head_that_only_can_use_names_is_told_which_are_missing(photos, tmp_pa
     assert [len(rows) for rows in told[0].descriptions] == [0, 2, 0, 0]
     with pytest.raises(UserError, match="no images, and its name is a number or an id"):
         fscil_jax.load(tmp_path).add_classes({"n021": []})
+    with pytest.raises(UserError, match=r"Listener\.enrol left out a class"):
+        fscil_jax.load(tmp_path).add_classes({"wolf": [], "lynx": WOLVES})
 
 
 def test_a_head_or_a_method_that_needs_images_refuses(finished, bimc):
