@@ -52,6 +52,11 @@ def grouped(runs: Sequence[Run]) -> list[Group]:
         fields = {name: run.fields[name] for name in sorted(run.fields.keys() - _OF_A_REPEAT)}
         fields |= {"shots": run.summary["shots"]}
         fields |= {"base images": base_images[run], "last session": run.session}
+        # Without a base session, a draw changes the first session's images too.
+        if fields["protocol.base_classes"] == 0:
+            fields["base images"] = run.manifest.config["data"]["path"]
+        if novel := run.manifest.config.get("novel_data"):
+            fields["novel_data.path"] = novel["path"] or novel["train_path"]
         key = tuple((name, _hashable(value)) for name, value in fields.items())
         _, repeats = experiments.setdefault(key, (fields, {}))
         repeat = (run.manifest.base_config or run.manifest.config)["seed"], images[run]

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from fscil_jax.analysis.run import Run
 from fscil_jax.core.errors import UserError, look_up
 from fscil_jax.core.resources import published_figures
+from fscil_jax.data.novel import NovelData
 from fscil_jax.data.sources.benchmarks import BENCHMARKS
 
 
@@ -92,6 +93,8 @@ def _unlike_the_papers(run: Run, has_rows: bool) -> str | None:
         tuple(len(session.class_names) for session in sessions) != benchmark.class_counts
         or any(len(s.shots) != benchmark.shot * len(s.class_names) for s in sessions[1:])
         or fields["protocol.validation"]
+        or fields["protocol.base_classes"] == 0
+        or NovelData(**run.manifest.config.get("novel_data", {})).given
         or any(fields[f"protocol.{name}"] is not None for name in ("class_seed", "class_order"))
     ):
         return "protocol is not the benchmark's"

@@ -16,7 +16,7 @@ from fscil_jax.core.registry import REGISTRY
 from fscil_jax.data.dataset import Dataset
 from fscil_jax.data.sources import arrays, digits, downloads, folders, tree
 from fscil_jax.data.sources.base import DataSource
-from fscil_jax.data.sources.benchmarks import BENCHMARKS
+from fscil_jax.data.sources.benchmarks import BENCHMARKS, WITH_LISTS
 from fscil_jax.data.sources.layout import Layout, Names, names_in
 
 
@@ -114,7 +114,7 @@ class Data(Layout):
     @property
     def own_shots(self) -> str | None:
         """`shot_lists`, unless they stand in for a benchmark's."""
-        return None if self.name in BENCHMARKS or self.as_released else self.shot_lists
+        return None if self.name in WITH_LISTS or self.as_released else self.shot_lists
 
     @property
     def location(self) -> epath.Path:

@@ -15,7 +15,7 @@ from fscil_jax.config.idle import without_effect
 from fscil_jax.config.reading import split_spec
 from fscil_jax.config.settings import Settings
 from fscil_jax.core.errors import UserError, unknown
-from fscil_jax.data.sources.benchmarks import BENCHMARKS
+from fscil_jax.data.sources.benchmarks import WITH_LISTS
 
 Fields = dict[str, Any]
 Axis = dict[str, Fields]  # A label for each step, and the fields or recipe keys that it sets.
@@ -115,7 +115,8 @@ def make_cells(
         settings = read_settings(config, common | chosen)
         if draws > 1 and settings.protocol.shot == "all":
             raise UserError("protocol.shot=all takes every image, so --draws has none to draw.")
-        if draws > 1 and settings.data.shot_lists and settings.data.name not in BENCHMARKS:
+        sources = settings.data, settings.novel_data
+        if draws > 1 and any(each.shot_lists and each.name not in WITH_LISTS for each in sources):
             raise UserError("--draws draws the shots that data.shot_lists names. Leave one out.")
         caveats = without_effect(settings, [name for name in settings.flags if name in chosen])
         for seed, draw in product(range(settings.seed, settings.seed + seeds), range(draws)):
