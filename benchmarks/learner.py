@@ -22,7 +22,7 @@ from PIL import Image
 import fscil_jax
 from benchmarks.measuring import peak_megabytes, print_header, print_row
 from fscil_jax.config import read_config
-from fscil_jax.storage.run_folder import SessionRecord
+from fscil_jax.storage.schemas import SessionRecord
 
 SIZES = {"small": ("resnet20", 10), "large": ("resnet18", 2000)}
 _ENROLLED = 10

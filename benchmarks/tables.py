@@ -18,7 +18,8 @@ import numpy as np
 
 from benchmarks.measuring import print_header, print_row
 from fscil_jax.scores import metrics
-from fscil_jax.storage.run_folder import RunFolder, SessionRecord, assemble_results
+from fscil_jax.storage.run_folder import RunFolder
+from fscil_jax.storage.schemas import SessionRecord, assemble_results
 
 _CLASS_COUNTS = 60, *[5] * 8
 

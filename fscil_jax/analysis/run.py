@@ -26,7 +26,8 @@ from fscil_jax.learner import scoring
 from fscil_jax.learner.learner import Learner, restore
 from fscil_jax.learner.model import Model
 from fscil_jax.scores import metrics
-from fscil_jax.storage.run_folder import Manifest, RunFolder
+from fscil_jax.storage.run_folder import RunFolder
+from fscil_jax.storage.schemas import Manifest
 from fscil_jax.training import devices
 from fscil_jax.training.features import Extractor, with_labels
 

@@ -17,7 +17,7 @@ from fscil_jax.config.settings import default_fields, field_names
 from fscil_jax.core import paths
 from fscil_jax.core.errors import UserError, unknown, users_code
 from fscil_jax.core.resources import CONFIGS
-from fscil_jax.storage.run_folder import parse_manifest
+from fscil_jax.storage.schemas import parse_manifest
 
 _DATA_SUFFIXES = (".json", ".yaml", ".yml")
 

@@ -16,7 +16,8 @@ from fscil_jax.data.protocol import Task
 from fscil_jax.data.sources.layout import Layout
 from fscil_jax.experiment import sharing
 from fscil_jax.learner import provenance
-from fscil_jax.storage.run_folder import ZOO_PREFIX, Manifest, RunFolder
+from fscil_jax.storage.run_folder import ZOO_PREFIX, RunFolder
+from fscil_jax.storage.schemas import Manifest
 
 # These say how to read the data, so it is enough that they give the same images.
 _READING = {f"data.{name}" for name in (*Layout.model_fields, "official_split")}

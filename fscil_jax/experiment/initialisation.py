@@ -17,7 +17,8 @@ from fscil_jax.data.plan import Plan
 from fscil_jax.experiment import sharing
 from fscil_jax.experiment.identity import has_images_of
 from fscil_jax.learner import provenance
-from fscil_jax.storage.run_folder import Manifest, RunFolder
+from fscil_jax.storage.run_folder import RunFolder
+from fscil_jax.storage.schemas import Manifest
 from fscil_jax.training.partition import complete
 
 

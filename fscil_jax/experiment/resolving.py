@@ -13,7 +13,8 @@ from fscil_jax.experiment import initialisation
 from fscil_jax.experiment.identity import Stored, stored_run
 from fscil_jax.experiment.initialisation import Initialisation, Work
 from fscil_jax.learner import provenance
-from fscil_jax.storage.run_folder import Manifest, RunFolder, SessionRecord
+from fscil_jax.storage.run_folder import RunFolder
+from fscil_jax.storage.schemas import Manifest, SessionRecord
 from fscil_jax.training import devices
 from fscil_jax.training.partition import complete
 

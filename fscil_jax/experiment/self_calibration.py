@@ -20,7 +20,8 @@ from fscil_jax.interface import Tree
 from fscil_jax.learner import calibrating, learning
 from fscil_jax.learner.model import Model
 from fscil_jax.learner.seen import Digests, digests
-from fscil_jax.storage.run_folder import Calibration, Manifest, RunFolder
+from fscil_jax.storage.run_folder import RunFolder
+from fscil_jax.storage.schemas import Calibration, Manifest
 from fscil_jax.training.partition import complete
 
 _FEWEST_STAND_INS = 10

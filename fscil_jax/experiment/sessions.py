@@ -22,7 +22,8 @@ from fscil_jax.interface import Session, Tree
 from fscil_jax.learner import learning
 from fscil_jax.learner.model import Model
 from fscil_jax.learner.seen import Digests, digests
-from fscil_jax.storage.run_folder import RunFolder, Seen, assemble_results
+from fscil_jax.storage.run_folder import RunFolder
+from fscil_jax.storage.schemas import Seen, assemble_results
 from fscil_jax.training import devices, partition
 
 

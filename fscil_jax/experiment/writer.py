@@ -16,7 +16,8 @@ from fscil_jax.experiment.times import UNKNOWN, Stopwatch
 from fscil_jax.interface import Stage, Tree
 from fscil_jax.storage import lock
 from fscil_jax.storage.events import EventLog, event_log
-from fscil_jax.storage.run_folder import Manifest, RunFolder
+from fscil_jax.storage.run_folder import RunFolder
+from fscil_jax.storage.schemas import Manifest
 from fscil_jax.training import devices
 from fscil_jax.training.trainer import Observer, Snapshot
 

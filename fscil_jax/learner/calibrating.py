@@ -12,7 +12,7 @@ from fscil_jax.interface import TextHead, Tree
 from fscil_jax.learner import naming, scoring
 from fscil_jax.learner.model import Model
 from fscil_jax.scores.estimators import calibration
-from fscil_jax.storage.run_folder import Calibration, Manifest
+from fscil_jax.storage.schemas import Calibration, Manifest
 
 _MOST_CHANGE = 0.25
 

@@ -13,7 +13,7 @@ from fscil_jax.data.dataset import Examples
 from fscil_jax.interface import Tree, tables
 from fscil_jax.learner import given, learning, naming, scoring
 from fscil_jax.learner.model import Model
-from fscil_jax.storage.run_folder import SessionRecord
+from fscil_jax.storage.schemas import SessionRecord
 
 Sessions = tuple[SessionRecord, ...]
 Kept = Bool[np.ndarray, " C"]

@@ -17,7 +17,7 @@ from fscil_jax.core.errors import UserError
 from fscil_jax.interface import Network, Tree
 from fscil_jax.learner.model import Model
 from fscil_jax.storage import files
-from fscil_jax.storage.run_folder import Calibration
+from fscil_jax.storage.schemas import Calibration
 from fscil_jax.training import devices
 
 Scoring = Callable[[UInt8[Array, "B H W 3"]], Float[Array, "B C"]]

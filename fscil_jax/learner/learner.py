@@ -40,15 +40,8 @@ from fscil_jax.learner.explanation import (
 from fscil_jax.learner.given import Images
 from fscil_jax.learner.model import Model
 from fscil_jax.storage import lock
-from fscil_jax.storage.run_folder import (
-    FORMAT,
-    ZOO_PREFIX,
-    Calibration,
-    Manifest,
-    RunFolder,
-    Seen,
-    SessionRecord,
-)
+from fscil_jax.storage.run_folder import ZOO_PREFIX, RunFolder
+from fscil_jax.storage.schemas import FORMAT, Calibration, Manifest, Seen, SessionRecord
 from fscil_jax.training import devices
 from fscil_jax.training.partition import complete
 

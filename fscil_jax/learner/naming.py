@@ -14,7 +14,7 @@ from fscil_jax.data.protocol import Task
 from fscil_jax.interface import BaseOnly, Method, TextHead, Texts
 from fscil_jax.learner.model import Model
 from fscil_jax.scores.transforms import normalise
-from fscil_jax.storage.run_folder import Manifest
+from fscil_jax.storage.schemas import Manifest
 
 _GIVING_NAMES = (
     "Give readable names in a CSV or JSON file, with lines such as n02099601,golden retriever: "

@@ -11,7 +11,8 @@ from fscil_jax.backbones import Architecture
 from fscil_jax.core.errors import UserError
 from fscil_jax.core.registry import ADVICE, REGISTRY, Role
 from fscil_jax.core.trees import Tree
-from fscil_jax.storage.run_folder import Manifest, RunFolder
+from fscil_jax.storage.run_folder import RunFolder
+from fscil_jax.storage.schemas import Manifest
 
 IF_HARMLESS = 'If the edit changes no result, set that entry of plugins in its run.json to "".'
 

@@ -12,7 +12,7 @@ from fscil_jax.data.dataset import Examples
 from fscil_jax.data.sources.opening import open_dataset
 from fscil_jax.learner import given
 from fscil_jax.learner.model import Model
-from fscil_jax.storage.run_folder import Manifest, Seen
+from fscil_jax.storage.schemas import Manifest, Seen
 
 Digests = UInt64[np.ndarray, " k"]
 

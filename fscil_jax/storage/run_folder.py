@@ -5,147 +5,26 @@ import os
 import re
 import zipfile
 from collections.abc import Iterable
-from importlib import metadata
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pydantic
 from etils import epath
-from jaxtyping import UInt64
 
 from fscil_jax.core import paths
 from fscil_jax.core.console import warn
 from fscil_jax.core.errors import UserError, look_up
-from fscil_jax.core.options import Options
 from fscil_jax.core.resources import ZOO
 from fscil_jax.core.trees import Tree
-from fscil_jax.scores import metrics
-from fscil_jax.storage import checkpoints, files, migrations
+from fscil_jax.storage import checkpoints, files
+from fscil_jax.storage.schemas import Calibration, Manifest, Results, Seen, Times, parse_manifest
 
-FORMAT = 3
 ZOO_PREFIX = "zoo:"
 _SAVING = ".saving"  # While it is there, the checkpoints are those of a save that did not finish.
 _SAVED_FIRST = (
     "checkpoints",
     *(name + end for name in ("calibration.json", "seen.npz") for end in ("", files.PARTIAL)),
 )
-
-
-class SessionRecord(Options):
-    """One session's classes and, after the base session, the ids of the images that taught them."""
-
-    class_names: tuple[str, ...]
-    shots: tuple[str, ...] = ()
-    counts: tuple[int, ...] = ()  # Of each class's images. Earlier releases kept none.
-
-    @property
-    def sizes(self) -> tuple[int, ...]:
-        """The `counts`, or what the shots say of them. 0 stands for unknown."""
-        classes = len(self.class_names)
-        return self.counts or (len(self.shots) // max(1, classes),) * classes
-
-
-class Calibration(Options):
-    """`calibration.json`. Below the `threshold`, a top score is taken for an unknown class."""
-
-    temperature: pydantic.PositiveFloat
-    threshold: float
-    images: int
-    classes: tuple[str, ...] = ()  # Those that it was fitted for. Earlier releases kept none.
-
-
-class Seen(NamedTuple):
-    """`seen.npz`: a short digest of each image that a learner has learnt from."""
-
-    base: UInt64[np.ndarray, " k"]
-    shots: UInt64[np.ndarray, " m"]
-
-
-def _versions() -> dict[str, str]:
-    packages = ("fscil-jax", "jax", "flax", "optax", "orbax-checkpoint", "grain", "numpy", "pillow")
-    return {name: metadata.version(name) for name in packages}
-
-
-class Manifest(Options):
-    """`run.json`: all that is needed, beside a checkpoint, to rebuild a model.
-
-    Attributes:
-        code: which source of this library made the run.
-        devices: those on which it began.
-        left_open: the fields that its command left at "auto". `config` has their values.
-        weights_commit: on the hub. `weights_hash` identifies those in a local file or folder.
-        plugins: a hash of each one's code.
-        split_hash: of which image has which label and role. `base_hash` is the base session's.
-        by_content: whether those follow the images' bytes. In formats 1 and 2 they follow the
-            names, and `sample_colours` has the mean colours of a dozen images.
-        names_hash: that of the names, for comparing with a run of those formats.
-        base_pixel_hash: of CIFAR-100, whose copies encode their images differently.
-        image_copy: how the data differs from that of published figures, such as "84 px".
-        base_config: of the run that trained the base session, if another did.
-        extended: whether it was saved from a `Learner`, and so has one checkpoint only.
-    """
-
-    format: int = FORMAT
-    versions: dict[str, str] = pydantic.Field(default_factory=_versions)
-    code: dict[str, str] = pydantic.Field(default_factory=dict)
-    devices: str | None = None
-    config: Tree
-    left_open: tuple[str, ...] = ()
-    architecture: Tree
-    weights_commit: str | None = None
-    weights_hash: str | None = None
-    plugins: dict[str, str] = pydantic.Field(default_factory=dict)
-    shots: str
-    split_hash: str
-    base_hash: str
-    by_content: bool = True
-    sample_colours: tuple[float, ...] = ()
-    names_hash: str
-    base_names_hash: str
-    base_pixel_hash: str | None = None
-    image_copy: str | None = None
-    base_config: Tree | None = None
-    extended: bool = False
-    sessions: tuple[SessionRecord, ...] = pydantic.Field(min_length=1)
-
-
-class _Config(pydantic.BaseModel):
-    """What is read of a stored config before `Settings` checks it all."""
-
-    method: str
-    head: str
-    data: Tree
-    protocol: Tree
-    view: Tree
-    backbone: Tree
-    train: Tree
-
-
-class _Summary(pydantic.BaseModel):
-    headline: str
-    split_hash: str
-    last_accuracy: float
-
-
-class _Figures(pydantic.BaseModel):
-    accuracy: float
-    scores: dict[str, Tree]
-
-
-class _Results(pydantic.BaseModel):
-    summary: _Summary
-    sessions: list[_Figures] = pydantic.Field(min_length=1)
-
-
-class _SessionTimes(pydantic.BaseModel):
-    learning: float
-    testing: float
-
-
-class _Times(pydantic.BaseModel):
-    devices: str
-    base_training: float | None
-    sessions: list[_SessionTimes]
 
 
 class RunFolder:
@@ -201,9 +80,7 @@ class RunFolder:
         if self.path.exists() and not self.path.is_dir():
             raise UserError(f"{self} is a file. Choose a new folder.")
         # What a command killed before its first write leaves, and what file managers do.
-        ours = {
-            f"run.json{files.PARTIAL}",
-        }
+        ours = {f"run.json{files.PARTIAL}"}
         if (self.path / _SAVING).exists():
             ours |= set(_SAVED_FIRST)
         if any(name not in ours and not name.startswith(".") for name in _names(self.path)):
@@ -231,17 +108,18 @@ class RunFolder:
     def write_manifest(self, manifest: Manifest) -> None:
         files.write_json(self.path / "run.json", manifest.model_dump(mode="json"))
 
-    def read_results(self) -> Tree | None:
-        file = self.path / "results.json"
-        if not file.exists():
+    def _read(self, name: str, schema: type[pydantic.BaseModel], advice: str = "") -> Tree | None:
+        """The contents of a JSON file, if it is there."""
+        if not (file := self.path / name).exists():
             return None
         try:
-            _Results.model_validate(results := files.read_json(file))
+            schema.model_validate(contents := files.read_json(file))
         except pydantic.ValidationError as error:
-            raise UserError(
-                f"{file} is damaged. Remove it, and repeat the run's command to test again."
-            ) from error
-        return results
+            raise UserError(f"{file} is damaged. Remove it{advice}.") from error
+        return contents
+
+    def read_results(self) -> Tree | None:
+        return self._read("results.json", Results, ", and repeat the run's command to test again")
 
     def finished_results(self) -> Tree | None:
         """Its results, if every session has been tested."""
@@ -253,29 +131,14 @@ class RunFolder:
         files.write_json(self.path / "results.json", results)
 
     def read_times(self) -> Tree | None:
-        """`times.json`, which has wall-clock seconds, compiling included.
-
-        It has the `devices`, the `learning` and `testing` of each of the `sessions` so far, and
-        `base_training`. That includes the training of the run that `init_from` names, and is None
-        if that run has no times.
-        """
-        file = self.path / "times.json"
-        if not file.exists():
-            return None
-        try:
-            return _Times.model_validate(files.read_json(file)).model_dump()
-        except pydantic.ValidationError as error:
-            raise UserError(f"{file} is damaged. Remove it.") from error
+        return self._read("times.json", Times)
 
     def write_times(self, times: Tree) -> None:
         files.write_json(self.path / "times.json", times)
 
     def read_calibration(self) -> Calibration | None:
-        file = self.path / "calibration.json"
-        try:
-            return Calibration.model_validate(files.read_json(file)) if file.exists() else None
-        except pydantic.ValidationError as error:
-            raise UserError(f"{file} is damaged. Remove it, and use fscil calibrate.") from error
+        found = self._read("calibration.json", Calibration, ", and use fscil calibrate")
+        return Calibration(**found) if found else None
 
     def write_calibration(self, calibration: Calibration | None) -> None:
         if calibration:
@@ -336,6 +199,16 @@ class RunFolder:
             (session, self._session(session)) for session in self.saved_sessions()[::-1]
         )
 
+    def has_damage(self) -> bool:
+        """Whether any checkpoint fails its checksums. One that was removed is no damage."""
+        try:
+            for name in _names(folder := self.path / "checkpoints"):
+                if checkpoints.is_finished(folder / name):
+                    checkpoints.verify(folder / name)
+        except checkpoints.DamagedError:
+            return True
+        return False
+
     def check_sessions_before(self, session: int) -> None:
         """Refuse a damaged one. To make it again would be to replace all that follow."""
         for folder in map(self._session, range(session)):
@@ -374,36 +247,6 @@ class RunFolder:
 
     def _snapshot(self, position: tuple[int, ...]) -> epath.Path:
         return self.path / "snapshots" / "session_{:02d}_stage_{}_step_{:07d}".format(*position)
-
-
-def parse_manifest(fields: Any, file: epath.Path) -> Manifest:
-    """From the contents of a run.json of any format."""
-    try:
-        if fields["format"] > FORMAT:
-            raise UserError(
-                f"{file} has format {fields['format']}; this fscil-jax reads up to {FORMAT}. "
-                "Upgrade it."
-            )
-        manifest = Manifest.model_validate(migrations.migrated(fields))
-        _Config.model_validate(manifest.config)
-        return manifest
-    except (pydantic.ValidationError, AttributeError, LookupError, TypeError) as error:
-        raise UserError(f"{file} is damaged, or is not from fscil-jax.") from error
-
-
-def assemble_results(manifest: Manifest, headline: str, sessions: list[metrics.Figures]) -> Tree:
-    """The contents of `results.json`. It holds no times, so equal runs write equal files."""
-    context = {
-        "headline": headline,
-        "tested_on": "validation" if manifest.config["protocol"]["validation"] else "test",
-        "shots": manifest.shots,
-        "split_hash": manifest.split_hash,
-    }
-    return {
-        "format": manifest.format,
-        "summary": metrics.summarise(sessions) | context,
-        "sessions": sessions,
-    }
 
 
 def _names(folder: epath.Path) -> list[str]:

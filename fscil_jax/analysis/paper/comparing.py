@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
 
 from fscil_jax.analysis.run import Run
-from fscil_jax.storage.run_folder import Manifest
+from fscil_jax.storage.schemas import Manifest
 
 Rows = Mapping[str, Collection[Run]]  # By a row's name, runs that were all trained alike.
 
