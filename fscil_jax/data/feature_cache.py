@@ -20,6 +20,7 @@ from fscil_jax.core.errors import UserError
 
 _DEFAULT_MB = 4096
 _DAMAGED = sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_ERROR
+_COLUMNS = "key, layout, data, checksum"
 # Rows of a few kB fill large pages best. Checksums stand in for waiting on the disk.
 _SET_UP = """
     PRAGMA page_size = 65536; PRAGMA synchronous = OFF; PRAGMA trusted_schema = OFF;
@@ -57,7 +58,7 @@ class FeatureCache:
     def get(self, table: str, keys: Sequence[bytes]) -> dict[bytes, np.ndarray]:
         """Those that it has intact."""
         rows, file = [], self._file(table)
-        query = f"SELECT * FROM arrays WHERE key IN ({', '.join('?' * len(keys))})"
+        query = f"SELECT {_COLUMNS} FROM arrays WHERE key IN ({', '.join('?' * len(keys))})"
         with suppress(OSError, sqlite3.Error):
             if file.exists():
                 with _opened(file) as database:
@@ -119,6 +120,9 @@ def _opened(file: Path) -> Iterator[sqlite3.Connection]:
         if error.sqlite_errorcode & 0xFF in _DAMAGED:
             file.unlink()
         raise
+    except UnicodeDecodeError as error:  # SQLite's message quotes a damaged schema.
+        file.unlink()
+        raise sqlite3.DatabaseError("malformed schema") from error
 
 
 def _array(layout: bytes, data: bytes) -> np.ndarray:

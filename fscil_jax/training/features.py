@@ -6,7 +6,7 @@ from collections.abc import Callable, Generator, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from jaxtyping import Float, Int
@@ -28,7 +28,8 @@ from fscil_jax.training import devices, partition, pixels
 _READ_AT_ONCE = 64  # Images.
 
 
-class Reading(NamedTuple):
+@dataclass(frozen=True)
+class Reading:
     """What takes the place of an image's patches. Its pooled feature always stays.
 
     Attributes:
@@ -47,7 +48,7 @@ class Reading(NamedTuple):
 
 POOLED = Reading("pooled", lambda features: features.pooled[:, None][:, :0])
 PATCHES = Reading("patches", lambda features: features.patches)
-PATCHES_ONCE = PATCHES._replace(name=None)
+PATCHES_ONCE = replace(PATCHES, name=None)
 
 
 @dataclass(frozen=True)
@@ -261,6 +262,7 @@ class Extractor:
     def _whole(
         self, params: Tree, examples: Examples, positions: Int[np.ndarray, " k"]
     ) -> Iterator[Features]:
+        self._adopt(params)
         if not self.holds(examples):
             return self.stream(params, examples[positions])
         kept, size = self._kept[examples], self.batch_size

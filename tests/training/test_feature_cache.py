@@ -132,7 +132,9 @@ def test_rows_that_vanish_while_they_are_read_are_extracted(backbone, feature_ca
         np.testing.assert_array_equal(found.pooled, batch.pooled)
 
 
-@pytest.mark.parametrize("damage", ["bits", "header", "truncated", "swapped", "other weights"])
+@pytest.mark.parametrize(
+    "damage", ["bits", "header", "schema", "truncated", "swapped", "other weights"]
+)
 def test_damage_costs_only_a_pass(backbone, feature_cache, damage):
     backbone.passes(PICTURES)
     (file,) = feature_cache.iterdir()
@@ -141,6 +143,8 @@ def test_damage_costs_only_a_pass(backbone, feature_cache, damage):
         contents[np.random.default_rng(0).integers(100, len(contents), 400)] ^= 4
     elif damage == "header":
         contents[:16] = 0
+    elif damage == "schema":
+        contents[contents.tobytes().index(b"CREATE TABLE") + 8] ^= 128
     elif damage == "truncated":
         contents = contents[:70_000]
     contents.tofile(file)
