@@ -55,7 +55,7 @@ def test_comp_plus_mirrors_only_where_training_flips(photos, finished, tmp_path)
 
 
 def test_a_head_that_mirrors_changes_nothing_that_the_method_learns(photos, tmp_path):
-    fields = {"comp__start": "data", "train__epochs": 0, "protocol__sessions": 0}
+    fields = {"comp__start": "data", "train__epochs": 1, "protocol__sessions": 0}
     for head in ("comp", "comp_plus"):
         run(photos, tmp_path / head, f"head={head}", **fields)
     assert_identical(*(fscil_jax.load(folder).params["method"] for folder in tmp_path.iterdir()))
