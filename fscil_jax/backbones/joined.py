@@ -33,10 +33,10 @@ class Joined(Backbone, kw_only=True):
         yield "images", lambda images: images  # A pass cannot stop or start inside a member.
 
     def to_features(self, images: Images) -> Features:
-        statistics = np.reshape(self.normalisations, (-1, 2, 1, 1, 1, 3))
+        statistics = np.array(self.normalisations, np.float32).reshape(-1, 2, 1, 1, 1, 3)
         (given_mean, given_deviation), seen = statistics[0], []
         for index, (mean, deviation) in enumerate(statistics):
-            gain, shift = np.float32([given_deviation, given_mean - mean] / deviation[None])
+            gain, shift = given_deviation / deviation, (given_mean - mean) / deviation
             member = self.members[index].copy(dtype=self.dtype, name=f"member{index + 1}")
             seen.append(member(images * gain + shift, False))
         return Features(seen[0].patches, jnp.hstack([normalise(own.pooled) for own in seen]))

@@ -50,14 +50,15 @@ def usual(maker: str | None, size: int) -> Fields:
 
     ViTs under the same names were trained with different statistics, so theirs stay open.
     """
-    return {
+    by_maker: dict[str, Fields] = {
         "torchvision": _cropping(0.875, size) | {"normalisation": "imagenet"},
         "timm": _cropping(0.9, size) | {"normalisation": "auto", "interpolation": "bicubic"},
         "clip": _cropping(1, size) | {"normalisation": _CLIP, "interpolation": "bicubic"},
         "siglip": {"fit": "stretch", "normalisation": "half", "interpolation": "bicubic"},
         "vit": {"normalisation": "auto"},
         **{name: {"normalisation": "imagenet"} for name in ("resnet", "swin", "dinov2")},
-    }.get(str(maker), {})
+    }
+    return by_maker.get(str(maker), {})
 
 
 def _cropping(share: float, size: int) -> Fields:
