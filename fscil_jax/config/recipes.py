@@ -11,7 +11,7 @@ from fscil_jax.config.layers import SHARED, Layer
 from fscil_jax.config.settings import default_fields
 from fscil_jax.core.errors import UserError, look_up, unknown
 from fscil_jax.core.registry import REGISTRY
-from fscil_jax.interface import Method
+from fscil_jax.interface import Method, TextHead
 from fscil_jax.methods.comp.plus import CompPlus
 from fscil_jax.methods.comp.sessions import Comp
 from fscil_jax.methods.comp.training import CompTraining
@@ -81,14 +81,14 @@ class Recipe:
         Args:
             keys: Pairs such as `"method=cec,backbone=resnet20"`. It may be empty.
             backbone: The default backbone. A method that adapts a ViT has `vit_base` instead.
-            method: The default method.
+            method: The default method. Under a `TextHead` that is no method, it is `prototype`.
             fsc_backbone: The default backbone of the methods that keep training it, if they have
                 their own.
 
         Raises:
             UserError: A key, the backbone or the recipe is unknown.
         """
-        known, chosen = [field.name for field in fields(cls)], cls(backbone="", method=method)
+        known, chosen = [field.name for field in fields(cls)], cls(backbone="", method="")
         for pair in filter(None, keys.split(",")):
             key, _, value = (part.strip() for part in pair.partition("="))
             if key not in known:
@@ -96,6 +96,10 @@ class Recipe:
                     f"{unknown('recipe key', key, known)} Set fields with --config.FIELD=VALUE."
                 )
             chosen = replace(chosen, **{key: value})
+        head = REGISTRY.parts("head").get(chosen.head or "", object)
+        if issubclass(head, TextHead) and not issubclass(head, Method):
+            method = "prototype"  # Any other would make tables that such a head never reads.
+        chosen = replace(chosen, method=chosen.method or method)
         kind = REGISTRY.parts("method").get(chosen.method, Method)
         usual = fsc_backbone if fsc_backbone and kind.lifelong else backbone
         usual = "vit_base" if kind.backbone_type is ViT else usual

@@ -42,6 +42,14 @@ def test_a_users_own_config_gets_the_recipe_for_its_data(data, epochs):
     assert with_published_recipe(config).train.epochs == epochs
 
 
+@pytest.mark.parametrize(
+    ("keys", "method"),
+    [("head=bimc", "prototype"), ("head=bimc,method=casp", "casp"), ("head=comp_plus", "comp")],
+)
+def test_a_head_that_reads_names_goes_on_the_plainest_method(keys, method):
+    assert read_config(f"folder:backbone=siglip_base,{keys}").method == method
+
+
 def test_a_row_names_the_result_of_its_own_command():
     with (CONFIGS.parent / "results/accuracy.csv").open() as file:
         commands = {row["name"]: row["command"].split() for row in csv.DictReader(file)}
