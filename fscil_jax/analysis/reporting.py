@@ -26,6 +26,7 @@ from fscil_jax.storage.run_folder import RunFolder
 Finding = Table | Gallery
 PathLike = str | os.PathLike[str]
 
+_TITLE = b": fscil-jax report</title>"  # As every release has ended it.
 _CLASSES_A_GALLERY = 20
 _ROWS_A_SWEEP = 8
 _LARGEST_TABLE_SHOWN = 600  # Cells, beside a figure of the same numbers.
@@ -70,6 +71,8 @@ def report(
         raise UserError(f"The report is HTML, not {page.suffix}. For other formats, use --export.")
     if page.suffix.lower() not in (".html", ".htm") or page.is_dir():
         page /= "report.html"
+    if page.exists() and _TITLE not in page.read_bytes():
+        raise UserError(f"{page} exists, and is no earlier report. Choose another with --out.")
     for folder in filter(None, (page.parent, export and paths.locate(export))):
         paths.check_writable(folder)  # A bad path should not wait for the studies.
         files.make_folder(folder)

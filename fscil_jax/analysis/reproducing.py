@@ -96,8 +96,11 @@ def _held_to(row: Reference) -> str | None:
 
 def _inputs(row: Reference) -> dict[str, str]:
     """The name of each data set or file that it reads, with the field that says where that is."""
-    data, weights = grids.read_settings(row.config, row.fields).data, "backbone.weights"
+    settings, weights = grids.read_settings(row.config, row.fields), "backbone.weights"
+    data, novel = settings.data, settings.novel_data
     inputs = {} if data.generated else {data.path or data.name: "data.path"}
+    if novel.given:
+        inputs[novel.path or novel.name] = "novel_data.path"
     if weights in row.fields and names_a_file(row.fields[weights]):
         inputs[row.fields[weights]] = weights
     return inputs

@@ -19,6 +19,8 @@ from fscil_jax.learner import provenance
 from fscil_jax.storage.run_folder import ZOO_PREFIX, RunFolder
 from fscil_jax.storage.schemas import Manifest
 
+Changes = dict[str, tuple[Any, Any]]  # By field, the stored value and the requested one.
+
 # These say how to read the data, so it is enough that they give the same images.
 _READING = {f"data.{name}" for name in (*Layout.model_fields, "official_split")}
 
@@ -67,10 +69,8 @@ def stored_run(request: Settings, folder: RunFolder, reused: LastUsed) -> Stored
 def _as_requested(
     request: Settings, folder: RunFolder, manifest: Manifest, reused: LastUsed
 ) -> Stored:
-    settings = stored_settings(request, folder, manifest)
-    stored = Settings.of(manifest.config)
-    reading = stored.differences(settings)
-    if stored.data.as_released and not settings.data.as_released:
+    settings, reading = stored_settings(request, folder, manifest)
+    if manifest.config["data"]["as_released"] and not settings.data.as_released:
         reading["data.as_released"] = True, False
     try:
         plan = settings.plan(reused)
@@ -91,8 +91,10 @@ def _as_requested(
     )
 
 
-def stored_settings(request: Settings, folder: RunFolder, manifest: Manifest) -> Settings:
-    """The folder's config, with the request's paths and other fields that change no result."""
+def stored_settings(
+    request: Settings, folder: RunFolder, manifest: Manifest
+) -> tuple[Settings, Changes]:
+    """The folder's config with the request's incidental fields, and any others for reading data."""
     if manifest.extended:
         raise UserError(f"{folder} holds a saved learner. Choose another --workdir.")
     provenance.check(manifest, folder, needs_data=True)
@@ -117,7 +119,7 @@ def stored_settings(request: Settings, folder: RunFolder, manifest: Manifest) ->
             f"{folder} took its base session from {stored.init_from}, which now holds another. "
             "Choose another --workdir."
         )
-    return asked
+    return asked, changed
 
 
 def _donor_was_replaced(manifest: Manifest) -> bool:
@@ -157,9 +159,7 @@ def _completed(request: Settings, stored: Settings, manifest: Manifest) -> Setti
     return request.with_fields({name: found[name] for name in followed})
 
 
-def _another_run(
-    folder: RunFolder, manifest: Manifest, changed: dict[str, tuple[Any, Any]]
-) -> UserError:
+def _another_run(folder: RunFolder, manifest: Manifest, changed: Changes) -> UserError:
     reason = "; ".join(
         f"{name} was {old!r} and is now {new!r}" for name, (old, new) in changed.items()
     )

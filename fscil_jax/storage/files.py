@@ -1,5 +1,6 @@
 """Writing so that a kill or a full disk leaves the old file or the new one, never a mixture."""
 
+import itertools
 import json
 import os
 import tempfile
@@ -10,6 +11,7 @@ from typing import Any
 
 from etils import epath
 
+from fscil_jax.core.console import say
 from fscil_jax.core.errors import UserError
 from fscil_jax.core.paths import is_remote
 
@@ -46,6 +48,15 @@ def write(path: epath.Path, content: bytes) -> None:
         partial.write_bytes(content)
         flush_to_disk(partial)
         partial.replace(path)
+
+
+def write_output(path: epath.Path, content: bytes, mark: bytes) -> None:
+    """In a user's folder. Another file there is kept under a number, unless it has our `mark`."""
+    if path.is_file() and (former := path.read_bytes()) != content and mark not in former:
+        names = (path.with_suffix(f".{number}{path.suffix}") for number in itertools.count(1))
+        write(kept := next(name for name in names if not name.exists()), former)
+        say(f"The former {path} had other contents, and is now {kept.name}.")
+    write(path, content)
 
 
 def read_json(path: epath.Path) -> Any:

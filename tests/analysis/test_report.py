@@ -125,5 +125,11 @@ def test_an_unfinished_run_is_reported_as_such_to_a_bucket(finished, tmp_path, b
     assert "0 of 2" in page
     assert "has no checkpoint" in page
 
+    analysis.report(folder, out=bucket / "pages")  # An earlier report is replaced.
+    (mine := tmp_path / "index.html").write_text("<title>Mine</title>")
+    with pytest.raises(UserError, match="is no earlier report"):
+        analysis.report(folder, out=mine)
+    assert mine.read_text() == "<title>Mine</title>"
+
     with pytest.raises(UserError, match="neither a run folder nor"):
         analysis.report(tmp_path / "nothing")

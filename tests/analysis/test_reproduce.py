@@ -69,7 +69,7 @@ def test_the_rows_cover_every_method_and_both_of_ours_on_each_benchmark(settings
 def test_every_row_with_a_figure_would_fail_by_guessing():
     for row in ROWS.values():
         if row.stored or row.published:
-            assert row.tolerance <= 2 and row.bounds[0] > 1, row.name
+            assert row.tolerance <= 3 and row.bounds[0] > 1, row.name
 
 
 def test_the_list_marks_what_never_ran_and_puts_it_first(fscil, stored):

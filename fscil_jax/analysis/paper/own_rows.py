@@ -1,7 +1,5 @@
 """Published figures in a user's CSV file, as people type it or copy it from a paper."""
 
-import csv
-import io
 import os
 import re
 from collections.abc import Mapping, Sequence
@@ -12,7 +10,8 @@ from fscil_jax.analysis.run import Run
 from fscil_jax.core import paths
 from fscil_jax.core.errors import UserError
 from fscil_jax.data.sources.benchmarks import BENCHMARKS
-from fscil_jax.data.sources.spreadsheets import text_of
+from fscil_jax.data.sources.columns import plain_heading
+from fscil_jax.data.sources.spreadsheets import rows_of, text_of
 
 Record = Mapping[str | int, str]  # A row's cells, by what their headings mean. A number: a session.
 
@@ -39,7 +38,8 @@ def read(path: str | os.PathLike[str], run: Run, metric: str) -> list[Published]
     records = {
         line: record
         for line, record in _records(file).items()
-        if _plain(record.get("metric") or "accuracy") in (_plain(metric), f"{metric}mean")
+        if plain_heading(record.get("metric") or "accuracy")
+        in (plain_heading(metric), f"{metric}mean")
         and (data not in BENCHMARKS or _same_benchmark(record.get("data", ""), data))
     }
     several = len({record.get("backbone") for record in records.values()} - {""}) > 1
@@ -68,11 +68,7 @@ def _records(file: Path) -> dict[int, Record]:
     """By line. The separator is the one that reveals a header, which may have titles above it."""
     text = text_of(file)
     for separator in ",;\t|":
-        reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)
-        try:
-            lines = [(reader.line_num, [cell.strip() for cell in row]) for row in reader]
-        except csv.Error as error:
-            raise UserError(f"Line {reader.line_num} of {file} is not CSV: {error}.") from error
+        lines = list(rows_of(text, separator, file))
         for index, (_, header) in enumerate(lines):
             columns, body = _columns(header), lines[index + 1 :]
             # Papers put the sessions' numbers below the other headings.
@@ -102,14 +98,16 @@ def _below(
                 f"Line {line} of {file} has more cells than the header. "
                 "Quote any cell that holds the separator."
             )
-        if any(cells) and cells != header:
+        if cells != header:
             records[line] = {key: "".join(cells[at : at + 1]) for key, at in columns.items()}
     return records
 
 
 def _columns(header: Sequence[str]) -> dict[str | int, int]:
     columns: dict[str | int, int] = {}
-    for at, heading in enumerate(_plain(re.sub(r"\(.*\)|\.0$", "", cell)) for cell in header):
+    for at, heading in enumerate(
+        plain_heading(re.sub(r"\(.*\)|\.0$", "", cell)) for cell in header
+    ):
         if session := _SESSION.fullmatch(heading):
             columns[int(session[1])] = at
         columns |= {key: at for key, words in _HEADINGS.items() if heading in words}
@@ -142,9 +140,5 @@ def _figure(cell: str, where: str) -> float | None:
 
 def _same_benchmark(written: str, name: str) -> bool:
     """CUB, CUB-200 and CUB-200-2011 are all cub200, but CIFAR-10 is not cifar100."""
-    written, name = _plain(written), _plain(name)
+    written, name = plain_heading(written), plain_heading(name)
     return written in ("", name.rstrip("0123456789")) or written.startswith(name)
-
-
-def _plain(words: str) -> str:
-    return re.sub(r"[\W_]", "", words.lower())

@@ -4,7 +4,9 @@ import shlex
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import PurePath
+from typing import Any
 
 from fscil_jax.config.checks import check_trains
 from fscil_jax.config.settings import Settings
@@ -41,11 +43,46 @@ class Job:
     donor: "Job | None"
     gives: bool
 
+    @cached_property
+    def damaged(self) -> bool:
+        """As it was found. Running it again mends the last sessions, and names an earlier one."""
+        return self.folder.has_damage()
+
+    @property
+    def pending(self) -> bool:
+        return not self.folder.finished_results() or self.damaged
+
     @property
     def stranded(self) -> bool:
         """Once its donor has had its turn, whether that left it no base session."""
         donor = self.donor and self.donor.folder
         return bool(donor and not donor.saved_sessions() and not donor.finished_results())
+
+
+class _Given:
+    """The base session of the sweep's `init_from`. `base` identifies its images."""
+
+    def __init__(self, unswept: Settings, base: str) -> None:
+        self.folder, self._seed, self._base = RunFolder(str(unswept.init_from)), unswept.seed, base
+        self._trained = initialisation.donor_settings(self.folder)
+
+    def shared_with(self, cell: Cell) -> sharing.Sharing:
+        return sharing.compare(cell.settings.following(self._trained), self._trained)
+
+    def offer(self, cell: Cell, base: str, folder: RunFolder) -> tuple[Settings, Any]:
+        """The cell's settings, and what it is spared if no axis asks for another training."""
+        shared = self.shared_with(cell)
+        if base != self._base or shared.refusal or set(shared.unlike) & set(cell.swept):
+            return cell.settings, None
+        if cell.seed == self._seed:
+            settings = initialisation.with_training_of(self.folder, self._trained, cell.settings)
+            return settings, sharing.compare(settings, self._trained).saving
+        if folder.holds_work:
+            return cell.settings, None
+        raise UserError(
+            f"{self.folder} is one base session, and each further seed would train another. For "
+            "more draws of the shots on it, use --draws. To train, leave out init_from."
+        )
 
 
 def plan_jobs(
@@ -63,28 +100,16 @@ def plan_jobs(
         settings.chosen_head.check_room(plan.classes)
         return content_fingerprint(plan.tasks[:1]), len(plan.tasks[0].train)
 
-    given = RunFolder(unswept.init_from) if unswept.init_from else None
-    trained, given_base = (
-        (initialisation.donor_settings(given), base_images(unswept)[0]) if given else (None, None)
-    )
+    given = _Given(unswept, base_images(unswept)[0]) if unswept.init_from else None
     jobs, donors = [], defaultdict[str, list[Job]](list)
     for job in earlier:
         if job.gives:
             donors[job.base].append(job)
     for cell in cells:
-        folder, settings = RunFolder(root.path / cell.name), cell.settings
-        base, size = base_images(settings)
-        candidates = donors[base]
-        source, donor, family, offered = None, None, cell.name, None
-        if given and trained and base == given_base and _can_take(cell, trained):
-            if cell.seed == unswept.seed:
-                settings = initialisation.with_training_of(given, trained, settings)
-                offered = sharing.compare(settings, trained).saving
-            elif not folder.holds_work:
-                raise UserError(
-                    f"{given} is one base session, and each further seed would train another. For "
-                    "more draws of the shots on it, use --draws. To train, leave out init_from."
-                )
+        folder = RunFolder(root.path / cell.name)
+        base, size = base_images(cell.settings)
+        settings, offered = given.offer(cell, base, folder) if given else (cell.settings, None)
+        source, donor, family, candidates = None, None, cell.name, donors[base]
         savings = [sharing.compare(settings, job.settings).exact_saving or () for job in candidates]
         best = max(savings, default=())
         if offered and offered >= best:
@@ -102,12 +127,12 @@ def plan_jobs(
         if gives:
             candidates.append(jobs[-1])
     taken = any(job.from_given for job in (*earlier, *jobs))
-    if given and trained and not taken and not all(job.folder.holds_work for job in jobs):
-        shared = sharing.compare(cells[0].settings.following(trained), trained)
-        reason = (
-            shared.refusal or "each has other base images, or an axis that changes its training."
+    if given and not taken and not all(job.folder.holds_work for job in jobs):
+        reason = given.shared_with(cells[0]).refusal
+        raise UserError(
+            f"No run of this sweep can take the base session of {given.folder}: "
+            f"{reason or 'each has other base images, or an axis that changes its training.'}"
         )
-        raise UserError(f"No run of this sweep can take the base session of {given}: {reason}")
     _check_stored(jobs, reused)
     return jobs
 
@@ -122,12 +147,6 @@ def _former_source(cell: RunFolder, source: str | None, given: str | None) -> st
         return source if source == given else None
     is_cell = RunFolder(cell.path.parent / PurePath(former).name).holds_run
     return former if is_cell or paths.same(former, given) else source
-
-
-def _can_take(cell: Cell, trained: Settings) -> bool:
-    """Not if one of its axes asks for another training."""
-    shared = sharing.compare(cell.settings.following(trained), trained)
-    return not shared.refusal and not set(shared.unlike) & set(cell.swept)
 
 
 def _check_stored(jobs: Sequence[Job], reused: LastUsed) -> None:

@@ -62,7 +62,7 @@ def run_sweep(
     families = list(dict.fromkeys(job.family for job in planned))
     mine = set(families[shard[0] :: shard[1]])
     own = [job for job in planned if job.family in mine]
-    waiting = [job for job in own if not job.folder.finished_results()]
+    waiting = [job for job in own if job.pending]
     training = [j for j in waiting if not (j.settings.init_from or j.folder.saved_sessions())]
     console.say(
         f"{len(planned)} runs in {root}, which divide among at most {len(families)} shards. "
@@ -101,13 +101,13 @@ def finish(
     """Run what is left of them, and give those that finish. The stranded find another donor."""
     finished, failures = list[Job](), Failures()
     while jobs:
-        failed = engine.run([job for job in jobs if not job.folder.finished_results()])
+        failed = engine.run([job for job in jobs if job.pending])
         stranded = []
         for job in jobs:
+            if job.cell.name in failed:
+                continue
             if job.folder.finished_results():
                 finished.append(job)
-            elif job.cell.name in failed:
-                continue
             elif not (job.donor and job.stranded):
                 failed[job.cell.name] = "It left no results."
             elif _would_fail_alike(job, job.donor):

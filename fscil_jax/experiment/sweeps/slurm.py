@@ -71,7 +71,7 @@ class Slurm:
             for key, group in list(unsent.items()):
                 if not any(job.cell.name in busy for job in group):
                     del unsent[key]
-                    if left := [job for job in group if not job.folder.finished_results()]:
+                    if left := [job for job in group if job.pending]:
                         sent[self._submit(left)] = left
             if unsent or sent:
                 time.sleep(POLL_SECONDS)
@@ -109,7 +109,7 @@ class Slurm:
         if (report := self.folder / name / "failures.json").exists():
             return files.read_json(report)
         reason = f"Its Slurm job was cancelled or crashed. The log is in {report.parent}."
-        return {job.cell.name: reason for job in jobs if not job.folder.finished_results()}
+        return {job.cell.name: reason for job in jobs if job.pending}
 
 
 @dataclass(frozen=True)
@@ -122,7 +122,7 @@ class _Batch(submitit.helpers.Checkpointable):
 
     def __call__(self) -> None:
         self.inheritance.take()
-        left = [job for job in cloudpickle.loads(self.jobs) if not job.folder.finished_results()]
+        left = [job for job in cloudpickle.loads(self.jobs) if job.pending]
         try:
             files.write_json(self.folder / "failures.json", InTurn(LastUsed()).run(left))
         except KeyboardInterrupt:
