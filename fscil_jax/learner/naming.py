@@ -32,8 +32,8 @@ def texts(model: Model, classes: Sequence[str]) -> Texts | None:
     columns, every = text.text_columns(architecture), [line for some in groups for line in some]
     rows = np.zeros((len(every), model.feature_shape[1]), np.float32)
     if every:
-        backbone = settings.backbone
-        rows[:, columns] = text.embed(architecture, backbone.weights, backbone.revision, every)
+        weights, revision = str(settings.backbone.weights), settings.backbone.revision
+        rows[:, columns] = text.embed(architecture, weights, revision, every)
     by_group = np.split(rows, np.cumsum([len(some) for some in groups])[:-1])
     means = np.asarray(normalise(np.stack([some.sum(axis=0) for some in by_group])))
     names, described = np.split(means, 2)
