@@ -28,7 +28,7 @@ def export(finding: Table | Gallery, figure: Figure | None, stem: epath.Path) ->
     if figure:
         contents |= {kind: _rendered(figure, kind) for kind in ("pdf", "png")}
     for kind, content in contents.items():
-        files.write(stem.with_name(f"{stem.name}.{kind}"), content)
+        files.write_output(stem.with_name(f"{stem.name}.{kind}"), content, CREATOR.encode())
 
 
 def figure_file(path: str) -> epath.Path:
