@@ -8,12 +8,12 @@ from fscil_jax.config.checks import check_trains
 from fscil_jax.config.settings import Settings
 from fscil_jax.core.registry import REGISTRY
 from fscil_jax.core.resources import RESULTS, read_table
-from fscil_jax.data.sources.benchmarks import BENCHMARKS
 from fscil_jax.experiment import sharing
 from fscil_jax.experiment.sweeps.grids import read_settings
 from tests.support import TINY, contents
 
 ROWS = references.references()
+BENCHMARKS = "cifar100", "cub200", "mini_imagenet"
 FACT = "cifar100/resnet20/FACT"  # It ends at 52.10.
 
 
