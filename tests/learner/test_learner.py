@@ -94,8 +94,8 @@ def test_snapshots_stay_until_every_checkpoint_has_been_read_back(finished, phot
     folder = tmp_path / "run"
     save_well = RunFolder.save_session
 
-    def save_badly(self, session, params):
-        save_well(self, session, params)
+    def save_badly(self, session, params, **options):
+        save_well(self, session, params, **options)
         (folder / "snapshots").mkdir(exist_ok=True)
         if session == 1:
             (folder / "checkpoints/session_01/_METADATA").write_text("")
