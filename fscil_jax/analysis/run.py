@@ -77,7 +77,8 @@ class Run:
             self.summary |= metrics.summarise(self.sessions)
         taught = self.manifest.sessions[: self.session + 1]
         self.class_names = [name for session in taught for name in session.class_names]
-        self.base_classes = len(taught[0].class_names)
+        has_base = self.manifest.config["protocol"].get("base_classes") != 0
+        self.base_classes = len(taught[0].class_names) if has_base else 0
 
     @cached_property
     def fields(self) -> dict[str, Any]:
@@ -123,6 +124,8 @@ class Run:
     def novel_classes(self) -> range:
         if len(self.class_names) == self.base_classes:
             raise UserError(f"{self.name} has no novel classes.")
+        if not self.base_classes:
+            raise UserError(f"{self.name} has no base classes to set novel ones against.")
         return range(self.base_classes, len(self.class_names))
 
     # The data.

@@ -125,7 +125,7 @@ def confusion(run: RunLike) -> Table:
     return Table(
         title=f"Confusion in {run.name}",
         note="A row is a true class, and a column a predicted one. "
-        f"The first {run.base_classes} are the base classes.",
+        f"{run.base_classes} are base classes, which come first.",
         columns=["true class", *names],
         rows=[[name, *row] for name, row in zip(names, counts.tolist(), strict=True)],
         chart="matrix",
