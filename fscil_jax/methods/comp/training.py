@@ -64,19 +64,19 @@ class CompTraining(BaseOnly):
     """Whether reuse scores powered patches."""
 
     def begin(self, params: Tree, session: Session) -> Tree:
-        # Random tables that nothing trains would score at chance.
-        from_data = self.start == "data" or not session.training.epochs
-        if from_data and not session.index and not params["method"]:
+        if not session.training.epochs:  # A head that needs primitives takes them from the data.
+            return params["method"]
+        if self.start == "data" and not session.index and not params["method"]:
             return self._base_from_data(params, session)
         return super().begin(params, session)
 
     def initial(self, session: Session) -> Tree:
         patches, d = session.feature_shape
-        keys = jax.random.split(session.key)
+        keys, width = jax.random.split(session.key), session.backbone.patch_width or d
         return {
             "weights": tables.random_table(keys[0], (session.new_classes, d)),
             "primitives": tables.random_table(
-                keys[1], (session.new_classes, self.primitives or patches, d)
+                keys[1], (session.new_classes, self.primitives or patches, width)
             ),
             "scale": np.float32(self.scale),
         }
@@ -88,7 +88,7 @@ class CompTraining(BaseOnly):
         return replace(super().stage(session), trainable=("backbone", *learnt))
 
     def finish(self, params: Tree, session: Session) -> Tree:
-        if session.index or self._keeps_primitives(session):
+        if session.index or not params["method"] or self._keeps_primitives(session):
             return params["method"]
         from_data = self._base_from_data(params, session)
         if self._trains_primitives and self._hold_their_own(params, from_data, session):
