@@ -29,6 +29,7 @@ _WIDE = {
         "session_reuse_weight": 16.0,
         "session_sharpness": 16.0,
     },
+    "comp_plus": {"second_weight": 1.0},
 }
 BACKBONES = {
     # --config=cifar is cifar-resnet12-comp.
@@ -36,7 +37,7 @@ BACKBONES = {
     # --config=cifar:backbone=resnet18. Comp-FSCIL's release has no such row, so it has ResNet-12's.
     "resnet18": _WIDE,
     # --config=cifar:backbone=resnet20 is cifar-resnet20-comp. `comp`'s defaults are this row's.
-    "resnet20": {"train": stepped(150, 60, 70, 100)},
+    "resnet20": {"train": stepped(150, 60, 70, 100), "comp_plus": {"second_weight": 1.0}},
 }
 
 METHODS = {
@@ -44,8 +45,9 @@ METHODS = {
     # It has not been trained with any other backbone.
     "comp_plus": {
         "train": {"epochs": 200, "schedule": "cosine", "warmup_steps": 100},
-        "comp_plus": {"half_turn": True, "second_weight": 1.0, "shrinkage": 0.3},
+        "comp_plus": {"half_turn": True, "second_weight": 1.0},
     },
+    "comp_plus on resnet20": {"comp_plus": {"shrinkage": 0.3, "calibration": 0.3}},
     # --config=cifar:backbone=resnet20,method=cec, and so on: their authors' recipes.
     "cec": {"train": stepped(100, 60, 70)},
     "fact": {

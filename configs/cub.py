@@ -57,7 +57,7 @@ METHODS = {
     # --config=cub:method=comp_plus. These values are CIFAR-100's, for as many epochs as `comp` has.
     "comp_plus": {
         "train": {"epochs": 80, "schedule": "cosine", "warmup_steps": 100},
-        "comp_plus": {"half_turn": True, "second_weight": 1.0, "shrinkage": 0.3},
+        "comp_plus": {"half_turn": True, "second_weight": 1.0},
     },
     # --config=cub:method=cec, and so on: their authors' recipes.
     "cec": {

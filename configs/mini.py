@@ -54,7 +54,7 @@ METHODS = {
     # --config=mini:method=comp_plus has not been trained. These values are CIFAR-100's.
     "comp_plus": {
         "train": {"epochs": 200, "schedule": "cosine", "warmup_steps": 100},
-        "comp_plus": {"half_turn": True, "second_weight": 1.0, "shrinkage": 0.3},
+        "comp_plus": {"half_turn": True, "second_weight": 1.0},
     },
     # --config=mini:backbone=resnet18,method=cec, and so on: their authors' recipes.
     "cec": {"train": stepped(100, 40, 70), "view": {"size": 84}, "cec": {"backbone_rate": 2e-4}},

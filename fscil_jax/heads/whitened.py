@@ -3,9 +3,9 @@
 docs/composition.md derives it.
 """
 
-from functools import partial
+from collections.abc import Iterator
+from typing import TypeVar
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
@@ -15,17 +15,19 @@ from scipy import linalg
 from fscil_jax.backbones import Features
 from fscil_jax.core.console import warn
 from fscil_jax.core.options import HeadField
-from fscil_jax.interface import Head, Session, Tree, tables
+from fscil_jax.interface import DescriptorHead, Session, Tree, tables
 from fscil_jax.scores import moments
 from fscil_jax.scores.attribution import Terms
 from fscil_jax.scores.estimators import whitening
 from fscil_jax.scores.transforms import inverse_norm, normalise, power_transform
 
+_Rows = TypeVar("_Rows", np.ndarray, Array)
+
 _IMAGES_FOR_AXES = 512
 _BETWEEN_WEIGHT_IF_TRAINED = 0.3
 
 
-class CompPlusHead(Head):
+class CompPlusHead(DescriptorHead):
     """The base session fixes its `space`. A class has a row of `weights` on an image's descriptor,
     and the same again as `primitives` with their `signs` and `usual` responses. Its whitened
     mean's length is in `lengths`.
@@ -46,8 +48,12 @@ class CompPlusHead(Head):
     """The weight `b` of the class means' covariance. By default 0.3, or 0 on a frozen backbone."""
     shrinkage: HeadField[float] = Field(1.0, ge=0.01)
     """Added to the covariance's diagonal, in units of its mean. At least 0.01."""
-    calibration: HeadField[float] = Field(0.6, ge=0, lt=1)
+    borrowing: HeadField[float] = Field(0.9, ge=0, lt=1)
+    """How much of a mean's noise is removed where the base classes do not differ. Below 1."""
+    calibration: HeadField[float] = Field(0.4, ge=0, lt=1)
     """How much of a noisy mean's extra length is undone. Below 1."""
+    centre_patches: HeadField[bool] = True
+    """Take from the patches what they all share, unless the backbone is frozen."""
     mirror: HeadField[bool] = True
     """Average each feature map with its mirror image's, where training flips."""
     blend: HeadField[bool] = True
@@ -65,19 +71,43 @@ class CompPlusHead(Head):
     def blends_last_stage(self) -> bool:
         return self.blend
 
+    @staticmethod
+    def fit_basis(batches: Iterator[Features], *, power: float, axes: int, centred: bool) -> Tree:
+        patches = (np.asarray(power_transform(each.patches, power)) for each in batches)
+        return moments.fit_frame(patches, axes, centred=centred)
+
+    def basis(self, head: Tree) -> Tree:
+        space = head["space"]
+        frame = {name: space[name] for name in ("axes", "origin") if name in space}
+        return self._basis(frame, token=len(space["centre"]) > _blocks(space["axes"])[1])
+
+    @staticmethod
+    def describe(basis: Tree, features: Features) -> Float[Array, "B D"]:
+        blocks = [*moments.moments(_patches(basis, features), basis["axes"])]
+        if "token" in basis:
+            blocks.append(normalise(features.pooled))
+        return jnp.concatenate(blocks, axis=1)
+
     def enrol(self, params: Tree, session: Session) -> Tree:
         head, base = params["head"], session.index == 0
-        axes = self._strongest_axes(params, session) if base else head["space"]["axes"]
-        token = session.backbone.has_class_token
+        if base:
+            sample = session.examples[:: -(-len(session.examples) // _IMAGES_FOR_AXES)]
+            centred = self.centre_patches and bool(session.layers)
+            frame = session.fit_basis(
+                params, sample, power=self.power, axes=self.axes, centred=centred
+            )
+            basis = self._basis(frame, token=session.backbone.has_class_token)
+        else:
+            basis = self.basis(head)
         described = (
-            (self._described(features, axes, token), labels)
-            for features, labels in session.features(params)
+            (self._balanced(rows, basis["axes"]), labels)
+            for rows, labels in session.descriptors(params, basis)
         )
         labels = range(session.old_classes, session.old_classes + session.new_classes)
         classes = whitening.summarise(described, labels, spread=base)
         if base:
             fitted = whitening.fit(classes, self.shrinkage, self._between_weight(session))
-            head = {"space": fitted | {"axes": axes}}
+            head = {"space": fitted | frame}
         space = head["space"]
         rows = self._rows(
             space, (classes.means - space["centre"]) @ space["whitening"].T, classes.counts
@@ -91,6 +121,7 @@ class CompPlusHead(Head):
         directions = linalg.solve_triangular(
             space["whitening"], pair["weights"].T, "T", lower=True
         ).T
+        directions = whitening.scaled_outside(space, directions, 1 / self._trust(space, counts))
         if "lengths" not in pair:
             warn("An earlier release made this head, so the class's old mean is only estimated.")
         lengths = pair.get("lengths", np.sqrt(space["signal"] + space["noise"] / counts))
@@ -98,13 +129,14 @@ class CompPlusHead(Head):
         rows = self._rows(space, mean[None], counts.sum(keepdims=True))
         return {name: rows[name][0] for name in rows.keys() & pair.keys()}
 
-    def scores(self, head: Tree, features: Features) -> dict[str, Float[Array, "B C"]]:
-        offsets, shrink = self._placed(head["space"], features)
+    def scores_of(self, head: Tree, descriptors: Float[Array, "B D"]) -> dict[str, Array]:
+        offsets, shrink = self._placed(head["space"], descriptors)
         return {"whitened": shrink[:, None] * jnp.matmul(offsets, head["weights"].T)}
 
     def contributions(self, head: Tree, features: Features) -> Terms:
-        space, patches = head["space"], power_transform(features.patches, self.power)
-        offsets, shrink = self._placed(space, features)
+        space, basis = head["space"], self.basis(head)
+        patches = _patches(basis, features)
+        offsets, shrink = self._placed(space, self.describe(basis, features))
         terms = moments.responses(
             patches, moments.Primitives(head["primitives"], head["signs"]), space["axes"]
         )
@@ -114,36 +146,30 @@ class CompPlusHead(Head):
         placeless = by_token[..., None] * (np.arange(terms.shape[3]) == 0) - head["usual"][None]
         return (terms + placeless[:, :, None] / patches.shape[1]) * shrink[:, None, None, None]
 
-    def _described(
-        self, features: Features, axes: moments.Axes, token: bool
-    ) -> Float[np.ndarray, "B D"]:
-        images = len(features.pooled)
-        padded = jax.tree.map(partial(tables.padded, size=tables.padded_size(images)), features)
-        return np.asarray(self._describe(padded, axes, token))[:images]
+    def _basis(self, frame: Tree, *, token: bool) -> Tree:
+        basis = frame | {"power": np.array(self.power, np.float32)}
+        return basis | {"token": np.array(True)} if token else basis
 
-    @partial(jax.jit, static_argnums=(0, 3))
-    def _describe(self, features: Features, axes: moments.Axes, token: bool) -> Float[Array, "B D"]:
-        first, second = moments.moments(power_transform(features.patches, self.power), axes)
-        blocks = [first, self.second_weight * second]
-        if token:
-            blocks.append(normalise(features.pooled))
-        return jnp.concatenate(blocks, axis=1)
+    def _balanced(self, descriptors: _Rows, axes: moments.Axes) -> _Rows:
+        weights = np.ones((1, descriptors.shape[1]), np.float32)
+        weights[:, slice(*_blocks(axes))] = self.second_weight
+        return descriptors * weights
 
     def _placed(
-        self, space: Tree, features: Features
+        self, space: Tree, descriptors: Float[Array, "B D"]
     ) -> tuple[Float[Array, "B D"], Float[Array, " B"]]:
         """Each image's offset from the centre, and the inverse of its whitened length."""
-        token = len(space["centre"]) > _blocks(space["axes"])[1]
-        offsets = self._describe(features, space["axes"], token) - space["centre"][None]
+        offsets = self._balanced(descriptors, space["axes"]) - space["centre"][None]
         whitened = jnp.einsum("bd,ed->be", offsets, space["whitening"], precision="highest")
         return offsets, inverse_norm(jnp.square(whitened).sum(axis=1))
 
     def _rows(self, space: Tree, means: Float[np.ndarray, "C D"], counts: np.ndarray) -> Tree:
         """From the classes' whitened means."""
+        denoised = whitening.scaled_outside(space, means, self._trust(space, counts))
         # Noise lengthens the mean of a few shots, and so lowers all of its cosines.
         kept = 1 - self.calibration * whitening.noise_share(space, counts)
-        lengths = np.sqrt(kept * np.square(means).sum(axis=1)).clip(1e-12)
-        weights = (means / lengths[:, None]).astype(np.float32) @ space["whitening"]
+        lengths = np.sqrt(kept * np.square(denoised).sum(axis=1)).clip(1e-12)
+        weights = (denoised / lengths[:, None]).astype(np.float32) @ space["whitening"]
 
         axes, blocks = space["axes"], _blocks(space["axes"])
         first, second, _ = np.split(weights, blocks, axis=1)
@@ -157,23 +183,20 @@ class CompPlusHead(Head):
             "usual": moments.total_responses(first, second / self.second_weight, primitives, axes),
         }
 
+    def _trust(self, space: Tree, counts: np.ndarray) -> Float[np.ndarray, " C"]:
+        """How much of a mean to keep, in the directions in which the base classes do not differ."""
+        return 1 - self.borrowing * whitening.noise_share(space, counts)
+
     def _between_weight(self, session: Session) -> float:
         if self.between_weight is not None:
             return self.between_weight
         # Only training on the base classes sets them further apart than novel ones will be.
         return _BETWEEN_WEIGHT_IF_TRAINED if session.layers else 0
 
-    def _strongest_axes(self, params: Tree, session: Session) -> Float[np.ndarray, "d k"]:
-        """Whitening takes the fourth power of their number in memory, so wide patches are cut."""
-        sample = session.examples[:: -(-len(session.examples) // _IMAGES_FOR_AXES)]
-        gram = np.zeros(())
-        for features, _ in session.features(params, sample):
-            d = features.patches.shape[2]  # A method's `embed` may give more than the backbone's.
-            if d <= self.axes:
-                return np.eye(d, dtype=np.float32)
-            patches = np.asarray(power_transform(features.patches, self.power)).reshape(-1, d)
-            gram = gram + patches.T @ patches
-        return np.linalg.eigh(gram)[1][:, ::-1][:, : self.axes].astype(np.float32)
+
+def _patches(basis: Tree, features: Features) -> moments.Patches:
+    patches = power_transform(features.patches, basis["power"])
+    return patches - basis["origin"][None, None] if "origin" in basis else patches
 
 
 def _blocks(axes: moments.Axes) -> tuple[int, int]:

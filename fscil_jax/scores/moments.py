@@ -1,5 +1,6 @@
 """An image as the first two moments of its patches, and a linear score of them, taken apart."""
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -22,6 +23,31 @@ class Primitives(NamedTuple):
 
     vectors: Float[np.ndarray, "C N d"]
     signs: Float[np.ndarray, "C N"]
+
+
+def fit_frame(
+    batches: Iterable[Float[np.ndarray, "B n d"]], axes: int, *, centred: bool
+) -> dict[str, np.ndarray]:
+    """The patches' strongest `axes` and, if `centred`, an `origin` to measure them from.
+
+    Whitening takes the fourth power of the number of axes in memory, so wide patches are cut.
+    The origin is the mean patch if that holds half of the patches' energy, and would drown their
+    second moments. A weaker one does no harm, and less of it is taken.
+    """
+    count, total, gram = 0, np.zeros(()), np.zeros(())
+    for batch in batches:
+        patches = batch.reshape(-1, batch.shape[2])
+        count += len(patches)
+        total = total + patches.sum(axis=0, dtype=np.float64)
+        gram = gram + patches.T @ patches
+    mean, gram, frame = total / count, gram / count, {}
+    if centred:
+        taken = min(1, 2 * mean @ mean / (gram.trace() or 1))
+        frame["origin"] = taken * mean
+        gram = gram - taken * (2 - taken) * np.outer(mean, mean)
+    wide = len(gram) > axes
+    frame["axes"] = np.linalg.eigh(gram)[1][:, ::-1][:, :axes] if wide else np.eye(len(gram))
+    return {name: np.array(value, np.float32, order="C") for name, value in frame.items()}
 
 
 def moments(patches: Patches, axes: Axes) -> tuple[Float[Array, "B d"], Float[Array, "B e"]]:

@@ -10,7 +10,7 @@ FORMER_DEFAULTS: dict[str, dict[str, Any]] = {
     "train": {"settle": False},
     "view": {"quick_decoding": False},
     "aper": {"ssf_noise": 0.02},
-    "comp_plus": {"between_weight": 0.0, "blend": False},
+    "comp_plus": {"between_weight": 0.0, "blend": False, "borrowing": 0.0, "centre_patches": False},
     "finetune": {"session_rate": 0.0001, "session_epochs": 20},
     "joint": {"session_rate": 0.003, "session_balanced": False},
     "lucir": {"base_means": False},

@@ -36,11 +36,20 @@ def taught(head, *sessions, method=None, token=False, layers=()):
                 batch = examples[start : start + 30]
                 yield features_of(patches[batch.rows], token), batch.labels
 
+        def fit_basis(params, examples, features=features, **settings):
+            return head.fit_basis((each for each, _ in features(params, examples)), **settings)
+
+        def descriptors(params, basis, examples=None, features=features):
+            for each, labels in features(params, examples):
+                yield np.asarray(head.describe(basis, each)), labels
+
         unused = dict.fromkeys(("earlier", "squared_gradients", "loader", "training"))
         session = Session(
             class_counts=counts,
             examples=own,
             features=features,
+            fit_basis=fit_basis,
+            descriptors=descriptors,
             backbone=SimpleNamespace(has_class_token=token),
             feature_shape=patches.shape[1:],
             layers=layers,

@@ -23,6 +23,7 @@ from tests.support import TINY, picture, run
 
 IMAGES = np.stack([picture(label, 500) for label in (1, 6)])
 KEYS, SMALL = "backbone=resnet20,head=comp_plus", {"comp_plus.axes": 4, "train.epochs": 1}
+FORMER = {"comp_plus.blend": False, "comp_plus.borrowing": 0, "comp_plus.centre_patches": False}
 
 
 class Squared(ResNet):
@@ -73,7 +74,7 @@ def test_a_frozen_backbone_or_one_under_a_methods_own_embed_is_not_blended(keys,
 
 @pytest.fixture(scope="module")
 def unblended(photos, tmp_path_factory):
-    run(photos, folder := tmp_path_factory.mktemp("run"), KEYS, comp_plus__blend=False, **SMALL)
+    run(photos, folder := tmp_path_factory.mktemp("run"), KEYS, **FORMER, **SMALL)
     return folder
 
 
@@ -87,7 +88,11 @@ def test_a_run_that_predates_blending_keeps_its_scores_and_resumes(
     manifest = json.loads((old / "run.json").read_text())
     settings = Settings.of(manifest["config"])
     fields = manifest["config"].pop("comp_plus")
-    known = REGISTRY.get("head", head).model_fields.keys() - {"blend"}
+    known = REGISTRY.get("head", head).model_fields.keys() - {
+        "blend",
+        "borrowing",
+        "centre_patches",
+    }
     manifest["config"] |= {"head": head, head: {name: fields[name] for name in known}}
     by_names = {"split_hash": manifest["names_hash"], "base_hash": manifest["base_names_hash"]}
     colours = sample_colours(make_plan(settings.data, settings.protocol, 0).tasks[0].train)

@@ -21,12 +21,15 @@ BASE, NOVEL = classes(4, 30), [*classes(2, 5, seed=1), *classes(1, 1, seed=2)]
 QUERIES = classes(3, 1, seed=3)[:, 0]
 
 
-def slow_scores(head, token):
+def slow_scores(head, token, centred=False):
     everything = np.concatenate(BASE).reshape(-1, 6).astype(float) ** head.power
-    axes = np.linalg.svd(everything, full_matrices=False)[2][: head.axes].T
+    usual = everything.mean(axis=0)
+    energy = usual @ usual / np.square(everything).sum(axis=1).mean()
+    origin = usual * min(1, 2 * energy) if centred else 0
+    axes = np.linalg.svd(everything - origin, full_matrices=False)[2][: head.axes].T
 
     def describe(patches):
-        x = patches.astype(float) ** head.power
+        x = patches.astype(float) ** head.power - origin
         second = head.second_weight * unit((axes.T @ x.T @ x @ axes).ravel())
         return np.concatenate([unit(x.mean(axis=0)), second, *[unit(patches[0] ** 2)] * token])
 
@@ -44,6 +47,9 @@ def slow_scores(head, token):
 
     def score(image, mean, count):
         v, share = describe(image) - centre, noise / (count * signal + noise)
+        base = np.array(means[:3]).T  # The fourth is minus their sum.
+        inside = base @ np.linalg.solve(base.T @ metric @ base, base.T @ metric @ mean)
+        mean = mean - head.borrowing * share * (mean - inside)
         lengths = (v @ metric @ v) * (mean @ metric @ mean) * (1 - head.calibration * share)
         return v @ metric @ mean / np.sqrt(lengths)
 
@@ -67,16 +73,17 @@ def test_scores_and_their_parts(axes, token, between, monkeypatch):
 
 
 @pytest.mark.parametrize(("layers", "between"), [(("stem",), 0.3), ((), 0)])
-def test_the_class_means_spread_counts_unless_the_backbone_is_frozen(layers, between):
+def test_the_class_means_spread_and_the_origin_count_unless_the_backbone_is_frozen(layers, between):
     branch = taught(CompPlusHead(), BASE, NOVEL, layers=layers)
     scores = CompPlusHead().scores(branch, features_of(QUERIES))["whitened"]
-    expected = slow_scores(CompPlusHead(between_weight=between), token=False)
+    expected = slow_scores(CompPlusHead(between_weight=between), False, centred=bool(layers))
     np.testing.assert_allclose(scores, expected, atol=2e-3)
 
 
 def test_the_loss_is_comps_less_the_mean_cosine_between_classes():
     features, labels = features_of(classes(5, 1)[:, 0]), np.array([0, 1, 1, 2, 0])
     session = SimpleNamespace(key=jax.random.key(0), new_classes=3, feature_shape=(4, 6))
+    session.backbone = SimpleNamespace(patch_width=None)
     comp, x = Comp(composition_weight=1.5, reuse_weight=0), unit(features.pooled)
     given = {"method": comp.initial(session)}, Batch(features, labels)
     apart = [x[i] @ x[j] for i, j in combinations(range(5), 2) if labels[i] != labels[j]]

@@ -45,6 +45,7 @@ def fit(base: Classes, shrinkage: float, between_weight: float = 0) -> dict[str,
 
     It whitens the covariance within classes plus `between_weight` times that of their means.
     `noise` is that of a row about its class's mean, and `signal` that of a class's true mean.
+    The rows of `span` are an orthonormal basis of the classes' whitened means.
     """
     size = len(base.within)
     # A lone class at the centre would have no direction.
@@ -54,11 +55,14 @@ def fit(base: Classes, shrinkage: float, between_weight: float = 0) -> dict[str,
     variance = covariance.trace() / size or 1e-30  # Classes of one image have none.
     factor = linalg.cholesky(covariance / variance + shrinkage * np.eye(size), lower=True)
     whitening, _ = linalg.lapack.dtrtri(factor, lower=True)
-    lengths = np.square(offsets @ whitening.T).sum(axis=1)
+    whitened = offsets @ whitening.T
+    lengths = np.square(whitened).sum(axis=1)
     whitened_trace = variance * (size - shrinkage * np.square(whitening).sum())
     noise = max(0, whitened_trace - between_weight * lengths.mean())
     signal = max(0, np.mean(lengths - noise / base.counts))
     fitted = {"whitening": whitening, "centre": centre, "noise": noise, "signal": signal}
+    # Centring has taken one dimension, unless the class is alone.
+    fitted["span"] = np.linalg.svd(whitened, full_matrices=False)[2][: max(1, len(whitened) - 1)]
     return {name: np.array(value, np.float32, order="C") for name, value in fitted.items()}
 
 
@@ -66,6 +70,16 @@ def noise_share(space: dict[str, np.ndarray], counts: Int[np.ndarray, " C"]) -> 
     """How much of the squared length of a mean of so many rows is expected to be noise."""
     noise = space["noise"] / counts
     return noise / np.maximum(space["signal"] + noise, 1e-30)
+
+
+def scaled_outside(
+    space: dict[str, np.ndarray], rows: Float[np.ndarray, "C D"], factors: Float[np.ndarray, " C"]
+) -> Float[np.ndarray, "C D"]:
+    """Whitened rows, whose parts outside the space's `span` are multiplied by these factors."""
+    if (factors == 1).all():  # Earlier releases, which scaled nothing, kept no span.
+        return rows
+    inside = rows @ space["span"].T @ space["span"]
+    return inside + factors[:, None] * (rows - inside)
 
 
 def _in_blocks(batches: Iterable[Labelled]) -> Iterator[Labelled]:
