@@ -17,7 +17,7 @@ from fscil_jax.config import Recipe
 from fscil_jax.config.reading import override
 from fscil_jax.config.settings import Settings
 from fscil_jax.core import paths
-from fscil_jax.core.registry import Role
+from fscil_jax.core.registry import REGISTRY, Role
 from fscil_jax.data.protocol import Task
 from fscil_jax.experiment import initialisation
 from fscil_jax.experiment.evaluation import Evaluator
@@ -45,6 +45,9 @@ def small_settings(role: Role, name: str, fields: Mapping[str, Any]) -> Settings
     keys = {"method": "prototype", "backbone": fields.get("backbone.name", "convnet5")}
     keys |= {role: name} if role in ("method", "head", "backbone") else {}
     train = {"epochs": 16, "batch_size": 32, "learning_rate": 0.05, "precision": "float32"}
+    if REGISTRY.get("method", keys["method"]).backbone_type is ViT:
+        # Under a cosine scale of 16, a random ViT's first unclipped steps make all features alike.
+        train |= {"clip_norm": 1.0, "epochs": 40}
     config = Recipe(**keys).config(
         {"train": train, "view": {"augment": "none", "normalisation": "half"}}
     )
