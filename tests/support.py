@@ -16,6 +16,7 @@ from fscil_jax.config import read_config
 ROOT = Path(__file__).parent.parent
 TINY = str(ROOT / "tests" / "tiny.py")
 FIXTURES = ROOT / "tests" / "fixtures"
+WITHOUT_TORCH = FIXTURES / "without_torch"
 
 
 def picture(label, index, size=16):
@@ -61,9 +62,10 @@ def start(data, workdir, *arguments, environment=None, **options):
         f"--workdir={workdir}",
         *arguments,
     ]
+    path = os.pathsep.join(filter(None, [str(WITHOUT_TORCH), os.environ.get("PYTHONPATH")]))
     return subprocess.Popen(
         command,
-        env=os.environ | (environment or {}),
+        env=os.environ | {"PYTHONPATH": path} | (environment or {}),
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
         text=True,

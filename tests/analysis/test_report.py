@@ -6,10 +6,12 @@ import re
 import shutil
 import subprocess
 from itertools import product
+from unittest import mock
 
 import pytest
 
 from fscil_jax import UserError, analysis
+from fscil_jax.analysis import exporting
 from fscil_jax.cli import main
 from tests.analysis.support import write_run
 from tests.support import run, write_classes
@@ -27,7 +29,13 @@ def reported(tmp_path_factory):
         for label, name in enumerate(NAMES):
             (data / split / f"class {label}").rename(data / split / name)
     run(data, folder := root / "<b>run", train__epochs=2)
-    assert main(["report", str(folder), "--studies", f"--export={root / 'files'}"]) == 0
+    export = exporting.export
+
+    def two_figures(finding, figure, stem):  # The page draws them all, and print is slow.
+        export(finding, figure if stem.name in ("accuracy", "primitive_grid") else None, stem)
+
+    with mock.patch.object(exporting, "export", two_figures):
+        assert main(["report", str(folder), "--studies", f"--export={root / 'files'}"]) == 0
     return folder
 
 

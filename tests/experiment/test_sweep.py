@@ -1,6 +1,7 @@
 import csv
 import json
 import shutil
+from functools import partial
 
 import numpy as np
 import pytest
@@ -136,3 +137,21 @@ def test_a_bad_grid_is_refused_before_any_run(photos, tmp_path, axes, options, m
     with pytest.raises(UserError, match=message):
         analysis.sweep(TINY, axes, tmp_path, fields={"data.path": photos}, **options)
     assert not list(tmp_path.iterdir())
+
+
+def test_a_repeated_sweep_mends_a_checkpoint_and_loses_no_file(finished, photos, tmp_path):
+    sweep = partial(analysis.sweep, TINY, [], tmp_path, fields={"data.path": photos})
+    cell = shutil.copytree(finished, tmp_path / "seed=0")
+    (tmp_path / "sweep.tex").write_text("my paper")
+    (cell / "checkpoints/session_02/_METADATA").write_text("{}")
+    sweep()
+    assert_same_checkpoints(cell, finished)
+    assert "tabular" in (tmp_path / "sweep.tex").read_text()
+    sweep()
+    assert {file.name: file.read_text() for file in tmp_path.glob("sweep.*.*")} == {
+        "sweep.1.tex": "my paper"
+    }
+
+    (cell / "checkpoints/session_01/_METADATA").write_text("{}")
+    with pytest.raises(UserError, match=r"seed=0: .*session_01 is damaged"):
+        sweep()

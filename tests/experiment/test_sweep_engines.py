@@ -16,7 +16,7 @@ from fscil_jax import UserError
 from fscil_jax.experiment import preflight
 from fscil_jax.experiment.sweeps import running, slurm, workers
 from fscil_jax.experiment.sweeps.running import run_sweep
-from tests.support import TINY, wait_for
+from tests.support import TINY, WITHOUT_TORCH, wait_for
 
 PLUGIN = """
 import json, os, pathlib, signal, time
@@ -51,8 +51,10 @@ PROBED = f"{TINY}:head=probe"
 
 
 @pytest.fixture
-def notes(tmp_path, registry):
+def notes(tmp_path, registry, monkeypatch):
     """Loads a head that notes each process in which it enrols the base classes."""
+    monkeypatch.syspath_prepend(WITHOUT_TORCH)
+    monkeypatch.setenv("PYTHONPATH", str(WITHOUT_TORCH), prepend=os.pathsep)
     (folder := tmp_path / "notes").mkdir()
     (tmp_path / "probe.py").write_text(PLUGIN.format(notes=str(folder)))
     registry.load(str(tmp_path / "probe.py"))
