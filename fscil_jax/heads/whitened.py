@@ -4,8 +4,9 @@ docs/composition.md derives it.
 """
 
 from collections.abc import Iterator
-from typing import TypeVar
+from functools import partial
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
@@ -21,22 +22,19 @@ from fscil_jax.scores.attribution import Terms
 from fscil_jax.scores.estimators import whitening
 from fscil_jax.scores.transforms import inverse_norm, normalise, power_transform
 
-_Rows = TypeVar("_Rows", np.ndarray, Array)
-
 _IMAGES_FOR_AXES = 512
+_PRIMITIVES = 16
 _BETWEEN_WEIGHT_IF_TRAINED = 0.3
 
 
 class CompPlusHead(DescriptorHead):
     """The base session fixes its `space`. A class has a row of `weights` on an image's descriptor,
-    and the same again as `primitives` with their `signs` and `usual` responses. Its whitened
-    mean's length is in `lengths`.
+    and its whitened mean's length is in `lengths`. Its `primitives` are its typical patches.
     """
 
     explained = "whitened"
     has_primitives = True
-    linear_primitive = 0
-    class_tables = ("weights", "lengths", "primitives", "signs", "usual")
+    class_tables = ("weights", "lengths", "primitives")
 
     power: PositiveFloat = 0.8
     """The exponent `alpha` of the patches."""
@@ -98,7 +96,7 @@ class CompPlusHead(DescriptorHead):
             )
             basis = self._basis(frame, token=session.backbone.has_class_token)
         else:
-            basis = self.basis(head)
+            head, basis = self.upgraded(head), self.basis(head)
         described = (
             (self._balanced(rows, basis["axes"]), labels)
             for rows, labels in session.descriptors(params, basis)
@@ -108,26 +106,28 @@ class CompPlusHead(DescriptorHead):
         if base:
             fitted = whitening.fit(classes, self.shrinkage, self._between_weight(session))
             head = {"space": fitted | frame}
-        space = head["space"]
-        rows = self._rows(
-            space, (classes.means - space["centre"]) @ space["whitening"].T, classes.counts
-        )
+        rows = self._rows(head, classes.means, classes.counts)
         if not base and "lengths" not in head:  # An earlier release made this head.
             del rows["lengths"]
         return tables.appended(head, rows)
 
     def merged(self, pair: Tree, counts: np.ndarray) -> Tree:
         space = pair["space"]
-        directions = linalg.solve_triangular(
-            space["whitening"], pair["weights"].T, "T", lower=True
-        ).T
-        directions = whitening.scaled_outside(space, directions, 1 / self._trust(space, counts))
         if "lengths" not in pair:
             warn("An earlier release made this head, so the class's old mean is only estimated.")
         lengths = pair.get("lengths", np.sqrt(space["signal"] + space["noise"] / counts))
-        mean = tables.mean_row(lengths[:, None] * np.asarray(normalise(directions)), counts)
-        rows = self._rows(space, mean[None], counts.sum(keepdims=True))
+        mean = tables.mean_row(_means(pair, lengths, self._trust(space, counts)), counts)
+        rows = self._rows(pair, mean[None], counts.sum(keepdims=True))
         return {name: rows[name][0] for name in rows.keys() & pair.keys()}
+
+    def upgraded(self, head: Tree) -> Tree:
+        """Earlier releases kept the weights' eigenvectors as primitives, which are not parts."""
+        if "signs" not in head:
+            return head
+        ones = np.ones(len(head["weights"]), np.float32)
+        means = _means(head, head.get("lengths", np.sqrt(head["space"]["signal"]) * ones), ones)
+        current = {name: rows for name, rows in head.items() if name not in ("signs", "usual")}
+        return current | {"primitives": _parts(head, means)}
 
     def scores_of(self, head: Tree, descriptors: Float[Array, "B D"]) -> dict[str, Array]:
         offsets, shrink = self._placed(head["space"], descriptors)
@@ -135,22 +135,21 @@ class CompPlusHead(DescriptorHead):
 
     def contributions(self, head: Tree, features: Features) -> Terms:
         space, basis = head["space"], self.basis(head)
-        patches = _patches(basis, features)
+        patches, weights = _patches(basis, features), head["weights"]
         offsets, shrink = self._placed(space, self.describe(basis, features))
-        terms = moments.responses(
-            patches, moments.Primitives(head["primitives"], head["signs"]), space["axes"]
-        )
-        # These have no place in the image, so all patches share them.
-        token = _blocks(space["axes"])[1]
-        by_token = jnp.matmul(offsets[:, token:], head["weights"][:, token:].T, precision="highest")
-        placeless = by_token[..., None] * (np.arange(terms.shape[3]) == 0) - head["usual"][None]
-        return (terms + placeless[:, :, None] / patches.shape[1]) * shrink[:, None, None, None]
+        first, second, _ = jnp.split(weights, _blocks(space["axes"]), axis=1)
+        placed = moments.by_patch(patches, first, self.second_weight * second, space["axes"])
+        # The centre and a class token have no place in the image, so all patches share them.
+        placeless = jnp.matmul(offsets, weights.T, precision="highest") - placed.sum(axis=2)
+        terms = (placed + placeless[..., None] / patches.shape[1]) * shrink[:, None, None]
+        likeness = jnp.einsum("bnd,ckd->bcnk", patches, head["primitives"], precision="highest")
+        return terms[..., None] * jax.nn.one_hot(likeness.argmax(axis=3), likeness.shape[3])
 
     def _basis(self, frame: Tree, *, token: bool) -> Tree:
         basis = frame | {"power": np.array(self.power, np.float32)}
         return basis | {"token": np.array(True)} if token else basis
 
-    def _balanced(self, descriptors: _Rows, axes: moments.Axes) -> _Rows:
+    def _balanced(self, descriptors: moments.Rows, axes: moments.Axes) -> moments.Rows:
         weights = np.ones((1, descriptors.shape[1]), np.float32)
         weights[:, slice(*_blocks(axes))] = self.second_weight
         return descriptors * weights
@@ -163,24 +162,17 @@ class CompPlusHead(DescriptorHead):
         whitened = jnp.einsum("bd,ed->be", offsets, space["whitening"], precision="highest")
         return offsets, inverse_norm(jnp.square(whitened).sum(axis=1))
 
-    def _rows(self, space: Tree, means: Float[np.ndarray, "C D"], counts: np.ndarray) -> Tree:
-        """From the classes' whitened means."""
-        denoised = whitening.scaled_outside(space, means, self._trust(space, counts))
+    def _rows(self, head: Tree, means: Float[np.ndarray, "C D"], counts: np.ndarray) -> Tree:
+        space = head["space"]
+        whitened = (means - space["centre"]) @ space["whitening"].T
+        denoised = whitening.scaled_outside(space, whitened, self._trust(space, counts))
         # Noise lengthens the mean of a few shots, and so lowers all of its cosines.
         kept = 1 - self.calibration * whitening.noise_share(space, counts)
         lengths = np.sqrt(kept * np.square(denoised).sum(axis=1)).clip(1e-12)
-        weights = (denoised / lengths[:, None]).astype(np.float32) @ space["whitening"]
-
-        axes, blocks = space["axes"], _blocks(space["axes"])
-        first, second, _ = np.split(weights, blocks, axis=1)
-        primitives = moments.as_primitives(first, self.second_weight * second, axes)
-        first, second, _ = np.split(space["centre"], blocks)
         return {
-            "weights": weights,
-            "lengths": np.linalg.norm(means, axis=1).astype(np.float32),
-            "primitives": primitives.vectors,
-            "signs": primitives.signs,
-            "usual": moments.total_responses(first, second / self.second_weight, primitives, axes),
+            "weights": (denoised / lengths[:, None]).astype(np.float32) @ space["whitening"],
+            "lengths": np.linalg.norm(whitened, axis=1).astype(np.float32),
+            "primitives": _parts(head, means),
         }
 
     def _trust(self, space: Tree, counts: np.ndarray) -> Float[np.ndarray, " C"]:
@@ -197,6 +189,21 @@ class CompPlusHead(DescriptorHead):
 def _patches(basis: Tree, features: Features) -> moments.Patches:
     patches = power_transform(features.patches, basis["power"])
     return patches - basis["origin"][None, None] if "origin" in basis else patches
+
+
+def _means(head: Tree, lengths: np.ndarray, trust: np.ndarray) -> Float[np.ndarray, "C D"]:
+    """The mean descriptors that the head's weights were made from."""
+    space = head["space"]
+    solve = partial(linalg.solve_triangular, space["whitening"], lower=True)
+    directions = whitening.scaled_outside(space, solve(head["weights"].T, trans="T").T, 1 / trust)
+    return solve((lengths[:, None] * np.asarray(normalise(directions))).T).T + space["centre"]
+
+
+def _parts(head: Tree, means: Float[np.ndarray, "C D"]) -> Float[np.ndarray, "C N d"]:
+    axes = head["space"]["axes"]
+    first, second, _ = np.split(means, _blocks(axes), axis=1)
+    count = head["primitives"].shape[1] if "primitives" in head else _PRIMITIVES
+    return moments.parts(first, second, axes, count)
 
 
 def _blocks(axes: moments.Axes) -> tuple[int, int]:

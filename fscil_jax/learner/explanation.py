@@ -116,20 +116,13 @@ def of_class(table: Tree, label: int) -> Tree:
     return table | {name: table[name][label : label + 1] for name in by_class}
 
 
-def base_sources(
-    table: Tree, label: int, base_names: Sequence[str], linear: int | None = None
-) -> tuple[Source, ...]:
-    """The source of each primitive of a novel class, among those of its own sign or kind."""
+def base_sources(table: Tree, label: int, base_names: Sequence[str]) -> tuple[Source, ...]:
+    """The source of each primitive of a novel class."""
     primitives = table["primitives"]
-    signs = np.where(table.get("signs", np.ones(primitives.shape[:2])) < 0, -1, 1)
-    signs *= np.arange(primitives.shape[1]) != linear
     base = primitives[: len(base_names)].reshape(-1, primitives.shape[2])
-    sources = {}
-    for sign in np.unique(signs[label]):
-        # The others are zeroed, not left out, so that one compiled program serves every class.
-        alike = base * (signs[: len(base_names)].reshape(-1, 1) == sign)
-        rows, cosines = map(np.asarray, nearest_primitives(primitives[label], alike))
-        for own in np.flatnonzero(signs[label] == sign):
-            owner, number = divmod(int(rows[own]), primitives.shape[1])
-            sources[own] = Source(base_names[owner], number, abs(float(cosines[own])))
-    return tuple(sources[own] for own in sorted(sources))
+    rows, cosines = map(np.asarray, nearest_primitives(primitives[label], base))
+    owners, numbers = np.divmod(rows, primitives.shape[1])
+    return tuple(
+        Source(base_names[owner], int(number), abs(float(cosine)))
+        for owner, number, cosine in zip(owners, numbers, cosines, strict=True)
+    )

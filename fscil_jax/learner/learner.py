@@ -201,7 +201,7 @@ class Learner:
             score=float(scores[score_name][0, label]),
             picture=pictures.pixels[0],
             contributions=np.asarray(terms)[0, 0],
-            sources=base_sources(table, label, base, model.head.linear_primitive) if reuses else (),
+            sources=base_sources(table, label, base) if reuses else (),
             linear_primitive=model.head.linear_primitive,
         )
 

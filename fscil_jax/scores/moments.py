@@ -1,28 +1,17 @@
 """An image as the first two moments of its patches, and a linear score of them, taken apart."""
 
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import TypeVar
 
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
-from fscil_jax.scores.attribution import Terms
 from fscil_jax.scores.transforms import inverse_norm, normalise
 
 Patches = Float[Array, "B n d"]
 Axes = Float[ArrayLike, "d k"]
-
-
-class Primitives(NamedTuple):
-    """Each class's first primitive responds to a patch linearly, and the others by a square.
-
-    Attributes:
-        signs: 1 if a response speaks for the class, and -1 if against.
-    """
-
-    vectors: Float[np.ndarray, "C N d"]
-    signs: Float[np.ndarray, "C N"]
+Rows = TypeVar("Rows", np.ndarray, Array)
 
 
 def fit_frame(
@@ -61,43 +50,44 @@ def pack(symmetric: Float[Array, "B k k"]) -> Float[Array, "B e"]:
     return symmetric[:, rows, columns] * scale
 
 
-def unpack(packed: Float[np.ndarray, "B e"], size: int) -> Float[np.ndarray, "B k k"]:
+def unpack(packed: Rows, size: int) -> Rows:
+    """The matrices `[B, k, k]` that `pack` made these rows of."""
     rows, columns, scale = _triangle(size)
-    symmetric = np.empty((len(packed), size, size), packed.dtype)
-    symmetric[:, rows, columns] = symmetric[:, columns, rows] = packed / scale
-    return symmetric
+    places = np.empty((size, size), int)
+    places[rows, columns] = places[columns, rows] = np.arange(len(rows))
+    return (packed / scale[None])[:, places]
 
 
-def as_primitives(
-    first: Float[np.ndarray, "C d"], second: Float[np.ndarray, "C e"], axes: Axes
-) -> Primitives:
-    """The primitives whose responses sum to these weights' products with the two `moments`."""
-    values, vectors = np.linalg.eigh(unpack(second, np.shape(axes)[1]))
-    values, vectors = values[:, ::-1], vectors.mT[:, ::-1]
-    squared = np.sqrt(np.abs(values))[..., None] * (vectors @ np.transpose(axes))
-    signs = np.pad(np.sign(values), [(0, 0), (1, 0)], constant_values=1)
-    return Primitives(np.concatenate([first[:, None], squared], axis=1), signs)
-
-
-def responses(patches: Patches, primitives: Primitives, axes: Axes) -> Terms:
-    products = jnp.einsum("bnd,ckd->bcnk", patches, primitives.vectors, precision="highest")
+def by_patch(
+    patches: Patches, first: Float[Array, "C d"], second: Float[Array, "C e"], axes: Axes
+) -> Float[Array, "B C n"]:
+    """Each patch's part in the products of these weights with the two `moments`."""
+    along = jnp.matmul(patches, jnp.asarray(axes), precision="highest")
+    forms = unpack(second, along.shape[2])
+    linear = jnp.einsum("bnd,cd->bcn", patches, first, precision="highest")
+    squared = jnp.einsum("bnk,ckl,bnl->bcn", along, forms, along, precision="highest")
     by_first = inverse_norm(jnp.square(patches.sum(axis=1)).sum(axis=1))
     by_second = inverse_norm(jnp.square(_gram(patches, axes)).sum(axis=(1, 2)))
-    linear = products[..., :1] * by_first[:, None, None, None]
-    squared = jnp.square(products[..., 1:]) * by_second[:, None, None, None]
-    return jnp.concatenate([linear, squared], axis=3) * primitives.signs[None, :, None]
+    return linear * by_first[:, None, None] + squared * by_second[:, None, None]
 
 
-def total_responses(
-    first: Float[np.ndarray, " d"],
-    second: Float[np.ndarray, " e"],
-    primitives: Primitives,
-    axes: Axes,
-) -> Float[np.ndarray, "C N"]:
-    """The `responses` of an image with these `moments`, summed over its patches."""
-    along = primitives.vectors[:, 1:] @ np.asarray(axes)
-    squared = (along @ unpack(second[None], along.shape[2]) * along).sum(axis=2)
-    return np.column_stack([primitives.vectors[:, 0] @ first, squared]) * primitives.signs
+def parts(
+    first: Float[np.ndarray, "C d"], second: Float[np.ndarray, "C e"], axes: Axes, count: int
+) -> Float[np.ndarray, "C N d"]:
+    """Typical patches of the classes that have these mean `moments`, at unit length.
+
+    A class's strongest direction is what all its patches share, and would take most of any score.
+    Each next one is a way in which they differ, so a step to either side of it gives two parts.
+    """
+    axes = np.asarray(axes)
+    values, vectors = np.linalg.eigh(unpack(second, axes.shape[1]))
+    steps = (np.sqrt(values.clip(0))[..., None] * vectors.mT)[:, ::-1] @ axes.T
+    # An eigenvector's sign is arbitrary, so the mean patch chooses it.
+    steps *= np.where(steps @ first[..., None] < 0, -1, 1)
+    number = np.arange(count)
+    sides = steps[:, np.minimum(1 + number // 2, axes.shape[1] - 1)] * (-1) ** number[:, None]
+    typical = steps[:, :1] + sides
+    return (typical / np.linalg.norm(typical, axis=2, keepdims=True).clip(1e-12)).astype(np.float32)
 
 
 def _gram(patches: Patches, axes: Axes) -> Float[Array, "B k k"]:

@@ -11,7 +11,7 @@ from pytest import approx
 from fscil_jax.backbones import Features
 from fscil_jax.heads.whitened import CompPlusHead
 from fscil_jax.interface import Batch
-from fscil_jax.learner.explanation import base_sources, of_class
+from fscil_jax.learner.explanation import of_class
 from fscil_jax.methods.comp.plus import CompPlus
 from fscil_jax.methods.comp.sessions import Comp
 from fscil_jax.scores.estimators import whitening
@@ -66,7 +66,7 @@ def test_scores_and_their_parts(axes, token, between, monkeypatch):
         jax.jit(head.scores)(branch, queries)["whitened"], expected, atol=2e-3
     )
     parts = jax.jit(head.contributions)(branch, queries)
-    assert parts.shape == (3, 7, 4, 1 + min(axes, 6))
+    assert parts.shape == (3, 7, 4, 16)
     np.testing.assert_allclose(parts.sum(axis=(2, 3)), expected, atol=2e-3)
     alone = jax.jit(head.contributions)(of_class(branch, 5), queries)
     np.testing.assert_allclose(alone[:, 0], parts[:, 5], atol=1e-5)
@@ -94,16 +94,56 @@ def test_the_loss_is_comps_less_the_mean_cosine_between_classes():
 def test_the_order_of_sessions_changes_nothing():
     head = CompPlusHead()
     together, backwards = taught(head, BASE, NOVEL), taught(head, BASE, NOVEL[2:], NOVEL[1::-1])
-    for name in ("weights", "signs", "usual"):
+    for name in ("weights", "primitives"):
         expected = together[name][[0, 1, 2, 3, 6, 5, 4]]
         np.testing.assert_allclose(backwards[name], expected, rtol=1e-3, atol=1e-3)
 
 
-def test_a_primitives_source_has_its_sign():
-    branch = taught(CompPlusHead(), BASE, NOVEL)
-    sources = base_sources(branch, 4, range(4))
-    assert [branch["signs"][source[:2]] for source in sources] == list(branch["signs"][4])
-    assert set(branch["signs"][4]) == {-1, 1}
+def test_each_part_of_a_class_has_its_own_primitive():
+    rng = np.random.default_rng(0)
+    # All of a class's patches share one strong channel. Half have one part, and half another.
+    shared, marks = 3 * np.eye(10)[:4, None, None], np.eye(10)[[[4, 5], [6, 7], [8, 9], [4, 9]]]
+    images = shared + marks.repeat(2, axis=1)[:, None] + 0.1 * rng.random((4, 20, 4, 10))
+    head, query = CompPlusHead(), features_of(images[3, 5:].astype(np.float32))
+    branch = taught(head, images[:3].astype(np.float32), images[3:, :5].astype(np.float32))
+    terms = np.asarray(head.contributions(branch, query))[:, 3]
+    (one, again, other, other_again), *rest = np.abs(terms).argmax(axis=2).tolist()
+    assert one == again != other == other_again
+    assert rest == [[one, one, other, other]] * 14
+    assert branch["primitives"][3, [one, other], 4:].argmax(axis=1).tolist() == [0, 5]
+    assert (terms.sum(axis=1).max(axis=1) < 0.7 * terms.sum(axis=(1, 2))).all()
+
+
+def test_a_patchs_term_is_its_own_share_of_the_moments():
+    head, query = CompPlusHead(power=1), features_of(QUERIES[:1])
+    branch, x = taught(head, BASE), QUERIES[0].astype(float)
+    upper = np.triu_indices(6)
+    squares = np.stack([(np.outer(p, p) * (2**0.5 + (1 - 2**0.5) * np.eye(6)))[upper] for p in x])
+    shares = np.hstack(
+        [x / np.linalg.norm(x.sum(0)), head.second_weight * squares / np.linalg.norm(x.T @ x)]
+    )
+    shares -= branch["space"]["centre"] / 4
+    length = np.linalg.norm(branch["space"]["whitening"] @ shares.sum(axis=0))
+    found = np.asarray(head.contributions(branch, query))[0].sum(axis=2)
+    np.testing.assert_allclose(found, branch["weights"] @ shares.T / length, atol=2e-3)
+
+
+def test_merged_shots_give_the_class_of_all_of_them():
+    head, shots = CompPlusHead(), NOVEL[0]
+    apart, whole = taught(head, BASE, [shots[:2], shots[2:]]), taught(head, BASE, [shots])
+    pair = apart | {name: apart[name][4:] for name in head.class_tables}
+    merged = head.merged(pair, np.array([2, 3]))
+    for name in head.class_tables:
+        np.testing.assert_allclose(merged[name], whole[name][4], atol=2e-3)
+
+
+def test_an_earlier_releases_eigenvectors_give_way_to_parts():
+    head = CompPlusHead(borrowing=0)
+    branch = taught(head, BASE, NOVEL)
+    old = branch | dict.fromkeys(("signs", "usual"), np.ones((7, 7)))
+    upgraded = head.upgraded(old | {"primitives": np.ones((7, 7, 6))})
+    assert upgraded.keys() == branch.keys()
+    np.testing.assert_allclose(upgraded["primitives"], branch["primitives"][:, :7], atol=2e-3)
 
 
 def test_signal_and_noise_are_those_that_made_the_data():

@@ -107,12 +107,12 @@ def top_patches(run: RunLike, per_class: int | None = None) -> Table:
 
     def choose(table: Tree, features: Features) -> Int[Array, "B 2 K"]:
         def chunk(images: Array) -> Array:
-            maps = head.contributions(table, Features(images[:, :-1], images[:, -1])).sum(axis=3)
+            maps = head.contributions(table, Features(*(part[images] for part in features)))
+            maps = maps.sum(axis=3)
             orders = jnp.stack([jax.lax.top_k(maps, n)[0], maps[..., shuffled]], axis=1)
             return jnp.matmul(orders, jnp.arange(n)[:, None] < kept[None]).argmax(axis=2)
 
-        rows = jnp.concatenate([features.patches, features.pooled[:, None]], axis=1)
-        return in_chunks(chunk, rows, elements_per_row=per_image)
+        return in_chunks(chunk, jnp.arange(len(features.pooled)), elements_per_row=per_image)
 
     batches = run.apply(choose, run.params["head"], positions)
     best, random = percent(choices == labels[:, None, None] for choices, labels in batches)

@@ -78,6 +78,7 @@ def primitive_grid(run: RunLike, classes: Sequence[str] | None = None, each: int
     for label in columns:
         positions = run.sample(_SEARCHED_PER_CLASS, range(label, label + 1))
         patches = power_transform(run.features(positions).patches, _power(run))
+        patches = np.asarray(patches) - run.params["head"].get("space", {}).get("origin", 0)
         cosines = np.abs(likeness(chosen, _flat(patches)))
         images, places = np.divmod(cosines.argmax(axis=1), patches.shape[1])
         pictures.append(crops(run, positions[images], places))
