@@ -61,8 +61,7 @@ def reproduce(
         raise unknown("name for --data", unused[0], inputs)
     devices.use_cpu_cores(engines.batch_divisor([one.cells[0] for one in placed]))
     for one in placed:
-        if not one.row.earlier:  # Such a row reads only what the earlier one does.
-            _check(one, root, reused)
+        _check(one, root, reused)
 
     lines, failures = [], Failures()
     for number, one in enumerate(placed, start=1):
@@ -123,7 +122,10 @@ def _check(one: _Placed, root: RunFolder, reused: LastUsed) -> None:
     folder = RunFolder(root.path / one.cells[0].name)
     try:
         with console.muted():  # The run will give its own warnings.
-            running.check(resolve(one.cells[0].settings, folder, reused), folder)
+            if one.row.earlier:  # Its base session may not exist yet.
+                one.settings.plan(reused)
+            else:
+                running.check(resolve(one.cells[0].settings, folder, reused), folder)
     except UserError as error:
         advice = [f"The row {one.row.name} cannot run, so nothing was started.", str(error)]
         if one.row.needs:

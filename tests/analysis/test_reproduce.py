@@ -55,7 +55,7 @@ def test_every_row_could_train_or_take_its_base_session(settings):
         if row.earlier:
             donor = settings[row.earlier]
             assert not sharing.compare(settings[name], donor).refusal, name
-            assert settings[name].data == donor.data and ROWS[row.earlier].draws == 1
+            assert ROWS[row.earlier].draws == 1
         elif not settings[name].init_from:
             check_trains(settings[name])
 
@@ -119,6 +119,11 @@ def test_rows_run_after_those_they_need_resume_and_are_held_to_their_figures(
     [
         ("--config.data.path=absent", [], "--data=absent=PATH"),
         ("--config.init_from=None --config.backbone.weights=a.pth", [], "--data=a.pth=PATH"),
+        (
+            "--config.init_from=runs/reproduce/first --config.novel_data.path=more",
+            [],
+            "--data=more=PATH",
+        ),
         ("", ["--data=stripe=x"], "Did you mean 'stripes'"),
         ("", ["secnod"], "Did you mean 'second'"),
     ],

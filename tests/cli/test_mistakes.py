@@ -115,7 +115,8 @@ def test_sigterm_inside_a_callback_of_the_collector_still_stops(monkeypatch):
     with pytest.raises(signals.Stopped), signals.immediate():
         gc.callbacks.append(terminate)
         gc.collect()
-        time.sleep(10)
+        for _ in range(1000):  # Another thread may take the signal, which ends no sleep here.
+            time.sleep(0.01)
 
 
 @pytest.mark.parametrize(
