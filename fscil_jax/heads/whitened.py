@@ -1,4 +1,4 @@
-"""The head of `comp_plus`: a class is its images' mean moments, in a whitened space.
+"""What `comp_plus` makes of images: a class is their mean moments, in a whitened space.
 
 docs/composition.md derives it.
 """
@@ -9,7 +9,7 @@ from functools import partial
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array, ArrayLike, Float
 from pydantic import Field, NonNegativeFloat, PositiveFloat
 from scipy import linalg
 
@@ -27,7 +27,7 @@ _PRIMITIVES = 16
 _BETWEEN_WEIGHT_IF_TRAINED = 0.3
 
 
-class CompPlusHead(DescriptorHead):
+class WhitenedHead(DescriptorHead):
     """The base session fixes its `space`. A class has a row of `weights` on an image's descriptor,
     and its whitened mean's length is in `lengths`. Its `primitives` are its typical patches.
     """
@@ -42,6 +42,8 @@ class CompPlusHead(DescriptorHead):
     """Columns of `A`, at most 128. The size of `W` grows with its fourth power."""
     second_weight: HeadField[PositiveFloat] = 0.5
     """The weight `w` of the second moments."""
+    token_weight: HeadField[PositiveFloat] = 2.0
+    """The weight of a transformer's class token."""
     between_weight: HeadField[NonNegativeFloat | None] = None
     """The weight `b` of the class means' covariance. By default 0.3, or 0 on a frozen backbone."""
     shrinkage: HeadField[float] = Field(1.0, ge=0.01)
@@ -101,8 +103,7 @@ class CompPlusHead(DescriptorHead):
             (self._balanced(rows, basis["axes"]), labels)
             for rows, labels in session.descriptors(params, basis)
         )
-        labels = range(session.old_classes, session.old_classes + session.new_classes)
-        classes = whitening.summarise(described, labels, spread=base)
+        classes = whitening.summarise(described, np.unique(session.examples.labels), spread=base)
         if base:
             fitted = whitening.fit(classes, self.shrinkage, self._between_weight(session))
             head = {"space": fitted | frame}
@@ -112,13 +113,17 @@ class CompPlusHead(DescriptorHead):
         return tables.appended(head, rows)
 
     def merged(self, pair: Tree, counts: np.ndarray) -> Tree:
-        space = pair["space"]
         if "lengths" not in pair:
             warn("An earlier release made this head, so the class's old mean is only estimated.")
-        lengths = pair.get("lengths", np.sqrt(space["signal"] + space["noise"] / counts))
-        mean = tables.mean_row(_means(pair, lengths, self._trust(space, counts)), counts)
+        mean = tables.mean_row(self.means(pair, counts), counts)
         rows = self._rows(pair, mean[None], counts.sum(keepdims=True))
         return {name: rows[name][0] for name in rows.keys() & pair.keys()}
+
+    def means(self, head: Tree, counts: np.ndarray) -> Float[np.ndarray, "C D"]:
+        """The mean descriptors of its classes, which were enrolled from so many images."""
+        space = head["space"]
+        lengths = head.get("lengths", np.sqrt(space["signal"] + space["noise"] / counts))
+        return _means(head, lengths, self._trust(space, counts))
 
     def upgraded(self, head: Tree) -> Tree:
         """Earlier releases kept the weights' eigenvectors as primitives, which are not parts."""
@@ -134,6 +139,10 @@ class CompPlusHead(DescriptorHead):
         return {"whitened": shrink[:, None] * jnp.matmul(offsets, head["weights"].T)}
 
     def contributions(self, head: Tree, features: Features) -> Terms:
+        return self.terms(head, features, 0)
+
+    def terms(self, head: Tree, features: Features, added: Float[ArrayLike, "#B #C"]) -> Terms:
+        """Those of the score with something `added` that has no place in the image."""
         space, basis = head["space"], self.basis(head)
         patches, weights = _patches(basis, features), head["weights"]
         offsets, shrink = self._placed(space, self.describe(basis, features))
@@ -141,7 +150,8 @@ class CompPlusHead(DescriptorHead):
         placed = moments.by_patch(patches, first, self.second_weight * second, space["axes"])
         # The centre and a class token have no place in the image, so all patches share them.
         placeless = jnp.matmul(offsets, weights.T, precision="highest") - placed.sum(axis=2)
-        terms = (placed + placeless[..., None] / patches.shape[1]) * shrink[:, None, None]
+        shared = (placeless * shrink[:, None] + added) / patches.shape[1]
+        terms = placed * shrink[:, None, None] + shared[..., None]
         likeness = jnp.einsum("bnd,ckd->bcnk", patches, head["primitives"], precision="highest")
         return terms[..., None] * jax.nn.one_hot(likeness.argmax(axis=3), likeness.shape[3])
 
@@ -151,7 +161,8 @@ class CompPlusHead(DescriptorHead):
 
     def _balanced(self, descriptors: moments.Rows, axes: moments.Axes) -> moments.Rows:
         weights = np.ones((1, descriptors.shape[1]), np.float32)
-        weights[:, slice(*_blocks(axes))] = self.second_weight
+        second, token = _blocks(axes)
+        weights[:, second:token], weights[:, token:] = self.second_weight, self.token_weight
         return descriptors * weights
 
     def _placed(

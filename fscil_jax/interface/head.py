@@ -105,6 +105,10 @@ class Head(Options):
         """Give each patch and primitive's part `[B, C, n, N]` in the `explained` score."""
         raise NotImplementedError
 
+    def compares_classes(self, head: Tree) -> bool:
+        """Say whether a class's `contributions` need the others' rows. By default they get none."""
+        return False
+
     def keep_classes(self, head: Tree, kept: Bool[np.ndarray, " C"]) -> Tree:
         """Give the branch with only the classes that `kept` marks, for `remove_classes`.
 

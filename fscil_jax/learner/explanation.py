@@ -104,12 +104,19 @@ def explained_score(head: Head, backbone: Backbone) -> str:
     return head.explained
 
 
+def terms_of(head: Head, table: Tree, label: int, image: Features) -> Float[np.ndarray, "n N"]:
+    """Each patch and primitive's part in one image's score for one class."""
+    if not head.compares_classes(table):
+        table, label = _of_class(table, label), 0
+    return np.asarray(_contributions(head, table, image))[0, label]
+
+
 @partial(jax.jit, static_argnums=0)
-def contributions(head: Head, table: Tree, features: Features) -> Terms:
+def _contributions(head: Head, table: Tree, features: Features) -> Terms:
     return head.contributions(table, features)
 
 
-def of_class(table: Tree, label: int) -> Tree:
+def _of_class(table: Tree, label: int) -> Tree:
     """A head's branch as if it knew one class."""
     # Scalars and nested dicts belong to all classes.
     by_class = (name for name, rows in table.items() if getattr(rows, "ndim", 0))

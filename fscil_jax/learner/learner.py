@@ -33,9 +33,8 @@ from fscil_jax.learner import (
 from fscil_jax.learner.explanation import (
     Explanation,
     base_sources,
-    contributions,
     explained_score,
-    of_class,
+    terms_of,
 )
 from fscil_jax.learner.given import Images
 from fscil_jax.learner.model import Model
@@ -194,13 +193,12 @@ class Learner:
         base = self._manifest.sessions[0].class_names
         reuses = model.head.has_primitives and label >= len(base)
         (pictures,) = model.loader.single_pass(examples, 1)
-        terms = contributions(model.head, of_class(table, label), features)
         return Explanation(
             class_name=names[label],
             score_name=score_name,
             score=float(scores[score_name][0, label]),
             picture=pictures.pixels[0],
-            contributions=np.asarray(terms)[0, 0],
+            contributions=terms_of(model.head, table, label, features),
             sources=base_sources(table, label, base) if reuses else (),
             linear_primitive=model.head.linear_primitive,
         )

@@ -15,7 +15,7 @@ from fscil_jax.config.settings import Settings
 from fscil_jax.core.registry import REGISTRY
 from fscil_jax.data.identity import sample_colours
 from fscil_jax.data.plan import make_plan
-from fscil_jax.heads.whitened import CompPlusHead
+from fscil_jax.heads.comp_plus import CompPlusHead
 from fscil_jax.interface import Network
 from fscil_jax.interface.network import blended
 from fscil_jax.plugins import register

@@ -9,9 +9,9 @@ import pytest
 from pytest import approx
 
 from fscil_jax.backbones import Features
-from fscil_jax.heads.whitened import CompPlusHead
+from fscil_jax.heads.comp_plus import CompPlusHead
 from fscil_jax.interface import Batch
-from fscil_jax.learner.explanation import of_class
+from fscil_jax.learner.explanation import terms_of
 from fscil_jax.methods.comp.plus import CompPlus
 from fscil_jax.methods.comp.sessions import Comp
 from fscil_jax.scores.estimators import whitening
@@ -31,7 +31,9 @@ def slow_scores(head, token, centred=False):
     def describe(patches):
         x = patches.astype(float) ** head.power - origin
         second = head.second_weight * unit((axes.T @ x.T @ x @ axes).ravel())
-        return np.concatenate([unit(x.mean(axis=0)), second, *[unit(patches[0] ** 2)] * token])
+        return np.concatenate(
+            [unit(x.mean(axis=0)), second, *[head.token_weight * unit(patches[0] ** 2)] * token]
+        )
 
     groups = [np.array([describe(image) for image in group]) for group in (*BASE, *NOVEL)]
     within = np.mean([np.cov(group.T) for group in groups[:4]], axis=0)
@@ -68,8 +70,8 @@ def test_scores_and_their_parts(axes, token, between, monkeypatch):
     parts = jax.jit(head.contributions)(branch, queries)
     assert parts.shape == (3, 7, 4, 16)
     np.testing.assert_allclose(parts.sum(axis=(2, 3)), expected, atol=2e-3)
-    alone = jax.jit(head.contributions)(of_class(branch, 5), queries)
-    np.testing.assert_allclose(alone[:, 0], parts[:, 5], atol=1e-5)
+    alone = terms_of(head, branch, 5, queries)
+    np.testing.assert_allclose(alone, parts[0, 5], atol=1e-5)
 
 
 @pytest.mark.parametrize(("layers", "between"), [(("stem",), 0.3), ((), 0)])
@@ -131,7 +133,7 @@ def test_a_patchs_term_is_its_own_share_of_the_moments():
 def test_merged_shots_give_the_class_of_all_of_them():
     head, shots = CompPlusHead(), NOVEL[0]
     apart, whole = taught(head, BASE, [shots[:2], shots[2:]]), taught(head, BASE, [shots])
-    pair = apart | {name: apart[name][4:] for name in head.class_tables}
+    pair = apart | {name: apart[name][4:] for name in apart.keys() - {"space"}}
     merged = head.merged(pair, np.array([2, 3]))
     for name in head.class_tables:
         np.testing.assert_allclose(merged[name], whole[name][4], atol=2e-3)
@@ -150,7 +152,7 @@ def test_signal_and_noise_are_those_that_made_the_data():
     rng = np.random.default_rng(0)
     rows = 3 * rng.normal(size=(400, 1, 20)) + 2 * rng.normal(size=(400, 3, 20))
     batches = [(rows.reshape(-1, 20), np.repeat(np.arange(400), 3))]
-    space = whitening.fit(whitening.summarise(batches, range(400), spread=True), shrinkage=1)
+    space = whitening.fit(whitening.summarise(batches, np.arange(400), spread=True), shrinkage=1)
     shares = whitening.noise_share(space, np.array([1, 5]))
     assert shares == approx([4 / (9 + 4), 0.8 / (9 + 0.8)], rel=0.05)
 

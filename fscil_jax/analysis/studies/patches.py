@@ -13,7 +13,7 @@ from fscil_jax.backbones import Features
 from fscil_jax.core.errors import UserError, look_up
 from fscil_jax.core.seeds import generator
 from fscil_jax.interface import Tree
-from fscil_jax.learner.explanation import as_grid, contributions, explained_score, of_class
+from fscil_jax.learner.explanation import as_grid, explained_score, terms_of
 from fscil_jax.scores.chunking import in_chunks
 
 _SEARCHED_PER_CLASS = 50  # Test images.
@@ -130,10 +130,10 @@ def own_terms(run: Run, positions: Positions) -> Float[np.ndarray, "k n N"]:
     """For test images of one class, each patch and primitive's part in that class's score."""
     features, head = run.features(positions), run.model.head
     explained_score(head, run.model.backbone)
-    table = of_class(run.params["head"], run.labels(positions)[0])
+    table, label = run.params["head"], run.labels(positions)[0]
     # One by one: classes differ in their numbers of images, and each would be compiled anew.
     singles = (Features(x[None], pooled[None]) for x, pooled in zip(*features, strict=True))
-    return np.stack([np.asarray(contributions(head, table, image))[0, 0] for image in singles])
+    return np.stack([terms_of(head, table, label, image) for image in singles])
 
 
 def crops(run: Run, positions: Positions, patches: Positions) -> UInt8[np.ndarray, "k h w 3"]:

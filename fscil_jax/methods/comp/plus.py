@@ -15,7 +15,7 @@ from pydantic import NonNegativeFloat
 
 from fscil_jax.backbones import Features, Images
 from fscil_jax.core.errors import UserError
-from fscil_jax.heads.whitened import CompPlusHead
+from fscil_jax.heads.comp_plus import CompPlusHead
 from fscil_jax.interface import Batch, FeatureStream, Network, Scalars, Session, Stage, Tree
 from fscil_jax.interface.method import Method
 from fscil_jax.methods.closer import closeness

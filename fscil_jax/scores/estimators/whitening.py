@@ -20,7 +20,9 @@ class Classes(NamedTuple):
     within: Float[np.ndarray, "D D"]
 
 
-def summarise(batches: Iterable[Labelled], labels: range, *, spread: bool) -> Classes:
+def summarise(
+    batches: Iterable[Labelled], labels: Int[np.ndarray, " C"], *, spread: bool
+) -> Classes:
     sums, counts, scatter = np.zeros(()), np.zeros(len(labels), int), np.zeros(())
     # Rows are measured from their class's first, so that a small spread is not lost to rounding.
     firsts: dict[int, np.ndarray] = {}
@@ -28,7 +30,7 @@ def summarise(batches: Iterable[Labelled], labels: range, *, spread: bool) -> Cl
         for label, position in zip(*np.unique(found, return_index=True), strict=True):
             firsts.setdefault(label, rows[position].copy())
         gaps = rows - np.stack([firsts[label] for label in found])
-        members = np.array(labels)[:, None] == found
+        members = labels[:, None] == found
         sums = sums + members.astype(np.float64) @ gaps
         counts += members.sum(axis=1)
         if spread:

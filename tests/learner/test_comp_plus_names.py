@@ -1,0 +1,98 @@
+"""`comp_plus` with a text tower, which is tiny and random."""
+
+import jax
+import numpy as np
+import pytest
+
+import fscil_jax
+from fscil_jax import UserError
+from fscil_jax.heads.comp_plus import CompPlusHead
+from tests.learner.test_by_name import (
+    IMAGES,
+    READABLE,
+    WOLVES,
+    all_words,
+    named_run,
+    unit,
+    words_of,
+)
+from tests.support import picture
+
+SMALL = {"comp_plus__axes": 3, "data__calibration_images": 0}
+
+
+@pytest.fixture(scope="module")
+def learner(photos, tmp_path_factory):
+    named_run(photos, folder := tmp_path_factory.mktemp("named"), "comp_plus", **SMALL)
+    return fscil_jax.load(folder)
+
+
+@pytest.fixture(scope="module")
+def without_names(photos, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("unnamed")
+    named_run(photos, folder, "comp_plus", comp_plus__name_weight=0.0, **SMALL)
+    return fscil_jax.load(folder)
+
+
+@pytest.fixture(scope="module")
+def weight(learner, photos):
+    files = [list((photos / f"train/class {label}").iterdir()) for label in range(4)]
+    means = np.array([unit(learner.embed(some)).mean(axis=0) for some in files])
+    chosen = (means @ unit(all_words(learner))[:4].T).argmax(axis=1)
+    return CompPlusHead().name_weight * ((chosen == range(4)).sum() + 1) / 6
+
+
+def test_the_score_adds_the_names_cosine(learner, without_names, weight):
+    words = weight * unit(learner.embed(IMAGES)) @ unit(all_words(learner)).T
+    np.testing.assert_allclose(
+        learner.scores(IMAGES), without_names.scores(IMAGES) + words, atol=1e-4
+    )
+    why = learner.explain(IMAGES[0], "class 6")
+    assert why.contributions.sum() == pytest.approx(why.score, abs=1e-4)
+
+
+def test_a_class_borrows_what_it_lacks_from_the_best_whole_class(
+    learner, without_names, weight, tmp_path
+):
+    pictured = {"n021": [picture(21, 0)]}
+    more = learner.add_classes({"wolf": []} | pictured | {"lynx": []})
+    images = without_names.add_classes(pictured).scores(IMAGES)
+    texts = unit(
+        np.vstack([all_words(learner), words_of(learner, "wolf"), words_of(learner, "lynx")])
+    )
+    words = weight * unit(learner.embed(IMAGES)) @ texts.T
+    rows, best = range(8), (images[:, :8] + words[:, :8]).argmax(axis=1)
+    expected = [
+        images[rows, best] + words[:, 8],
+        images[:, 8] + words[rows, best],
+        images[rows, best] + words[:, 9],
+    ]
+    np.testing.assert_allclose(more.scores(IMAGES)[:, 8:].T, expected, atol=1e-4)
+    np.testing.assert_allclose(more.scores(IMAGES)[:, :8], learner.scores(IMAGES), atol=1e-5)
+    for name in ("wolf", "n021"):
+        why = more.explain(IMAGES[0], name)
+        assert why.contributions.sum() == pytest.approx(why.score, abs=1e-4)
+        assert all(np.isfinite(source.likeness) for source in why.sources)
+
+    pixels = np.stack([picture(label, 700, 32) for label in range(8)])
+    more.export(file := tmp_path / "model.jaxexport")
+    exported = jax.export.deserialize(bytearray(file.read_bytes()))
+    np.testing.assert_allclose(exported.call(pixels), more.scores(pixels), atol=1e-4)
+
+
+def test_a_name_and_then_shots_equal_both_at_once(learner):
+    named = learner.add_classes({"wolf": []})
+    parts = named.add_shots({"wolf": WOLVES[:1]}).add_shots({"wolf": WOLVES[1:]})
+    whole = learner.add_classes({"wolf": WOLVES})
+    np.testing.assert_allclose(parts.scores(IMAGES), whole.scores(IMAGES), atol=1e-4)
+
+
+def test_a_name_alone_needs_a_whole_class_to_be_weighed_against(without_names, photos, tmp_path):
+    with pytest.raises(UserError, match="name_weight is 0"):
+        without_names.add_classes({"wolf": []})
+    named_run(photos, tmp_path, "comp_plus", names__readable={}, names__descriptions={}, **SMALL)
+    numbered = fscil_jax.load(tmp_path)
+    assert numbered.class_names == list(READABLE)
+    np.testing.assert_allclose(numbered.scores(IMAGES), without_names.scores(IMAGES), atol=1e-5)
+    with pytest.raises(UserError, match="both images and a readable name"):
+        numbered.add_classes({"wolf": []})
