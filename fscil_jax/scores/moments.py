@@ -31,7 +31,7 @@ def fit_frame(
         gram = gram + patches.T @ patches
     mean, gram, frame = total / count, gram / count, {}
     if centred:
-        taken = min(1, 2 * mean @ mean / (gram.trace() or 1))
+        taken = min(1.0, float(2 * mean @ mean / (gram.trace() or 1)))
         frame["origin"] = taken * mean
         gram = gram - taken * (2 - taken) * np.outer(mean, mean)
     wide = len(gram) > axes
