@@ -13,7 +13,7 @@ from fscil_jax.config.settings import Settings
 from fscil_jax.data.identity import content_fingerprint
 from fscil_jax.data.plan import used_images
 from tests.data.reported import BIRDS, SPLIT, TEST, TRAIN, fill, photo, photos, put
-from tests.support import picture, save
+from tests.support import FIXTURES, picture, run, save
 
 
 def settings_of(path, config="folder", **fields):
@@ -57,6 +57,16 @@ def test_without_a_base_session_every_class_has_only_its_shots(birds, fields, ex
 def test_a_draw_changes_the_first_sessions_shots_too(birds):
     first, second = (plan_of(birds, protocol__base_classes=0, protocol__seed=n) for n in (0, 1))
     assert set(first.tasks[0].train.ids) != set(second.tasks[0].train.ids)
+
+
+def test_a_run_without_a_base_session_has_no_base_figures(birds, tmp_path):
+    weights = {"backbone.weights": str(FIXTURES / "pretrained/vit"), "view.size": 32}
+    fields = weights | {"protocol.base_classes": 0, "data.calibration_images": 0}
+    results = run(birds, tmp_path / "run", "backbone=vit_base,method=prototype", **fields)
+    assert [session["classes"] for session in results["sessions"]] == [2, 4]
+    assert results["sessions"][1]["base_accuracy"] is results["summary"]["harmonic_mean"] is None
+    recorded = json.loads((tmp_path / "run/run.json").read_text())["sessions"]
+    assert [len(session["shots"]) for session in recorded] == [6, 6]
 
 
 @pytest.mark.parametrize(
