@@ -27,7 +27,7 @@ class CompPlusHead(WhitenedHead, TextHead):
     needs_names = False
     class_tables = (*WhitenedHead.class_tables, "texts")
 
-    name_weight: HeadField[NonNegativeFloat] = 5.0
+    name_weight: HeadField[NonNegativeFloat] = 6.0
     """The weight of a name's cosine, where the names tell all base classes apart. 0 uses none."""
 
     def enrol(self, params: Tree, session: Session) -> Tree:

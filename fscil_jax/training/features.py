@@ -186,7 +186,13 @@ class Extractor:
         if not self.disk:
             yield from map(reading, self._whole(params, examples, np.arange(len(examples))))
             return
-        shelf = _Shelf(self.disk, self._table, reading, examples, self.loader)
+        shelves = partial(_Shelf, self.disk, self._table, reading, loader=self.loader)
+        for sample, kept in [*self._kept.items()]:
+            if kept.reading is PATCHES_ONCE and reading.name:  # `fitted` has just passed these.
+                own = shelves(sample)
+                for at, batch in enumerate(self._kept.pop(sample).batches(self.batch_size)):
+                    own.put(at * self.batch_size + np.arange(len(batch.pooled)), reading(batch))
+        shelf = shelves(examples)
 
         def extracted(positions: Int[np.ndarray, " k"]) -> Generator[Features]:
             for batch in map(reading, self._whole(params, examples, positions)):
@@ -208,10 +214,12 @@ class Extractor:
         self, params: Tree, examples: Examples, fit: Callable[[Iterator[Features]], Tree], name: str
     ) -> Tree:
         """`fit` of their whole features, kept on disk under a `name` for all else that it reads."""
-        if self.disk:
-            name = f"basis {name} {self._adopt(params).digest}"
+        if not self.disk:
+            return fit(self.read(params, examples, PATCHES_ONCE))
         return self.remembered(
-            examples, lambda: fit(self.read(params, examples, PATCHES_ONCE)), name
+            examples,
+            lambda: fit(self.cached(params, examples, PATCHES_ONCE).batches(_READ_AT_ONCE)),
+            f"basis {name} {self._adopt(params).digest}",
         )
 
     def remembered(self, examples: Examples, compute: Callable[[], Tree], name: str) -> Tree:

@@ -307,8 +307,8 @@ def test_runs_heads_and_draws_share_one_pass(
         return len(seen)
 
     monkeypatch.setattr(Extractor, "stream", counted)
-    images, sample = 4 * 8 + 4 * 3 + 8 * 3, 8
-    assert passes("first", "projected") == images + sample
+    images = 4 * 8 + 4 * 3 + 8 * 3
+    assert passes("first", "projected") == images
     kinds = sorted(file.name.split("-")[0] for file in feature_cache.iterdir())
     assert kinds == ["descriptors", "pooled", "sets"]
     assert passes("second", "prototype") == 0
