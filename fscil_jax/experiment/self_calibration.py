@@ -59,11 +59,14 @@ class _Calibrator:
         self._model, self._tasks, self._manifest, self._folder = model, tasks, manifest, folder
         self._names = [name for task in tasks for name in task.class_names]
         self._base_classes = len(tasks[0].class_names)
+        self._first_with_shots = 0 if model.settings.protocol.base_classes == 0 else 1
         self._budget = model.settings.data.calibration_images
         self._each = max(2, self._budget // len(self._names))
 
     def fit(self, held_out: Bool[np.ndarray, " k"]) -> Calibration:
         base = self._tasks[0].train
+        if not self._first_with_shots and self._manifest.shots != "all":
+            return self._with_base_images(base, base[:0])  # Every class is a novel one.
         if calibrating.has_trained_on_nothing(self._params(0), self._manifest):
             # Enrolling every image again would double the cost of such a run.
             sample = _drawn(base, self._each + max(2, self._budget // self._base_classes))
@@ -120,7 +123,7 @@ class _Calibrator:
         """Up to so many images of each novel class, none a copy of one that was learnt from."""
         drawn = [
             _drawn(task.pool[~np.isin(task.pool.ids, task.train.ids)], each)
-            for task in self._tasks[1:]
+            for task in self._tasks[self._first_with_shots :]
             if task.pool
         ]
         spare, seen = Examples.joined(self._tasks[0].train[:0], *drawn), self._folder.read_seen()
