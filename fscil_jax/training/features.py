@@ -100,7 +100,9 @@ class _Shelf:
         for table, rows in ({self._own: batch.patches} | {self._pooled: batch.pooled}).items():
             # Rows that cannot all stay would only push one another out.
             if rows[0].nbytes * len(self._keys) <= self._disk.table_limit:
-                self._disk.put(table, dict(zip(keys, np.asarray(rows), strict=True)))
+                known = self._disk.get(table, keys)  # Earlier runs' results rest on these.
+                pairs = zip(keys, np.asarray(rows), strict=True)
+                self._disk.put(table, {key: row for key, row in pairs if key not in known})
 
 
 @dataclass

@@ -302,7 +302,7 @@ def test_runs_heads_and_draws_share_one_pass(
 
     def passes(name, head, **fields):
         seen.clear()
-        keys = f"backbone=dinov2_small,method=prototype,head={head}"
+        keys = f"backbone=dinov2_small,head={head}"
         run(photos, tmp_path / name, keys, data__calibration_images=0, **TINY_DINO, **fields)
         return len(seen)
 
