@@ -5,6 +5,7 @@ left them alone, and a second head must then be enrolled without them.
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 import PIL
@@ -16,7 +17,7 @@ from fscil_jax.core.seeds import generator
 from fscil_jax.data.dataset import Examples
 from fscil_jax.data.held_out import FEWEST
 from fscil_jax.data.protocol import Task
-from fscil_jax.interface import Tree
+from fscil_jax.interface import DescriptorHead, Session, Tree
 from fscil_jax.learner import calibrating, learning
 from fscil_jax.learner.model import Model
 from fscil_jax.learner.seen import Digests, digests
@@ -114,10 +115,17 @@ class _Calibrator:
         """The last session's parameters, had the sessions from `first` on enrolled these images."""
         for index, examples in enumerate(sessions, first):
             names = [task.class_names for task in self._tasks[: index + 1]]
-            session = learning.make_session(self._model, names, examples)
+            session = self._with_runs_basis(learning.make_session(self._model, names, examples))
             params = learning.enrol(self._model, self._params(index) | {"head": head}, session)
             head = params["head"]
         return params
+
+    def _with_runs_basis(self, session: Session) -> Session:
+        """Another would pass every image through the backbone again, and it sees no labels."""
+        head = self._model.head
+        if not isinstance(head, DescriptorHead):
+            return session
+        return replace(session, fit_basis=lambda *_, **__: head.basis(self._params(0)["head"]))
 
     def _spare(self, each: int) -> Examples:
         """Up to so many images of each novel class, none a copy of one that was learnt from."""

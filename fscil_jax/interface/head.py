@@ -150,7 +150,10 @@ class DescriptorHead(Head):
 
     @abstractmethod
     def basis(self, head: Tree) -> Tree:
-        """Give the arrays that `describe` reads. Descriptors are kept while these stay the same."""
+        """Give the arrays that `describe` reads, with all that `fit_basis` gave.
+
+        Descriptors are kept while these stay the same.
+        """
 
     @staticmethod
     @abstractmethod

@@ -328,3 +328,17 @@ def test_runs_heads_and_draws_share_one_pass(
         np.sort(learner._seen.base),
         np.sort(digests(learner._model, examples_of([*photos.glob("train/class [0-3]/*")]))),
     )
+
+
+def test_calibrating_passes_no_image_again(photos, tmp_path, monkeypatch):
+    seen, stream = [], Extractor.stream
+
+    def counted(self, params, examples, *seed):
+        seen.extend(examples.ids)
+        return stream(self, params, examples, *seed)
+
+    monkeypatch.setattr(Extractor, "stream", counted)
+    monkeypatch.setattr("fscil_jax.experiment.self_calibration.FEWEST", 8)
+    run(photos, tmp_path, "backbone=dinov2_small,method=comp_plus", comp_plus__axes=3, **TINY_DINO)
+    assert fscil_jax.load(tmp_path).temperature
+    assert len(seen) == len(set(seen))
