@@ -1,5 +1,6 @@
 """What a method and a head return, checked where the cause is still plain."""
 
+import inspect
 from collections.abc import Iterable
 from typing import Any
 
@@ -10,7 +11,7 @@ from fscil_jax.backbones.convnets import ResNet
 from fscil_jax.backbones.summary import Summary
 from fscil_jax.config.settings import Settings
 from fscil_jax.core.errors import UserError
-from fscil_jax.interface import Head, Method, Stage, Tree
+from fscil_jax.interface import DescriptorHead, Head, Method, Stage, Tree
 from fscil_jax.training.partition import BRANCHES
 
 
@@ -59,6 +60,16 @@ def check_fields_apply(stage: Stage, settings: Settings, summary: Summary) -> No
     else:
         return
     raise UserError(f"{field} would have no effect, as {reason}. Leave it out.")
+
+
+def check_static(head: Head) -> None:
+    """What these give is kept whatever the head's fields are, so they must not see any."""
+    for name in ("describe", "fit_basis") if isinstance(head, DescriptorHead) else ():
+        if inspect.ismethod(getattr(head, name)):
+            raise UserError(
+                f"{type(head).__name__}.{name} must be a staticmethod, since other runs share what "
+                "it gives. Put the fields that it needs in the basis."
+            )
 
 
 def scores(head: Head, given: Any, images: int) -> Tree:

@@ -56,6 +56,7 @@ class Model:
     ) -> None:
         self.settings, self.architecture, self.classes = settings, architecture, classes
         self.method, self.head = settings.chosen_method, settings.chosen_head
+        contract.check_static(self.head)
         reused, embedding = reused or LastUsed(), self.method if self.method.has_own_embed else None
         alike = architecture, settings.data, settings.view, settings.backbone, embedding
         made = partial(_extractor, settings, architecture, disk)

@@ -290,6 +290,17 @@ class Projected(DescriptorHead):
         return {"projected": -jnp.square(descriptors[:, None] - head["means"][None]).sum(axis=2)}
 
 
+def test_a_descriptor_that_could_read_a_field_is_refused(registry, photos, tmp_path):
+    class Bound(Projected):
+        def describe(self, basis, features):
+            return (jnp.abs(features.patches) ** self.exponent).mean(axis=1)
+
+    registry.register("bound", Bound)
+    with pytest.raises(UserError, match=r"Bound\.describe must be a staticmethod"):
+        run(photos, tmp_path / "run", "method=prototype,head=bound")
+    assert not (tmp_path / "run").exists()
+
+
 def test_runs_heads_and_draws_share_one_pass(
     registry, photos, tmp_path, feature_cache, monkeypatch
 ):
