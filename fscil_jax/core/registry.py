@@ -32,6 +32,7 @@ RESERVED = (
     "seed",
     "init_from",
     "data",
+    "novel_data",
     "protocol",
     "view",
     "backbone",

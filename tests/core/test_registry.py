@@ -6,7 +6,7 @@ import pytest
 from fscil_jax import UserError
 from fscil_jax.cli import main
 from fscil_jax.config import read_config
-from fscil_jax.config.settings import Settings
+from fscil_jax.config.settings import Common, Settings
 from fscil_jax.data.sources.opening import Data, open_dataset
 from fscil_jax.experiment import sharing
 from fscil_jax.methods.prototype import CosineTraining
@@ -76,7 +76,7 @@ class NoSamples(DataSource): ...
         ("mine", NoSamples, "does not define samples"),
         ("mine", CosineTraining(), "is not a class"),
         ("mine", dict, "is no Method"),
-        ("train", CosineTraining, "a field of every config"),
+        *((name, CosineTraining, "a field of every config") for name in Common.model_fields),
         ("a.b", CosineTraining, "without spaces, dots"),
     ],
 )
