@@ -88,6 +88,26 @@ def test_seeds_of_a_plug_in_before_and_after_an_edit_are_never_pooled(finished, 
     ]
 
 
+def test_without_a_base_session_draws_are_pooled_and_data_sets_are_not(finished, tmp_path):
+    for draw, place in enumerate(("birds", "birds", "cars")):
+        fields = {"data": {"path": None, "train_path": place}, "protocol": {"base_classes": 0}}
+        folder = write_run(finished, tmp_path / str(draw), "comp", draw, draw, 50.0, **fields)
+        restamped(folder, base_hash=str(draw))
+    assert [row[:2] for row in analysis.table(tmp_path).rows] == [
+        ("comp (data.path=birds)", 2),
+        ("comp (data.path=cars)", 1),
+    ]
+
+
+def test_a_run_from_before_novel_data_is_pooled_with_later_ones(finished, tmp_path):
+    for seed in range(2):
+        folder = write_run(finished, tmp_path / str(seed), "comp", seed, 0, 50.0)
+    config = json.loads((folder / "run.json").read_text())["config"]
+    del config["novel_data"]
+    restamped(folder, config=config)
+    assert [row[:2] for row in analysis.table(tmp_path).rows] == [("comp", 2)]
+
+
 def test_runs_are_compared_by_their_images_bytes_or_else_by_names(fscil, finished, tmp_path):
     other, old = (shutil.copytree(finished, tmp_path / name) for name in ("other", "old"))
     restamped(other, split_hash="other bytes")

@@ -7,6 +7,7 @@ from typing import Any
 
 from fscil_jax.analysis.paper.comparing import split_keys
 from fscil_jax.analysis.run import Run
+from fscil_jax.core import digests
 from fscil_jax.core.console import warn
 from fscil_jax.scores.metrics import Repeat
 
@@ -52,11 +53,11 @@ def grouped(runs: Sequence[Run]) -> list[Group]:
         fields = {name: run.fields[name] for name in sorted(run.fields.keys() - _OF_A_REPEAT)}
         fields |= {"shots": run.summary["shots"]}
         fields |= {"base images": base_images[run], "last session": run.session}
+        fields["novel_data.path"] = _place(run, "novel_data")
         # Without a base session, a draw changes the first session's images too.
         if fields["protocol.base_classes"] == 0:
-            fields["base images"] = run.manifest.config["data"]["path"]
-        if novel := run.manifest.config.get("novel_data"):
-            fields["novel_data.path"] = novel["path"] or novel["train_path"]
+            fields["data.path"] = _place(run, "data")
+            fields["base images"] = digests.of_json(run.class_names)
         key = tuple((name, _hashable(value)) for name, value in fields.items())
         _, repeats = experiments.setdefault(key, (fields, {}))
         repeat = (run.manifest.base_config or run.manifest.config)["seed"], images[run]
@@ -74,6 +75,11 @@ def grouped(runs: Sequence[Run]) -> list[Group]:
         apart = {name: fields[name] for name in differing[parts] if name in fields}
         groups.append(Group(_name(_joined(parts), apart.items()), repeats, apart))
     return groups
+
+
+def _place(run: Run, section: str) -> str | None:
+    fields = run.manifest.config.get(section, {})
+    return fields.get("path") or fields.get("train_path")
 
 
 def _differing(alike: Sequence[Mapping[str, Any]]) -> list[str]:
