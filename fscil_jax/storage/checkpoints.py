@@ -60,7 +60,9 @@ class FrozenWeights:
         if _FROZEN not in tree:
             return tree
         if (digest := tree.pop(_FROZEN).tobytes().hex()) != self._digest:
-            self._digest, self._leaves = digest, flatten_dict(load(self._folder(digest)))
+            if not is_finished(folder := self._folder(digest)):
+                raise DamagedError(f"The sessions' shared backbone, {folder}, is missing.")
+            self._digest, self._leaves = digest, flatten_dict(load(folder))
         return unflatten_dict(self._leaves) | tree
 
     def _folder(self, digest: str) -> epath.Path:

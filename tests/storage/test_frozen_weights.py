@@ -35,6 +35,10 @@ def test_any_session_loads_from_a_moved_folder_and_without_the_others(tmp_path):
     folder = RunFolder(moved)
     assert_identical(folder.load_session(1), params_of(1))
     assert_identical(folder.load_session(2), changed)
+    for shared in shared_in(moved):
+        shutil.rmtree(shared)
+    with pytest.raises(checkpoints.DamagedError, match=r"shared backbone, .*frozen_.* is missing"):
+        folder.load_session(1)
 
 
 def test_a_bucket_holds_it_once_too(bucket):
