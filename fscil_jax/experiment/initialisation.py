@@ -16,7 +16,7 @@ from fscil_jax.data.identity import fingerprint, pixel_fingerprint
 from fscil_jax.data.plan import Plan
 from fscil_jax.experiment import sharing
 from fscil_jax.experiment.identity import has_images_of
-from fscil_jax.learner import provenance
+from fscil_jax.learner import naming, provenance
 from fscil_jax.storage.run_folder import RunFolder
 from fscil_jax.storage.schemas import Manifest
 from fscil_jax.training.partition import complete
@@ -137,6 +137,8 @@ def from_donor(settings: Settings, plan: Plan, reused: LastUsed) -> Initialisati
         say(f"Taking the base session from {donor}.")
     shared, params = sharing.compare(settings, trained), complete(donor.load_session(0))
     has_head = shared.head and not provenance.edited_parts(manifest)
+    if not naming.why_unused(settings, manifest.architecture):  # The same pixels may be renamed.
+        has_head &= manifest.sessions[0].class_names == plan.tasks[0].class_names
     return Initialisation(
         settings,
         manifest.architecture,

@@ -88,7 +88,9 @@ def check(resolved: Resolved, folder: RunFolder) -> None:
     paths.check_writable(folder.path)
     tracking.check(settings.wandb)
     settings.chosen_head.check_room(resolved.plan.classes)
-    naming.check_run(settings, resolved.initial.architecture, resolved.plan.tasks)
+    architecture, origin = resolved.initial.architecture, resolved.stored or resolved.initial
+    naming.check_run(settings, architecture, resolved.plan.tasks)
+    naming.check_weights(settings, architecture, origin.weights_hash)
     devices.check_batch_sizes(
         settings.batch_sizes(base_session=resolved.initial.work is Work.TRAIN)
     )

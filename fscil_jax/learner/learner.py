@@ -18,6 +18,7 @@ from fscil_jax.data.dataset import Examples
 from fscil_jax.data.held_out import FEWEST
 from fscil_jax.data.images import ImageLike
 from fscil_jax.data.names import ByClass, Naming
+from fscil_jax.heads.whitened import WhitenedHead
 from fscil_jax.interface import Tree
 from fscil_jax.learner import (
     calibrating,
@@ -84,7 +85,10 @@ def restore(folder: RunFolder, session: int | None) -> tuple[Model, Tree, Manife
     if manifest.weights_commit:  # A branch may have moved, and its text tower with it.
         config["backbone"] = config["backbone"] | {"revision": manifest.weights_commit}
     model = Model(Settings.of(config, needs_data=False), manifest.architecture)
-    return model, complete(folder.load_session(session)), manifest
+    params = complete(folder.load_session(session))
+    if isinstance(model.head, WhitenedHead):
+        params["head"] = model.head.upgraded(params["head"])
+    return model, params, manifest
 
 
 class Learner:
@@ -241,7 +245,7 @@ class Learner:
             return self._told(stated, list(listed)).add_classes(listed)
         unpictured = [name for name, images in listed.items() if not images]
         naming.check(model.settings, model.architecture, list(listed), unpictured)
-        naming.check_weights(model, self._manifest)
+        naming.check_weights(model.settings, model.architecture, self._manifest.weights_hash)
         examples = given.labelled(listed.values(), range(first, first + len(listed)))
         counts = tuple(map(len, listed.values()))
         record = SessionRecord(class_names=tuple(listed), shots=tuple(examples.ids), counts=counts)
@@ -257,12 +261,12 @@ class Learner:
         `shots` is a dict from names to images. A head that does not define `merged` refuses.
         """
         self._refuse_stand_in_head()
-        listed = given.by_class(shots, "add_shots")
+        model, listed = self._model, given.by_class(shots, "add_shots")
         examples = given.labelled(listed.values(), map(self._label, listed))
-        naming.check_weights(self._model, self._manifest)
+        naming.check_weights(model.settings, model.architecture, self._manifest.weights_hash)
         edited = self._params, self._manifest.sessions
         for label, positions in examples.positions_by_class().items():
-            edited = editing.with_more_shots(self._model, *edited, label, examples[positions])
+            edited = editing.with_more_shots(model, *edited, label, examples[positions])
         return self._with(*edited, examples)
 
     def remove_classes(self, names: str | Iterable[str]) -> "Learner":

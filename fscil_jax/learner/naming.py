@@ -14,7 +14,6 @@ from fscil_jax.data.protocol import Task
 from fscil_jax.interface import BaseOnly, Method, TextHead, Texts
 from fscil_jax.learner.model import Model
 from fscil_jax.scores.transforms import normalise
-from fscil_jax.storage.schemas import Manifest
 
 _GIVING_NAMES = (
     "Give readable names in a CSV or JSON file, with lines such as n02099601,golden retriever: "
@@ -109,14 +108,13 @@ def check_entries(names: Naming, classes: Sequence[str], stated: Naming | None =
         warn(f"{mismatch} {len(missing):,} of the classes, such as {missing[0]!r}.")
 
 
-def check_weights(model: Model, manifest: Manifest) -> None:
+def check_weights(settings: Settings, architecture: Architecture, expected: str | None) -> None:
     """A checkpoint has no text tower, which is read again from the weights that the run had."""
-    weights = model.settings.backbone.weights
-    in_use = not why_unused(model.settings, model.architecture)
-    if in_use and manifest.weights_hash not in (None, local_hash(weights)):
+    weights = settings.backbone.weights
+    if not why_unused(settings, architecture) and expected not in (None, local_hash(weights)):
         raise UserError(
-            f"This learner reads names with the text tower in {weights}, which has gone or has "
-            "changed. Restore those weights."
+            f"Names are read with the text tower in {weights}, which has gone or has changed "
+            "since the base session. Restore those weights."
         )
 
 

@@ -1,6 +1,7 @@
 """Heads that use names, and classes that have nothing else. The towers are tiny and random."""
 
 import json
+import shutil
 from functools import cache
 
 import jax
@@ -12,11 +13,13 @@ from fscil_jax import UserError
 from fscil_jax.backbones import text
 from fscil_jax.config import read_config
 from fscil_jax.config.settings import Settings
+from fscil_jax.experiment import initialisation
 from fscil_jax.heads.prototype import PrototypeHead
 from fscil_jax.learner import naming
 from fscil_jax.plugins import TextHead, register
 from fscil_jax.scores.names import with_names_alone
 from fscil_jax.training.features import Extractor
+from tests.analysis.support import restamped
 from tests.backbones.towers import MODELS
 from tests.support import TINY, picture, run, save
 
@@ -179,6 +182,24 @@ def test_other_names_enrol_a_donors_classes_again(photos, folder_of, tmp_path):
     np.testing.assert_allclose(
         learner.params["head"]["texts"][0], words_of(learner, "owl"), atol=1e-5
     )
+
+
+def test_a_donors_words_are_not_kept_for_renamed_classes(photos, folder_of, tmp_path, monkeypatch):
+    donor = shutil.copytree(folder_of("zero_shot"), tmp_path / "donor")
+    restamped(donor, base_pixel_hash="same")  # As two copies of CIFAR-100 have it.
+    monkeypatch.setattr(initialisation, "base_pixel_hash", lambda *_: "same")
+    named_run(photos, tmp_path / "run", "zero_shot", init_from=str(donor), data__rename="class 0=a")
+    learner = fscil_jax.load(tmp_path / "run")
+    np.testing.assert_allclose(
+        learner.params["head"]["texts"][0], words_of(learner, "a"), atol=1e-5
+    )
+
+
+def test_a_donor_is_refused_once_its_text_tower_has_changed(photos, folder_of, tmp_path):
+    donor = shutil.copytree(folder_of("zero_shot"), tmp_path / "donor")
+    restamped(donor, weights_hash="of other weights")
+    with pytest.raises(UserError, match="has gone or has changed"):
+        named_run(photos, tmp_path / "run", "zero_shot", init_from=str(donor))
 
 
 @pytest.mark.parametrize(

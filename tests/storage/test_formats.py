@@ -86,6 +86,15 @@ def test_a_command_whose_defaults_have_changed_is_given_one_that_works(
     assert "This run is finished" in fscil(*command).err
 
 
+@pytest.mark.parametrize("archive", ["format_1/runs", "format_2/runs"])
+def test_an_old_comp_plus_run_opens_with_the_primitives_of_a_new_class(unpacked, archive):
+    learner = fscil_jax.load(unpacked / archive / "runs/head_comp_plus")
+    more = learner.add_classes({"new": np.load(unpacked / archive / "images.npy")})
+    primitives = learner.params["head"]["primitives"]
+    np.testing.assert_array_equal(more.params["head"]["primitives"][:-1], primitives)
+    assert "signs" not in learner.params["head"]
+
+
 def test_a_comp_plus_run_stopped_before_enrolling_keeps_its_whitening(unpacked, monkeypatch):
     monkeypatch.chdir(unpacked / "format_1/runs")
     Path("begun").mkdir()
