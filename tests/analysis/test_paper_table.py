@@ -94,8 +94,8 @@ def test_without_a_base_session_draws_are_pooled_and_data_sets_are_not(finished,
         folder = write_run(finished, tmp_path / str(draw), "comp", draw, draw, 50.0, **fields)
         restamped(folder, base_hash=str(draw))
     assert [row[:2] for row in analysis.table(tmp_path).rows] == [
-        ("comp (data.path=birds)", 2),
-        ("comp (data.path=cars)", 1),
+        ("comp (base images=birds)", 2),
+        ("comp (base images=cars)", 1),
     ]
 
 

@@ -56,8 +56,7 @@ def grouped(runs: Sequence[Run]) -> list[Group]:
         fields["novel_data.path"] = _place(run, "novel_data")
         # Without a base session, a draw changes the first session's images too.
         if fields["protocol.base_classes"] == 0:
-            fields["data.path"] = _place(run, "data")
-            fields["base images"] = digests.of_json(run.class_names)
+            fields["base images"] = _place(run, "data") or digests.of_json(run.class_names)
         key = tuple((name, _hashable(value)) for name, value in fields.items())
         _, repeats = experiments.setdefault(key, (fields, {}))
         repeat = (run.manifest.base_config or run.manifest.config)["seed"], images[run]
