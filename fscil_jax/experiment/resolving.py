@@ -100,6 +100,8 @@ def _continued(stored: Stored, folder: RunFolder, reused: LastUsed) -> Resolved:
         folder.check_sessions_before(newest[0])
         initial = Initialisation(settings, manifest.architecture, complete(newest[1]), Work.NOTHING)
         return Resolved(plan, initial, manifest, saved=newest[0])
+    if settings.trains:
+        folder.check_none_is_intact()
     revision = manifest.weights_commit or settings.backbone.revision
     pinned = settings.with_fields({"backbone.revision": revision}).model_copy(update={"flags": ()})
     initial = _initialisation(pinned, plan, reused)

@@ -5,6 +5,7 @@ import os
 import re
 import zipfile
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -220,6 +221,17 @@ class RunFolder:
                     f"{error} The later sessions still load. Restore it from a copy, remove it to "
                     "do without it, or start again in another --workdir."
                 ) from error
+
+    def check_none_is_intact(self) -> None:
+        """Where no session loads, one that is intact lacks only the backbone that they share."""
+        for folder in map(self._session, self.saved_sessions()):
+            with suppress(checkpoints.DamagedError):
+                checkpoints.verify(folder)
+                raise UserError(
+                    f"{folder} is intact, and to train again would replace it. Copy the frozen_ "
+                    "folder beside it from any run of the same backbone and view.size, or start "
+                    "again in another --workdir."
+                )
 
     def _session(self, session: int) -> epath.Path:
         return self.path / "checkpoints" / f"session_{session:02d}"

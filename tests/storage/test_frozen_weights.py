@@ -6,8 +6,10 @@ import numpy as np
 import pytest
 
 import fscil_jax
+from fscil_jax import UserError
 from fscil_jax.storage import checkpoints
 from fscil_jax.storage.run_folder import RunFolder
+from tests.analysis.support import restamped
 from tests.support import FIXTURES, assert_identical, assert_same_checkpoints, run
 
 BACKBONE = {
@@ -60,5 +62,10 @@ def test_damage_is_refused_and_then_mended_by_the_same_command(photos, tmp_path)
     largest.write_bytes(largest.read_bytes()[::-1])
     with pytest.raises(checkpoints.DamagedError, match="frozen_"):
         fscil_jax.load(first)
+    trained = shutil.copytree(first, tmp_path / "trained")
+    config = RunFolder(trained).read_manifest().config
+    restamped(trained, config=config | {"train": config["train"] | {"epochs": 1}})
+    with pytest.raises(UserError, match="session_00 is intact, and to train again would replace"):
+        fscil_jax.run(trained / "run.json", trained)
     assert run(photos, first, keys, **fields) == results
     assert_same_checkpoints(first, second)
