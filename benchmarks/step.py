@@ -112,22 +112,19 @@ def time_torch(job: Reading, peer: str) -> Reading:
     return {"ms": ms, "mb": peak_megabytes()}
 
 
-def compare(recipes: Sequence[str], peers: Sequence[str] = PEERS) -> dict[str, dict[str, float]]:
-    """Print the table, and return each recipe's speed-up over each peer."""
+def compare(recipes: Sequence[str], peers: Sequence[str] = PEERS) -> None:
     print("Times are in ms and memory in MB. A ratio above 1 means that ours is faster.\n")
     theirs = (name for peer in peers for name in (f"PyTorch, {peer}", "Its memory"))
     print_header("Recipe", "Devices", "Batch", "Step", "With input", "Memory", *theirs)
-    speed_ups: dict[str, dict[str, float]] = {}
     for recipe in recipes:
         ours = isolated(time_ours, recipe, RECIPES[recipe])
         row = [f"`{recipe}`", ours["devices"], ours["job"]["batch"]]
         row += [ours["ms"], ours["with_input"], ours["mb"]]
         for peer in peers:
             found = isolated(time_torch, ours["job"], peer, stock_allocator=peer == "reference")
-            ratio = speed_ups.setdefault(recipe, {})[peer] = found["ms"] / ours["ms"]
+            ratio = found["ms"] / ours["ms"]
             row += [f"{found['ms']:,.2f} ({ratio:.2f}x)", found["mb"]]
         print_row(row)
-    return speed_ups
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """The processor time to plan a folder, find its copies and identify it, as the files grow."""
 
+import os
 import sys
 import tempfile
 import time
@@ -26,6 +27,10 @@ def seconds(classes: int) -> float:
                 (folder := Path(root, split, f"class {label}")).mkdir(parents=True)
                 for number, pixels in enumerate(rng.integers(64, size=(count, 32, 32, 3))):
                     Image.fromarray(pixels.astype(np.uint8)).save(folder / f"{number}.png")
+        os.sync()  # Only a small folder would otherwise be read from the page cache.
+        for file in Path(root).rglob("*.png"):
+            with file.open("rb") as opened:
+                os.posix_fadvise(opened.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
         began = time.process_time()
         content_fingerprint(make_plan(Data(path=root), Protocol(sessions=0), 0).tasks)
         return time.process_time() - began

@@ -110,14 +110,6 @@ class Backbone(nn.Module, kw_only=True):
         """Define this if a patch may be of another width than the pooled feature."""
         return None
 
-    @property
-    def pooled_widths(self) -> tuple[int, ...]:
-        """These are the widths of the unit blocks in a joined backbone's pooled feature.
-
-        Any other backbone has none.
-        """
-        return ()
-
     @classmethod
     def fields_for(cls, image_size: int) -> dict[str, Any]:
         """Give the values of the fields that depend on the size of the images."""

@@ -25,10 +25,6 @@ class Joined(Backbone, kw_only=True):
     def patch_width(self) -> int:
         return self.members[0].patch_width or self.widths[0]
 
-    @property
-    def pooled_widths(self) -> tuple[int, ...]:
-        return self.widths
-
     def build_layers(self, train: bool) -> Layers:
         yield "images", lambda images: images  # A pass cannot stop or start inside a member.
 

@@ -5,7 +5,7 @@ docs/composition.md derives it.
 
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, ArrayLike, Bool, Float
 from pydantic import NonNegativeFloat
 
 from fscil_jax.backbones import Features
@@ -17,53 +17,64 @@ from fscil_jax.scores.attribution import Terms
 from fscil_jax.scores.names import with_names_alone
 from fscil_jax.scores.transforms import normalise
 
+_LEAST_FIT = 0.8
+
 
 class CompPlusHead(WhitenedHead, TextHead):
-    """With a text tower, a class also has a row of `texts`, which is zero if it has no name.
+    """With a text tower, a class also has a row of `texts`, which counts if it is `named`.
 
-    `naming` then holds their `weight`, and marks the pooled feature's `columns` that they meet.
+    `naming` then holds the `base` classes' texts, and marks their `columns` of the pooled feature.
     """
 
     needs_names = False
-    class_tables = (*WhitenedHead.class_tables, "texts")
+    class_tables = (*WhitenedHead.class_tables, "texts", "named")
 
     name_weight: HeadField[NonNegativeFloat] = 6.0
-    """The weight of a name's cosine, where the names tell all base classes apart. 0 uses none."""
+    """The weight of the cosine with a class's name, if there is a text tower. 0 uses no name."""
 
     def enrol(self, params: Tree, session: Session) -> Tree:
-        old, pictured = params["head"], session.counts > 0
-        uses_names = "texts" in old if session.index else self.name_weight > 0
+        head, pictured = params["head"], session.counts > 0
+        uses_names = "texts" in head if session.index else self.name_weight > 0
         texts = session.texts() if uses_names and session.backbone.has_class_token else None
         if not pictured.all():
-            self._check_name_alone(old, session)
-        head = super().enrol(params, session) if pictured.any() else old
-        if texts is None:
+            self._check_name_alone(head, session)
+        if pictured.any():
+            head = super().enrol(params, session)
+        if texts is None or (session.index == 0 and texts.named.sum() < 2):
             return head
-        rows = np.asarray(normalise(texts.names + texts.described))
+        rows, named = np.asarray(normalise(texts.names + texts.described)), texts.named.copy()
         if session.index == 0:
-            head["naming"] = self._naming(head, session.counts, rows, texts.columns)
+            columns = np.zeros(rows.shape[1], np.float32)
+            columns[texts.columns] = 1
+            head["naming"] = {"base": rows[named], "columns": columns}
+        if pictured.any():
+            new = {name: head[name][session.old_classes :] for name in ("weights", "lengths")}
+            named[pictured] &= self._fit(head | new, session.counts[pictured], rows[pictured])
         # A class without images gets zeros, after the classes that come before it.
         gaps = session.old_classes + np.cumsum(pictured)[~pictured]
         filled = {name: np.insert(head[name], gaps, 0, 0) for name in WhitenedHead.class_tables}
-        return tables.appended(head | filled, {"texts": rows})
+        return tables.appended(head | filled, {"texts": rows, "named": named})
 
     def merged(self, pair: Tree, counts: np.ndarray) -> Tree:
-        if counts[0]:
-            return super().merged(pair, counts)
-        return {name: pair[name][1] for name in WhitenedHead.class_tables}
+        if not counts[0]:
+            return {name: pair[name][1] for name in self.class_tables}
+        row = super().merged(pair, counts)
+        if "texts" in pair:
+            whole, text = pair | {name: row[name][None] for name in row}, pair["texts"][:1]
+            row["named"] = text.any() & self._fit(whole, counts.sum(keepdims=True), text)[0]
+        return row
 
     def scores_of(self, head: Tree, descriptors: Float[Array, "B D"]) -> dict[str, Array]:
         scores = super().scores_of(head, descriptors)
         if "texts" not in head:
             return scores
-        images, naming = scores["whitened"], head["naming"]
-        names = _cosines(descriptors, head["texts"], naming["columns"])
-        words, (pictured, named) = naming["weight"] * names, _has(head)
+        images, names = scores["whitened"], _cosines(head, descriptors, head["texts"])
+        words = self.name_weight * names
         # A class that lacks one of the two borrows it from the image's best class that has both.
         by_name, by_images = (
-            with_names_alone(images + words, own, pictured & named) for own in (words, images)
+            with_names_alone(images + words, own, _has_both(head)) for own in (words, images)
         )
-        both = jnp.where(named[None], by_name, by_images)
+        both = jnp.where(head["named"][None], by_name, by_images)
         return {"whitened": both, "images": images, "names": names}
 
     def contributions(self, head: Tree, features: Features) -> Terms:
@@ -73,39 +84,41 @@ class CompPlusHead(WhitenedHead, TextHead):
         return self.terms(head, features, scores["whitened"] - scores["images"])
 
     def compares_classes(self, head: Tree) -> bool:
-        return "texts" in head and not np.all(_has(head))
+        return "texts" in head and not _has_both(head).all()
 
     def _check_name_alone(self, head: Tree, session: Session) -> None:
         name = session.class_names[session.old_classes + session.counts.argmin()]
         if not self.name_weight:
             raise UserError(f"The class {name!r} has no images, and comp_plus.name_weight is 0.")
-        if not (session.index and "texts" in head and np.logical_and(*_has(head)).any()):
+        if not (session.index and "texts" in head and _has_both(head).any()):
             raise UserError(
-                f"The class {name!r} has no images. comp_plus weighs a name against earlier "
-                "classes that have both images and a readable name, and there is none. Set "
-                "names.readable for the run, or use head=zero_shot or bimc."
+                f"The class {name!r} has no images. comp_plus weighs a name against base classes "
+                "that have both images and a readable name, and needs two. Set names.readable "
+                "for the run, or use head=zero_shot or bimc."
             )
 
-    def _naming(
-        self, head: Tree, counts: np.ndarray, texts: Float[np.ndarray, "C d"], columns: slice
-    ) -> Tree:
-        """Names such as a pet's or a product's say little, and so count for less."""
-        marks = np.zeros(texts.shape[1], np.float32)
-        marks[columns] = 1
-        named = texts.any(axis=1)
-        cosines = np.asarray(_cosines(self.means(head, counts)[named], texts[named], marks))
-        right = (cosines.diagonal() >= cosines.max(axis=1, initial=-1)).sum()
-        share = (right + 1) / (named.sum() + 2)  # Laplace's rule, for a handful of classes.
-        return {"columns": marks, "weight": np.float32(self.name_weight * share)}
+    def _fit(
+        self, head: Tree, counts: np.ndarray, texts: Float[np.ndarray, "C d"]
+    ) -> Bool[np.ndarray, " C"]:
+        """Whether each name suits its class's images nearly as well as the best base name does.
+
+        One that says nothing of their looks, as a pet's, would lose them to other classes.
+        """
+        means = self.means(head, counts)
+        own = np.asarray(_cosines(head, means, texts)).diagonal()
+        others = np.asarray(_cosines(head, means, head["naming"]["base"]))
+        usual = others.mean(axis=1)
+        return own - usual >= _LEAST_FIT * (others.max(axis=1) - usual)
 
 
 def _cosines(
-    descriptors: Float[Array, "B D"], texts: Float[Array, "C d"], columns: Float[Array, " d"]
+    head: Tree, descriptors: Float[ArrayLike, "B D"], texts: Float[ArrayLike, "C d"]
 ) -> Float[Array, "B C"]:
     """The pooled feature is a descriptor's last block."""
-    return jnp.matmul(normalise(descriptors[:, -len(columns) :] * columns[None]), texts.T)
+    columns = head["naming"]["columns"]
+    pooled = jnp.asarray(descriptors)[:, -len(columns) :] * columns[None]
+    return jnp.matmul(normalise(pooled), jnp.transpose(texts))
 
 
-def _has(head: Tree) -> tuple[Bool[Array, " C"], Bool[Array, " C"]]:
-    """Which classes have images, and which a name."""
-    return head["lengths"] > 0, jnp.abs(head["texts"]).max(axis=1) > 0
+def _has_both(head: Tree) -> Bool[Array, " C"]:
+    return head["named"] & (head["lengths"] > 0)

@@ -5,6 +5,7 @@ docs/composition.md derives it.
 
 from collections.abc import Iterator
 from functools import partial
+from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -34,7 +35,7 @@ class WhitenedHead(DescriptorHead):
 
     explained = "whitened"
     has_primitives = True
-    class_tables = ("weights", "lengths", "primitives")
+    class_tables: ClassVar[tuple[str, ...]] = ("weights", "lengths", "primitives")
 
     power: PositiveFloat = 0.8
     """The exponent `alpha` of the patches."""

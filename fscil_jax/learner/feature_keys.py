@@ -22,7 +22,7 @@ def _source(*patterns: str) -> str:
 # Read on import, since a file that is edited later is not the code that runs.
 _OF_BACKBONES = _source(
     *("backbones/*.py", "backbones/forms/*.py", "data/images.py", "data/views.py"),
-    *("interface/network.py", "training/pixels.py"),
+    *("data/pipeline.py", "interface/network.py", "scores/transforms.py", "training/pixels.py"),
 )
 _OF_PARTS = _source("heads/*.py", "interface/*.py", "methods/**/*.py", "scores/**/*.py")
 

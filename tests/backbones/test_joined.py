@@ -41,7 +41,7 @@ def test_each_member_sees_the_images_in_its_own_normalisation():
     np.testing.assert_allclose(pooled, np.hstack(units), atol=1e-5)
     np.testing.assert_allclose(patches, first.patches, atol=1e-4)
     backbone = backbones.build(both.architecture)
-    assert (backbone.patch_width, backbone.pooled_widths) == (32, (32, 12))
+    assert backbone.patch_width == 32
 
     rows = text.embed(both.architecture, JOINED, both.revision, TEXTS[:2])
     np.testing.assert_allclose(

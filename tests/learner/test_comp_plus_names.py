@@ -34,42 +34,37 @@ def without_names(photos, tmp_path_factory):
     return fscil_jax.load(folder)
 
 
-@pytest.fixture(scope="module")
-def weight(learner, photos):
+def slow_scores(images, words, pictured, named):
+    scores = images + words
+    for row, (own, text) in enumerate(zip(images, words, strict=True)):
+        best = max(np.flatnonzero(pictured & named), key=scores[row].__getitem__)
+        scores[row] = np.where(pictured, own, own[best]) + np.where(named, text, text[best])
+    return scores
+
+
+def test_a_name_counts_if_it_suits_its_images(learner, photos):
+    shots = [name for session in learner._manifest.sessions for name in session.shots]
     files = [list((photos / f"train/class {label}").iterdir()) for label in range(4)]
-    means = np.array([unit(learner.embed(some)).mean(axis=0) for some in files])
-    chosen = (means @ unit(all_words(learner))[:4].T).argmax(axis=1)
-    return CompPlusHead().name_weight * ((chosen == range(4)).sum() + 1) / 6
+    files += [[photos / name for name in shots[start : start + 3]] for start in range(0, 12, 3)]
+    means = unit(np.array([unit(learner.embed(some)).mean(axis=0) for some in files]))
+    fits = means @ unit(all_words(learner)).T
+    leads = fits - fits[:, :4].mean(axis=1, keepdims=True)
+    expected = leads.diagonal() >= 0.8 * leads[:, :4].max(axis=1)
+    assert 0 < expected.sum() < 8
+    np.testing.assert_array_equal(learner.params["head"]["named"], expected)
 
 
-def test_the_score_adds_the_names_cosine(learner, without_names, weight):
-    words = weight * unit(learner.embed(IMAGES)) @ unit(all_words(learner)).T
-    np.testing.assert_allclose(
-        learner.scores(IMAGES), without_names.scores(IMAGES) + words, atol=1e-4
-    )
-    why = learner.explain(IMAGES[0], "class 6")
-    assert why.contributions.sum() == pytest.approx(why.score, abs=1e-4)
-
-
-def test_a_class_borrows_what_it_lacks_from_the_best_whole_class(
-    learner, without_names, weight, tmp_path
-):
+def test_a_class_borrows_what_it_lacks_from_the_best_whole_class(learner, without_names, tmp_path):
     pictured = {"n021": [picture(21, 0)]}
     more = learner.add_classes({"wolf": []} | pictured | {"lynx": []})
-    images = without_names.add_classes(pictured).scores(IMAGES)
-    texts = unit(
-        np.vstack([all_words(learner), words_of(learner, "wolf"), words_of(learner, "lynx")])
-    )
-    words = weight * unit(learner.embed(IMAGES)) @ texts.T
-    rows, best = range(8), (images[:, :8] + words[:, :8]).argmax(axis=1)
-    expected = [
-        images[rows, best] + words[:, 8],
-        images[:, 8] + words[rows, best],
-        images[rows, best] + words[:, 9],
-    ]
-    np.testing.assert_allclose(more.scores(IMAGES)[:, 8:].T, expected, atol=1e-4)
-    np.testing.assert_allclose(more.scores(IMAGES)[:, :8], learner.scores(IMAGES), atol=1e-5)
-    for name in ("wolf", "n021"):
+    images = np.insert(without_names.add_classes(pictured).scores(IMAGES), [8, 9], np.nan, axis=1)
+    texts = [*all_words(learner), *(words_of(learner, name) for name in ("wolf", "none", "lynx"))]
+    words = CompPlusHead().name_weight * unit(learner.embed(IMAGES)) @ unit(np.array(texts)).T
+    named = np.append(learner.params["head"]["named"], [True, False, True])
+    expected = slow_scores(images, words, np.isfinite(images[0]), named)
+    np.testing.assert_allclose(more.scores(IMAGES), expected, atol=1e-4)
+    np.testing.assert_allclose(learner.scores(IMAGES), expected[:, :8], atol=1e-4)
+    for name in ("class 0", "wolf", "n021"):
         why = more.explain(IMAGES[0], name)
         assert why.contributions.sum() == pytest.approx(why.score, abs=1e-4)
         assert all(np.isfinite(source.likeness) for source in why.sources)
