@@ -9,10 +9,10 @@ demo: .venv/ready
 	$(BIN)/python launch/run.py --config=configs/demo.py
 
 test: .venv/ready
-	$(BIN)/pytest --numprocesses=2
+	$(BIN)/pytest --numprocesses=2 --dist=worksteal
 
 test-all: .venv/extras
-	$(BIN)/pytest --numprocesses=2 -m "not long"
+	$(BIN)/pytest --numprocesses=2 --dist=worksteal -m "not long"
 
 test-long: .venv/ready
 	JAX_DISABLE_MOST_OPTIMIZATIONS=0 $(BIN)/pytest -m long

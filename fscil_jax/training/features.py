@@ -23,7 +23,7 @@ from fscil_jax.data.pipeline import Loader, RawImages
 from fscil_jax.data.views import View
 from fscil_jax.interface import FeatureStream, Network, Tree
 from fscil_jax.interface.network import Embed, averaged
-from fscil_jax.training import devices, partition, pixels
+from fscil_jax.training import devices, memory, partition, pixels
 
 _READ_AT_ONCE = 64  # Images.
 
@@ -218,11 +218,15 @@ class Extractor:
         """`fit` of their whole features, kept on disk under a `name` for all else that it reads."""
         if not self.disk:
             return fit(self.read(params, examples, PATCHES_ONCE))
-        return self.remembered(
-            examples,
-            lambda: fit(self.cached(params, examples, PATCHES_ONCE).batches(_READ_AT_ONCE)),
-            f"basis {name} {self._adopt(params).digest}",
-        )
+
+        def compute() -> Tree:
+            if not self.cache.has_room(
+                len(examples) * memory.size_of(self.network.summary.features)
+            ):
+                return fit(self.read(params, examples, PATCHES_ONCE))
+            return fit(self.cached(params, examples, PATCHES_ONCE).batches(_READ_AT_ONCE))
+
+        return self.remembered(examples, compute, f"basis {name} {self._adopt(params).digest}")
 
     def remembered(self, examples: Examples, compute: Callable[[], Tree], name: str) -> Tree:
         """Arrays that depend only on these images in this order, the `key` and the `name`."""

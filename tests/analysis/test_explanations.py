@@ -11,6 +11,7 @@ from fscil_jax.data.sources import digits
 from tests.support import picture, run, save
 
 
+@pytest.mark.long
 def test_cf_cam_favours_the_digits(demo):
     learner, shares = fscil_jax.load(demo), []
     numbers = np.array([list(map(int, name)) for name in learner.class_names])

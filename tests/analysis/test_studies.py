@@ -164,7 +164,7 @@ def test_set_scores_use_the_training_images_mean_maps(finished, photos):
     assert rows["CKA"][0] == pytest.approx(100 * np.mean(best == opened.test.labels))
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_the_studies_of_the_two_spaces(photos, finished, tmp_path):
     last = run(photos, tmp_path, "method=fsc", train__epochs=2)["sessions"][-1]["scores"]
     opened = analysis.Run(tmp_path)
@@ -194,7 +194,7 @@ def test_moved_data_is_found_and_other_data_refused(finished, photos, tmp_path):
         analysis.confusion(analysis.Run(finished, data=moved))
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_the_manuals_study_runs(demo, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     shutil.copytree(demo, "runs/demo")

@@ -56,8 +56,8 @@ def test_features_past_the_limit_are_never_written_and_give_the_same_results(
     photos, tmp_path, monkeypatch
 ):
     weights = str(FIXTURES / "pretrained/dinov2")
-    fields = {"backbone__weights": weights, "view__size": 32, "comp_plus__axes": 4}
-    keys, sizes, store = "backbone=dinov2_small,head=comp_plus", [], cache.RowCache.store
+    fields = {"backbone__weights": weights, "view__size": 32}
+    keys, sizes, store = "backbone=dinov2_small,head=frn", [], cache.RowCache.store
 
     def noted(self, batches, count):
         rows = store(self, batches, count)

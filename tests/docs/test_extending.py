@@ -71,8 +71,8 @@ def test_each_public_name_has_a_docstring_for_the_reference():
 @pytest.mark.parametrize(
     "name",
     [
-        *(pytest.param(n, marks=pytest.mark.slow) for n in ("mixup", "nearest", "svhn")),
-        *(pytest.param(n, marks=pytest.mark.long) for n in ("separable", "noise")),
+        *(pytest.param(n, marks=pytest.mark.slow) for n in ("mixup", "nearest")),
+        *(pytest.param(n, marks=pytest.mark.long) for n in ("separable", "noise", "svhn")),
     ],
 )
 def test_it_sweeps_resumes_predicts_and_adds_a_class(
@@ -132,10 +132,7 @@ def test_it_sweeps_resumes_predicts_and_adds_a_class(
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "name",
-    [
-        pytest.param(n, marks=[pytest.mark.long] * (n in ("separable", "nearest")))
-        for n in CHOSEN_BY
-    ],
+    [pytest.param(n, marks=[pytest.mark.long] * (n in ("mixup", "separable"))) for n in CHOSEN_BY],
 )
 def test_it_conforms(name, tmp_path, registry, monkeypatch):
     monkeypatch.setattr(ConvNet5, "fields_for", lambda size: {})  # All five layers, as users have.
@@ -143,7 +140,7 @@ def test_it_conforms(name, tmp_path, registry, monkeypatch):
     testing.check(name, {"view.size": 16, "data.path": str(write_svhn(tmp_path))})
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_input_workers_can_run_an_augmentation(photos, tmp_path, registry):
     registry.load(saved("noise", tmp_path).removeprefix("--plugin="))
     for workers in (0, 1):

@@ -76,7 +76,7 @@ def test_sigterm_saves_and_a_second_command_is_refused_meanwhile(photos, finishe
     assert_same_run(tmp_path, finished)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_ctrl_c_reaches_the_workers_too_and_still_saves(photos, tmp_path):
     flags = (
         "--config.view.augment=crop_flip",
@@ -128,7 +128,7 @@ def test_kill_9_at_random_moments(photos, finished, tmp_path, kills):
     assert_same_run(folder, finished)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_full_disk_loses_nothing(photos, finished, tmp_path, monkeypatch, capsys):
     crash_after_snapshots(3, monkeypatch, photos, tmp_path)
     # A limit on the size of files fails writes as a full disk does, and needs no privileges.

@@ -34,7 +34,7 @@ def test_draws_from_a_base_session_are_the_runs_one_would_make(finished, photos,
     assert table["last ±"][1] == pytest.approx(12.706 * np.ptp(last) / 2, rel=1e-3)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_shards_resume_and_gather(photos, tmp_path, capsys):
     def command(folder, *more):
         fields = {"data.path": photos, "train.epochs": 1, "protocol.sessions": 1}

@@ -74,6 +74,7 @@ def complete(root):
     return sorted(file.parent.name for file in root.glob("*/results.json"))
 
 
+@pytest.mark.long
 def test_a_failed_donor_costs_only_its_own_cell(photos, notes, tmp_path, fscil):
     err = fscil(
         "sweep",
@@ -165,7 +166,7 @@ def test_each_worker_has_a_gpu_and_outlives_a_crash(borrowed, notes, tmp_path, m
         assert json.loads(beside.read_text()) == job.folder.read_results()
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_killed_sweep_leaves_no_worker_and_resumes(borrowed, notes, tmp_path, fscil):
     flags = [f"--config.{name}={value}" for name, value in borrowed.items()]
     command = ["sweep", f"--config={PROBED}", "probe.act=wait,a", *flags]
@@ -194,7 +195,7 @@ def test_a_killed_sweep_leaves_no_worker_and_resumes(borrowed, notes, tmp_path, 
     assert fscil(*killed).out == fscil(*command, f"--workdir={tmp_path / 'unbroken'}").out != ""
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_slurm_requeues_and_gets_no_cell_twice(borrowed, notes, tmp_path, monkeypatch):
     submitted = {}
 
@@ -236,7 +237,7 @@ def test_slurm_requeues_and_gets_no_cell_twice(borrowed, notes, tmp_path, monkey
     assert complete(root) == [f"probe.act=wait,seed=0,draw={i}" for i in (0, 1)]
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_the_parent_leaves_the_accelerator_to_others(borrowed, notes, tmp_path):
     """Any process that starts this platform fails. The plug-in makes an array as it loads."""
     flags = [f"--config.{name}={value}" for name, value in borrowed.items()]

@@ -78,8 +78,8 @@ def unblended(photos, tmp_path_factory):
     return folder
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("head", [pytest.param("comp_plus", marks=pytest.mark.long), "mine"])
+@pytest.mark.long
+@pytest.mark.parametrize("head", ["comp_plus", "mine"])
 def test_a_run_that_predates_blending_keeps_its_scores_and_resumes(
     unblended, tmp_path, registry, head
 ):
@@ -104,7 +104,7 @@ def test_a_run_that_predates_blending_keeps_its_scores_and_resumes(
     np.testing.assert_allclose(scores, expected, atol=1e-4)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_blended_classes_are_enrolled_anew_explained_and_exported(photos, unblended, tmp_path):
     run(photos, tmp_path / "run", KEYS, init_from=str(unblended), **SMALL)
     learner, before = fscil_jax.load(tmp_path / "run"), fscil_jax.load(unblended)

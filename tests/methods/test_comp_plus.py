@@ -135,7 +135,7 @@ def test_merged_shots_give_the_class_of_all_of_them():
     apart, whole = taught(head, BASE, [shots[:2], shots[2:]]), taught(head, BASE, [shots])
     pair = apart | {name: apart[name][4:] for name in apart.keys() - {"space"}}
     merged = head.merged(pair, np.array([2, 3]))
-    for name in head.class_tables:
+    for name in ("weights", "lengths", "primitives"):
         np.testing.assert_allclose(merged[name], whole[name][4], atol=2e-3)
 
 

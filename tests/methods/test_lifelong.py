@@ -116,6 +116,7 @@ def test_runs_resumes_reloads_and_adds_classes(photos, folder_of, tmp_path, monk
         assert fscil_jax.load(tmp_path / "more").scores(files).shape == (24, 8)
 
 
+@pytest.mark.long
 def test_the_scores_of_fsc_from_its_two_networks(photos, folder_of):
     folder = folder_of("fsc")
     learners = [fscil_jax.load(folder, session) for session in range(3)]
@@ -178,7 +179,7 @@ def test_no_old_image_is_read_or_kept(
     assert not any(leaf.shape[-3:] == (16, 16, 3) for leaf in leaves)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_triplets_span_the_devices(photos, folder_of, tmp_path):
     flags = (
         "--config.method=sdc",
@@ -193,6 +194,7 @@ def test_triplets_span_the_devices(photos, folder_of, tmp_path):
     assert abs(one - two).mean() < 0.01 * abs(start_ - two).mean()
 
 
+@pytest.mark.long
 def test_the_memory_is_shared_out_and_icarl_predicts_from_it(photos, folder_of):
     for session, share in enumerate((4, 2, 2)):
         learner = fscil_jax.load(folder_of("icarl"), session)
@@ -205,6 +207,7 @@ def test_the_memory_is_shared_out_and_icarl_predicts_from_it(photos, folder_of):
     np.testing.assert_allclose(learner.params["head"]["means"], means, atol=1e-5)
 
 
+@pytest.mark.long
 def test_lucir_freezes_old_rows_and_topic_grows_a_node_a_class(folder_of):
     first, last = (fscil_jax.load(folder_of("lucir"), s).params["head"] for s in (0, 2))
     assert_identical(last["weights"][:4], first["weights"])
@@ -226,6 +229,7 @@ def test_a_kept_image_is_seen_as_its_original_was(fit, augment):
 
 
 @pytest.mark.parametrize("method", ["fsc", "lucir"])
+@pytest.mark.long
 def test_on_a_frozen_backbone(photos, tmp_path, method):
     weights = str(FIXTURES / "pretrained/resnet")
     keys = f"method={method},backbone=resnet18_imagenet"
@@ -235,6 +239,7 @@ def test_on_a_frozen_backbone(photos, tmp_path, method):
     assert last.add_classes({"heron": picture(20, 0)}).scores(picture(0, 0)).shape == (1, 7)
 
 
+@pytest.mark.long
 def test_many_shots_in_unequal_shuffled_tasks(photos, tmp_path):
     protocol = {"shot": "all", "way": None, "ways": "3,1", "class_seed": 1}
     fields = {f"protocol__{name}": value for name, value in protocol.items()}
@@ -305,7 +310,7 @@ def accuracy_on_its_shots(photos, folder, session):
     return np.mean([name == shot.parent.name for name, shot in zip(predicted, shots, strict=True)])
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_joint_and_finetune_fit_their_shots_and_finetune_forgets(
     photos, folder_of, tmp_path, tmp_path_factory
 ):

@@ -61,7 +61,7 @@ def test_prototypes_are_class_means(photos, tmp_path):
         ("method=prototype,head=comp", {"train__precision": "bfloat16"}, "composition"),
     ],
 )
-@pytest.mark.slow
+@pytest.mark.long
 def test_recipes_and_ablations_learn(photos, tmp_path, keys, fields, headline):
     summary = run(photos, tmp_path, keys, **fields)["summary"]
     assert summary["headline"] == headline

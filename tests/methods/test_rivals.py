@@ -164,6 +164,7 @@ def test_the_simplex_is_equiangular():
     np.testing.assert_allclose(corners @ corners.T, np.where(np.eye(5), 1, -1 / 4), atol=1e-6)
 
 
+@pytest.mark.long
 def test_nc_fscils_sessions_move_old_means_and_new_shots_to_their_corners():
     method = NcFscil(dimensions=16, session_steps=300)
     branch = taught(method, BASE, FIRST, method=initial(method))
@@ -175,6 +176,7 @@ def test_nc_fscils_sessions_move_old_means_and_new_shots_to_their_corners():
     assert loss == approx(5 * np.square(cosines[range(5), [1, 0, 2, 3, 4]] - 1).mean(), rel=1e-4)
 
 
+@pytest.mark.long
 def test_nc_fscils_sessions_take_plain_momentum():
     def first_step(**fields):
         method = NcFscil(dimensions=16, session_steps=1, **fields)

@@ -88,7 +88,7 @@ def hardest_triplets(raw):
 
 
 @pytest.mark.parametrize(("name", "probe"), [("mas", summed_lengths), ("ewc", hardest_triplets)])
-@pytest.mark.slow
+@pytest.mark.long
 def test_importance_is_the_squared_gradient_of_the_whole_batch(photos, base, tmp_path, name, probe):
     """Without augmentation, a batch of 2 classes x 3 images is the whole session."""
     own = {"regulariser": name, "batch_size": 6, "images_per_class": 3, "session_drift": False}

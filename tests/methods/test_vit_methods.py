@@ -142,7 +142,7 @@ def sessions_of(photos, folder, method, **fields):
     return base["method"], later["method"]
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_asps_shared_tokens_stay_equal_and_a_session_moves_only_the_mean_prompt(photos, tmp_path):
     base, later = sessions_of(photos, tmp_path, "asp")
     shared = base["tuned"]["shared"]
@@ -152,7 +152,7 @@ def test_asps_shared_tokens_stay_equal_and_a_session_moves_only_the_mean_prompt(
     assert_identical(later["tuned"], base["tuned"])
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_session_of_sec_prompt_leaves_the_earlier_entries_alone(photos, tmp_path):
     base, later = sessions_of(photos, tmp_path, "sec_prompt", sec_prompt__session_epochs=2)
     assert_identical(later["tuned"]["old"], base["tuned"]["new"])

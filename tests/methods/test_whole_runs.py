@@ -47,7 +47,8 @@ def test_comp_plus_mirrors_only_where_training_flips(photos, finished, tmp_path)
         assert np.allclose(own, turned, atol=1e-4) == mirrors
         # The base classes are enrolled from the features that it now scores.
         files = sorted((photos / "train").glob("class [0-3]/*.png"))
-        means = (learner.patches(files) ** 0.8).mean(axis=1)
+        origin = learner.params["head"]["space"]["origin"]
+        means = (learner.patches(files) ** 0.8).mean(axis=1) - origin
         expected = (means / np.linalg.norm(means, axis=1, keepdims=True)).mean(axis=0)
         np.testing.assert_allclose(
             learner.params["head"]["space"]["centre"][:32], expected, atol=1e-4

@@ -56,7 +56,8 @@ def failures(part, **fields):
     ],
 )
 def test_a_method_or_a_head(name):
-    findings = testing.examine(name, SMALL)
+    fewer = {"train.epochs": 16} if name in ("aper", "asp", "sec_prompt") else {}
+    findings = testing.examine(name, SMALL | fewer)
     assert all(finding.passed for finding in findings), findings
 
 

@@ -235,7 +235,7 @@ def test_the_check_command_times_a_frozen_backbone(fscil, photos):
     assert "to extract those of 68 images" in out
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_check_steps_a_method_that_trains_through_a_frozen_backbone(fscil, photos, monkeypatch):
     monkeypatch.setattr(preflight, "TIMED_SECONDS", 0.05)
     weights = f"--config.backbone.weights={FIXTURES / 'pretrained/vit'}"

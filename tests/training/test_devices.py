@@ -48,8 +48,8 @@ def on_two(photos, tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize("count", [pytest.param(1, marks=pytest.mark.long), 4])
-@pytest.mark.slow
+@pytest.mark.parametrize("count", [1, 4])
+@pytest.mark.long
 def test_the_first_step_is_the_same_on_any_devices(photos, on_two, tmp_path, count):
     _, err = finish(start(photos, tmp_path, *FLAGS, environment=on_devices(count)))
     assert f"Running on {count} x cpu" in err
@@ -78,7 +78,7 @@ def test_two_processes_do_what_one_does(photos, on_two, tmp_path):
     assert len(list((tmp_path / "tensorboard").iterdir())) == 1
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_sigterm_to_one_host_stops_both_and_another_layout_resumes(photos, tmp_path, capsys):
     hosts = start_two_hosts(photos, tmp_path, "--config.train.epochs=60", TEST_SAVE_EVERY_EPOCH="1")
     try:

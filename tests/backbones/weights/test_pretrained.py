@@ -99,8 +99,8 @@ def test_a_frozen_backbone_is_unchanged_and_sees_each_image_once(
     assert len(seen) == len(set(seen)) == 4 * 8 + 4 * 3 + 8 * 3
 
 
-@pytest.mark.parametrize("name", [pytest.param("swin", marks=pytest.mark.long), "dinov2"])
-@pytest.mark.slow
+@pytest.mark.parametrize("name", ["swin", "dinov2"])
+@pytest.mark.long
 def test_fine_tuning_moves_the_backbone_at_the_reduced_rate(photos, tmp_path, name):
     start = loading.load(str(MODELS / name), 32).params["backbone"]["embed"]["kernel"]
     one_step = {
