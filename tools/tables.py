@@ -139,7 +139,6 @@ TABLES: dict[str, Callable[[], list[Row]]] = {
     "score": lambda: benchmark("score"),
     "h100": lambda: benchmark("h100"),
     "input": lambda: benchmark("input"),
-    "planning": lambda: benchmark("planning"),
     "tables": lambda: benchmark("tables"),
     "growth": lambda: benchmark("growth"),
 }
