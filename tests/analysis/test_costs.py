@@ -21,6 +21,7 @@ def costs(*runs):
     ]
 
 
+@pytest.mark.long
 def test_a_prototype_learners_size(finished, photos, tmp_path):
     run(photos, tmp_path, "head=prototype", init_from=finished)
     (found,) = costs(tmp_path)

@@ -122,7 +122,7 @@ def test_the_sites_images_and_downloads_exist():
     assert [file for file in files if not (ROOT / "docs" / file).exists()] == []
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_the_notebook_runs(tmp_path):
     import nbclient
     import nbformat

@@ -55,7 +55,7 @@ def test_a_bad_search_is_refused_before_any_run(photos, tmp_path, ranges, option
     assert not list(tmp_path.iterdir())
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_search_resumes_shares_and_names_its_winner(photos, tmp_path, monkeypatch, fscil):
     config, ranges, root = f"{TINY}:head=teen", ["teen.session_shift=0..1"], tmp_path / "search"
     again = partial(search, config, ranges, root, draws=2, fields={"data.path": photos})

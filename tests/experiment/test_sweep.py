@@ -20,6 +20,7 @@ def read(folder, name="results.json"):
     return json.loads((folder / name).read_text())
 
 
+@pytest.mark.long
 def test_draws_from_a_base_session_are_the_runs_one_would_make(finished, photos, tmp_path):
     fields = {"data.path": photos, "init_from": finished}
     table = analysis.sweep(TINY, ["protocol.shot=1,3"], tmp_path / "sweep", draws=2, fields=fields)

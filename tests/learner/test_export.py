@@ -120,6 +120,7 @@ def assert_exports_to_onnx(photos, folder, keys, **fields):
         pytest.param("vit_base", pretrained("vit"), marks=pytest.mark.long),
     ],
 )
+@pytest.mark.long
 def test_every_kind_of_backbone_exports_to_onnx(photos, tmp_path, backbone, fields):
     fields = fields | {"view__fit": "stretch"}
     assert_exports_to_onnx(photos, tmp_path, f"backbone={backbone},method=prototype", **fields)

@@ -112,6 +112,7 @@ def test_a_run_from_another_calibrates_on_what_that_one_held_out(plenty, holding
     assert scored.ids.tolist() == expected.ids.tolist()
 
 
+@pytest.mark.long
 def test_novel_classes_stand_in_where_every_base_image_was_trained_on(tmp_path):
     data = write_classes(tmp_path / "data", classes=14, splits=(("train", 43), ("test", 1)))
     fields = {"protocol__way": 5, "train__epochs": 1}

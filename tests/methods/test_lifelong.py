@@ -155,6 +155,7 @@ def test_the_scores_of_fsc_from_its_two_networks(photos, folder_of):
 
 
 @pytest.mark.parametrize(("method", "regulariser"), [("fsc", "lwf"), ("sdc", "ewc")])
+@pytest.mark.long
 def test_no_old_image_is_read_or_kept(
     photos, folder_of, tmp_path, monkeypatch, method, regulariser
 ):

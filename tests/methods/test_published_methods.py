@@ -70,6 +70,7 @@ def test_cec_is_one_attention_layer_and_treats_classes_and_images_alike():
     np.testing.assert_allclose(permuted["adapted"], scores[:5, order], atol=1e-5)
 
 
+@pytest.mark.long
 def test_fact_without_its_virtual_parts_is_the_baseline():
     extras = {"mixed": FEATURES.pooled[15::-1], "unlike": np.ones(16, bool)}
     batch = Batch(Features(PATCHES[:16], FEATURES.pooled[:16]), LABELS[:16], extras=extras)
@@ -170,7 +171,7 @@ def test_warps_moments_give_a_convolutions_energy():
     )
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_warp_moves_only_free_entries_and_only_ever_freezes_more(photos, finished, tmp_path):
     run(photos, tmp_path, "method=warp", init_from=str(finished), protocol__sessions=1)
     before, after = (fscil_jax.load(tmp_path, session).params for session in (0, 1))
@@ -181,7 +182,7 @@ def test_warp_moves_only_free_entries_and_only_ever_freezes_more(photos, finishe
         assert not (flatten_dict(after["method"]["free"])[keys] & ~free).any()
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_warp_predicts_by_the_means_from_before_it_tuned(photos, finished, tmp_path):
     def prototypes(name, keys, **fields):
         run(photos, tmp_path / name, keys, init_from=str(finished), protocol__sessions=1, **fields)
@@ -193,7 +194,7 @@ def test_warp_predicts_by_the_means_from_before_it_tuned(photos, finished, tmp_p
     assert not np.allclose(afterwards, untuned, atol=1e-3)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_softnet_changes_minor_weights_alone(photos, tmp_path):
     run(photos, tmp_path, "method=softnet", softnet__major=0.8, protocol__sessions=1)
     before, after = (fscil_jax.load(tmp_path, session).params for session in (0, 1))

@@ -104,7 +104,7 @@ def assert_close(actual, expected):
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-5), actual, expected)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_rematerialising_computes_layers_twice_and_changes_nothing():
     params = start_params()
     plain, again = (

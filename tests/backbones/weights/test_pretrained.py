@@ -288,6 +288,7 @@ def test_a_new_run_takes_the_models_preprocessing_and_keeps_it(photos, tmp_path)
 
 
 @pytest.mark.hub
+@pytest.mark.long
 def test_a_run_records_the_hubs_revision_and_timms_preprocessing(photos, tmp_path):
     fields = {"backbone__weights": HUB, "protocol__sessions": 0, "data__train_per_class": 1}
     run(photos, tmp_path, "backbone=resnet18_imagenet,method=prototype", **fields)
