@@ -85,6 +85,7 @@ def test_the_list_marks_what_never_ran_and_puts_it_first(fscil, stored):
     ]
 
 
+@pytest.mark.slow
 def test_rows_run_after_those_they_need_resume_and_are_held_to_their_figures(
     fscil, stored, finished, photos, tmp_path, monkeypatch
 ):

@@ -62,6 +62,7 @@ def test_forgetting_agrees_with_the_results(opened):
     assert table["2"] == [None, None, opened.summary["accuracy_matrix"][2][2]]
 
 
+@pytest.mark.slow
 def test_top_patches_against_a_loop(opened, images):
     x = opened.learner.patches(images) ** 0.8
     z = opened.params["head"]["primitives"]
@@ -131,6 +132,7 @@ def test_activation_maps_are_the_true_classes_explanations(opened, images):
     np.testing.assert_allclose(gallery.heat_maps[1][0], expected, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_replacing_starts_from_the_recorded_novel_only_accuracy(opened):
     table = analysis.replaced_primitives(opened, (100,))
     assert f"composition {opened.sessions[-1]['novel_only_accuracy']:.2f}" in table.note

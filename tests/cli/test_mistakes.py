@@ -55,6 +55,7 @@ def test_the_data_command(fscil, untidy, tmp_path):
     np.testing.assert_array_equal(corner, Image.fromarray(picture(0, 1)).resize((78, 78)))
 
 
+@pytest.mark.slow
 def test_a_run_leaves_out_copies_and_learns_classes_without_test_images(untidy, tmp_path, capsys):
     results = run(untidy, tmp_path / "run", "head=prototype", train__epochs=0)
     err = capsys.readouterr().err

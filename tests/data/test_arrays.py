@@ -147,6 +147,7 @@ def test_from_python():
             arrays.from_python(wrong, None)
 
 
+@pytest.mark.slow
 def test_a_run_on_arrays_is_the_run_on_their_files(photos, tmp_path):
     fields = {"train.epochs": 1, "protocol.shot": "all", "head": "prototype"}
     parts = {

@@ -188,6 +188,7 @@ def test_any_copy_with_the_original_names_has_the_official_shots(
     assert listed.shots == "official" and fingerprint(listed.tasks) == fingerprint(copy.tasks)
 
 
+@pytest.mark.slow
 def test_a_base_session_serves_every_copy_and_ships(server, tmp_path, monkeypatch):
     copy = as_folders(tmp_path / "copy", "class {:02d}".format)
 

@@ -30,6 +30,7 @@ def test_prepared_data_gives_the_same_run_as_its_source(photos, finished, tmp_pa
 
 
 @pytest.mark.parametrize("kind", ["unsplit", "cifar"])
+@pytest.mark.slow
 def test_prepared_in_a_bucket(tmp_path, bucket, kind):
     if kind == "cifar":
         source = write_cifar(tmp_path / "data", np.arange(200) % 100, np.arange(100))

@@ -157,6 +157,7 @@ def test_a_full_disk_loses_nothing(photos, finished, tmp_path, monkeypatch, caps
     assert_same_run(tmp_path, finished)
 
 
+@pytest.mark.slow
 def test_a_damaged_snapshot_falls_back_to_the_one_before(
     photos, finished, tmp_path, monkeypatch, capsys
 ):

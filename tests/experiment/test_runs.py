@@ -40,6 +40,7 @@ def test_a_session_leaves_all_that_is_frozen_bit_identical(finished):
     assert after["batch_stats"]["layer1"]["mean"].any()
 
 
+@pytest.mark.slow
 def test_test_images_influence_no_parameter_even_when_watched(photos, finished, tmp_path, capsys):
     noisy = shutil.copytree(photos, tmp_path / "noisy")
     for index, file in enumerate(noisy.glob("test/*/*")):
@@ -61,6 +62,7 @@ def test_a_reloaded_session_gives_its_recorded_accuracy(photos, finished, tmp_pa
         )
 
 
+@pytest.mark.slow
 def test_validation_opens_no_test_image_and_no_novel_class(photos, tmp_path):
     data = shutil.copytree(photos, tmp_path / "data")
     for file in (*data.glob("test/*/*"), *data.glob("train/class [67]/*")):
@@ -140,6 +142,7 @@ def test_bad_input_is_refused_before_anything_is_written(photos, tmp_path, field
 
 
 @pytest.mark.parametrize("size", [16, 80])
+@pytest.mark.slow
 def test_a_damaged_image_is_named_before_training(photos, tmp_path, size):
     file = shutil.copytree(photos, tmp_path / "data") / "test/class 7/2.png"
     file.write_bytes(file.read_bytes()[:200])

@@ -187,6 +187,7 @@ def test_a_mistake_is_named(params, fields, message):
         trained(params, **fields)
 
 
+@pytest.mark.slow
 def test_an_adapter_in_embed_trains_on_a_frozen_backbone_and_every_head_sees_it(
     photos, tmp_path, registry
 ):

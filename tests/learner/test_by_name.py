@@ -73,6 +73,7 @@ def all_words(learner):
     return np.array([words_of(learner, name, about.get(name)) for name in ANIMALS])
 
 
+@pytest.mark.slow
 def test_zero_shot_is_the_cosine_with_the_words(folder_of):
     learner = fscil_jax.load(folder_of("zero_shot")).calibrate(HELD_OUT)
     words = np.vstack([all_words(learner), words_of(learner, "grey wolf", ["It howls."])])
@@ -148,6 +149,7 @@ def test_a_calibration_does_not_hold_for_a_name_alone(bimc):
     assert named.calibrate(HELD_OUT | {"wolf": WOLVES}).probabilities(IMAGES).shape == (8, 9)
 
 
+@pytest.mark.slow
 def test_the_command_adds_a_name_that_exports(folder_of, fscil, tmp_path):
     lynx = save(picture(21, 0), tmp_path / "n021/0.png").parent
     command = "add", folder_of("bimc"), lynx, "--name=wolf", f"--out={tmp_path / 'more'}"

@@ -54,6 +54,7 @@ def test_a_name_counts_if_it_suits_its_images(learner, photos):
     np.testing.assert_array_equal(learner.params["head"]["named"], expected)
 
 
+@pytest.mark.slow
 def test_a_class_borrows_what_it_lacks_from_the_best_whole_class(learner, without_names, tmp_path):
     pictured = {"n021": [picture(21, 0)]}
     more = learner.add_classes({"wolf": []} | pictured | {"lynx": []})

@@ -117,6 +117,7 @@ def test_a_run_that_gives_every_image_one_class_says_so(photos, tmp_path, capsys
     assert "100 % of the test images get one class" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_format_1_still_opens(tmp_path):
     stored = shutil.copytree(FIXTURES / "format_1", tmp_path / "stored")
     expected = np.load(stored / "scores.npz")

@@ -126,6 +126,7 @@ def test_novel_classes_stand_in_where_every_base_image_was_trained_on(tmp_path):
         fscil_jax.load(tmp_path / "run", 0).probabilities(IMAGES)
 
 
+@pytest.mark.slow
 def test_a_frozen_backbone_is_calibrated_for_any_classes(plenty, tmp_path):
     _, enrolled, scored = watched(plenty, tmp_path, "method=prototype", **FROZEN)
     assert np.bincount(scored.labels).tolist() == [13] * 8

@@ -112,6 +112,7 @@ def test_a_program_is_compiled_once_for_all_reserved_classes():
 
 
 @pytest.mark.parametrize("head", ["comp", pytest.param("comp_plus", marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_four_sessions_compile_as_many_programs_as_one(photos, finished, tmp_path, head):
     def compiled(name, sessions):
         fields = {"protocol__sessions": sessions, "protocol__way": 1, "comp_plus__axes": 4}

@@ -54,6 +54,7 @@ def enrolled(head, method=None):
     return head.enrol(params | {"head": head.enrol(params, BASE)}, NOVEL)
 
 
+@pytest.mark.slow
 def test_cec_is_one_attention_layer_and_treats_classes_and_images_alike():
     method = cec.Cec()
     head = enrolled(method, method.begin({"method": {}}, BASE))

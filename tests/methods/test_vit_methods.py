@@ -100,6 +100,7 @@ def test_a_pass_without_prompts_is_the_backbones_own():
     np.testing.assert_allclose(found.patches, net(params, IMAGES).patches, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_asps_usual_prompt_is_the_mean_one_and_its_divergence_is_the_gaussians():
     method, (_, net, session) = asp.Asp(), frozen()
     params = begun(method)

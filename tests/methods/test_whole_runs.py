@@ -55,6 +55,7 @@ def test_comp_plus_mirrors_only_where_training_flips(photos, finished, tmp_path)
         )
 
 
+@pytest.mark.slow
 def test_a_head_that_mirrors_changes_nothing_that_the_method_learns(photos, tmp_path):
     fields = {"comp__start": "data", "train__epochs": 1, "protocol__sessions": 0}
     for head in ("comp", "comp_plus"):
@@ -62,6 +63,7 @@ def test_a_head_that_mirrors_changes_nothing_that_the_method_learns(photos, tmp_
     assert_identical(*(fscil_jax.load(folder).params["method"] for folder in tmp_path.iterdir()))
 
 
+@pytest.mark.slow
 def test_comp_plus_explains_itself(photos, finished, tmp_path, capsys):
     run(photos, folder := tmp_path / "run", "head=comp_plus", init_from=finished)
     image = save(picture(6, 500), tmp_path / "a.png")

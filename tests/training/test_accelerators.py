@@ -45,6 +45,7 @@ def test_an_accelerator_scores_any_number_of_images_and_pads_one_to_eight(finish
     assert [rows_on_a_device((), np.zeros(rows))[0] for rows in (1, 17, 65)] == [8, 32, 128]
 
 
+@pytest.mark.slow
 def test_an_accelerator_trains_in_bfloat16_and_learns(photos, tmp_path, accelerator):
     assert trainer_of(start_params()).network.backbone.dtype == jnp.bfloat16
     assert run(photos, tmp_path, "method=prototype")["summary"]["first_accuracy"] > 75
@@ -128,6 +129,7 @@ def test_accumulation_is_the_whole_batch_but_for_batch_statistics():
         trained(params, **with_training(accumulation=3))
 
 
+@pytest.mark.slow
 def test_out_of_memory_names_the_remedies_and_the_run_continues(photos, tmp_path, monkeypatch):
     def too_large(*arguments):
         with jax.ensure_compile_time_eval():
@@ -193,6 +195,7 @@ def test_a_bucket_folder_that_lists_itself_is_empty_and_a_read_only_one_is_named
         paths.check_writable(folder.path)
 
 
+@pytest.mark.slow
 def test_the_check_command_notices_a_wrong_step_and_writes_nothing(
     fscil, photos, tmp_path, monkeypatch
 ):
@@ -258,6 +261,7 @@ def test_the_command_raises_its_open_files_and_shares_no_cache_among_hosts(
     assert limits == [(raised, hard)] and "JAX_COMPILATION_CACHE_DIR" not in tuning.os.environ
 
 
+@pytest.mark.slow
 def test_ten_steps_a_dispatch_are_the_steps_one_by_one(request, monkeypatch):
     params, logged = start_params(), []
     fields = with_training(epochs=13, momentum=0.9, learning_rate=0.01, precision="float32")

@@ -301,6 +301,7 @@ def test_a_descriptor_that_could_read_a_field_is_refused(registry, photos, tmp_p
     assert not (tmp_path / "run").exists()
 
 
+@pytest.mark.slow
 def test_runs_heads_and_draws_share_one_pass(
     registry, photos, tmp_path, feature_cache, monkeypatch
 ):

@@ -25,6 +25,7 @@ GB = 2**30
         ("method=savc", {"savc__dimensions": 10**9}, "What the method trains"),
     ],
 )
+@pytest.mark.slow
 def test_a_size_that_cannot_fit_is_refused(photos, tmp_path, monkeypatch, keys, fields, what):
     monkeypatch.setattr(machine, "memory", lambda: 2 * GB)
     with pytest.raises(UserError, match=f"{what} does not fit in memory: it needs .* GB of 2.0"):

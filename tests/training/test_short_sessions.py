@@ -76,6 +76,7 @@ def test_no_published_recipe_is_short_enough_to_settle(registry, config, images)
         assert not settings.train.settles_after(steps)
 
 
+@pytest.mark.slow
 def test_a_base_session_of_one_step_still_tells_its_classes_from_novel_ones(photos, tmp_path):
     last = run(photos, tmp_path, train__epochs=1, train__batch_size=32)["sessions"][-1]
     assert last["base_accuracy"] > 60 and last["novel_accuracy"] > 30  # Chance is 12.5.

@@ -259,6 +259,7 @@ def view_of(folder):
     return json.loads((folder / "run.json").read_text())["config"]["view"]
 
 
+@pytest.mark.slow
 def test_a_new_run_takes_the_models_preprocessing_and_keeps_it(photos, tmp_path):
     model = shutil.copytree(MODELS / "resnet", tmp_path / "model")
     described = {"size": {"shortest_edge": 40}, "crop_size": {"height": 32, "width": 32}}

@@ -204,6 +204,7 @@ def test_a_run_on_such_a_file_is_refused_until_it_gives_them(save, photos, tmp_p
     assert (view["normalisation"], view["interpolation"]) == ("imagenet", "bicubic")
 
 
+@pytest.mark.slow
 def test_without_epochs_a_run_enrols_and_tests(save, photos, tmp_path, capsys):
     _, tensors = release()
     rng = np.random.default_rng(0)
