@@ -140,6 +140,7 @@ def _planned(opened: _Opened, counts: list[int], rules: Protocol, shot_seed: int
         dataset = Dataset(names, *protocol.hold_out(used, names, data, own or ()))
     if rules.validation:
         dataset, counts = protocol.for_validation(dataset, counts, data)
+        summary += "\nValidation uses only the base classes' training images, and no test image."
 
     def planned(dataset: Dataset) -> Plan:
         tasks = [replace(task, pool=task.train) for task in protocol.divide(dataset, counts)]

@@ -13,16 +13,20 @@ from fscil_jax.backbones import Features
 from fscil_jax.core.options import HeadField, Proportion, SessionField
 from fscil_jax.heads.teen import kinship, shifted
 from fscil_jax.interface import Session, TextHead, Tree, tables
-from fscil_jax.scores.names import with_names_alone
+from fscil_jax.interface.text_head import refuse_name_alone
+from fscil_jax.scores.names import centres_of, suits, with_names_alone
 from fscil_jax.scores.pooled import cosine
 from fscil_jax.scores.transforms import normalise
 
 
 class Bimc(TextHead):
-    """A class has a row of `texts`, of `means` and of `weights`, and says whether it `is_novel`."""
+    """A class has a row of `texts`, of `means` and of `weights`, and says whether it `is_novel`.
+
+    A class with only a name takes no image from one that is not fittingly `named`.
+    """
 
     reads = ("pooled",)
-    class_tables = ("texts", "means", "is_novel", "weights")
+    class_tables = ("texts", "means", "is_novel", "weights", "named")
 
     text_weight: HeadField[Proportion] = 0.65
     """The words' share `beta` of a class. The authors take 0.3 on CUB."""
@@ -42,33 +46,38 @@ class Bimc(TextHead):
         unit = pooled / np.linalg.norm(pooled, axis=1, keepdims=True)
         np.add.at(sums, session.examples.labels - session.old_classes, unit)
         means = (sums / session.counts.clip(1)[:, None]).astype(np.float32)
-        head = params["head"] if session.index else {"base": {"means": means}}
-        rows = {
-            "texts": (texts.names + texts.described) / 2,
-            "means": means,
-            "is_novel": np.full(len(means), session.index > 0),
-        }
-        return tables.appended(head, rows | {"weights": self._weights(rows, head["base"]["means"])})
+        words, pictured = (texts.names + texts.described) / 2, session.counts > 0
+        base = {"means": means, "centres": centres_of(means[pictured], words[pictured])}
+        head = params["head"] if session.index else {"base": base}
+        rows = {"texts": words, "means": means, "is_novel": np.full(len(means), session.index > 0)}
+        head = tables.appended(head, self._completed(rows, session.counts, head["base"]))
+        has_images = np.any(head["means"], axis=1)
+        if not pictured.all() and has_images.any() and not (has_images & head["named"]).any():
+            refuse_name_alone(session)
+        return head
 
     def merged(self, pair: Tree, counts: np.ndarray) -> Tree:
         rows = {name: pair[name][:1] for name in ("texts", "is_novel")}
         rows["means"] = tables.mean_row(pair["means"], counts)[None]
-        rows["weights"] = self._weights(rows, pair["base"]["means"])
+        rows = self._completed(rows, counts.sum(keepdims=True), pair["base"])
         return {name: table[0] for name, table in rows.items()}
 
     def scores(self, head: Tree, features: Features) -> dict[str, Float[Array, "B C"]]:
         mixed, text = (cosine(features.pooled, head[name]) for name in ("weights", "texts"))
         has_images = jnp.abs(head["means"]).max(axis=1) > 0
+        to_beat = jnp.where(head["named"][None], text, 1)
         return {
-            "mixed": with_names_alone(mixed, text, has_images),
+            "mixed": with_names_alone(mixed, to_beat, has_images),
             "text": text,
             "prototype": cosine(features.pooled, head["means"]),
         }
 
-    def _weights(self, rows: Tree, base: Float[np.ndarray, "base d"]) -> Float[np.ndarray, "C d"]:
-        means = rows["means"]
-        moved = shifted(
-            means, base, kinship(means, base, self.session_sharpness), self.session_shift
-        )
+    def _completed(self, rows: Tree, counts: np.ndarray, base: Tree) -> Tree:
+        means, texts = rows["means"], rows["texts"]
+        shares = kinship(means, base["means"], self.session_sharpness)
+        moved = shifted(means, base["means"], shares, self.session_shift)
         prototypes = np.asarray(normalise(np.where(rows["is_novel"][:, None], moved, means)))
-        return self.text_weight * rows["texts"] + (1 - self.text_weight) * prototypes
+        return rows | {
+            "weights": self.text_weight * texts + (1 - self.text_weight) * prototypes,
+            "named": suits(means, texts, counts, base["centres"]),
+        }

@@ -9,21 +9,19 @@ from jaxtyping import Array, ArrayLike, Bool, Float
 from pydantic import NonNegativeFloat
 
 from fscil_jax.backbones import Features
-from fscil_jax.core.errors import UserError
 from fscil_jax.core.options import HeadField
 from fscil_jax.heads.whitened import WhitenedHead
 from fscil_jax.interface import Session, TextHead, Tree, tables
+from fscil_jax.interface.text_head import refuse_name_alone
 from fscil_jax.scores.attribution import Terms
-from fscil_jax.scores.names import with_names_alone
+from fscil_jax.scores.names import centres_of, suits, with_names_alone
 from fscil_jax.scores.transforms import normalise
-
-_LEAST_FIT = 0.8
 
 
 class CompPlusHead(WhitenedHead, TextHead):
     """With a text tower, a class also has a row of `texts`, which counts if it is `named`.
 
-    `naming` then holds the `base` classes' texts, and marks their `columns` of the pooled feature.
+    `naming` then holds the base classes' `centres`, and marks the pooled feature's text `columns`.
     """
 
     needs_names = False
@@ -32,12 +30,16 @@ class CompPlusHead(WhitenedHead, TextHead):
     name_weight: HeadField[NonNegativeFloat] = 6.0
     """The weight of the cosine with a class's name, if there is a text tower. 0 uses no name."""
 
+    @property
+    def uses_names(self) -> bool:
+        return self.name_weight > 0
+
     def enrol(self, params: Tree, session: Session) -> Tree:
         head, pictured = params["head"], session.counts > 0
-        uses_names = "texts" in head if session.index else self.name_weight > 0
+        uses_names = "texts" in head if session.index else self.uses_names
         texts = session.texts() if uses_names and session.backbone.has_class_token else None
-        if not pictured.all():
-            self._check_name_alone(head, session)
+        if not (pictured.all() or (session.index and "texts" in head and _has_both(head).any())):
+            refuse_name_alone(session)
         if pictured.any():
             head = super().enrol(params, session)
         if texts is None or (session.index == 0 and texts.named.sum() < 2):
@@ -46,10 +48,14 @@ class CompPlusHead(WhitenedHead, TextHead):
         if session.index == 0:
             columns = np.zeros(rows.shape[1], np.float32)
             columns[texts.columns] = 1
-            head["naming"] = {"base": rows[named], "columns": columns}
+            head["naming"] = {"columns": columns}
         if pictured.any():
             new = {name: head[name][session.old_classes :] for name in ("weights", "lengths")}
-            named[pictured] &= self._fit(head | new, session.counts[pictured], rows[pictured])
+            counts = session.counts[pictured]
+            means = np.asarray(_pooled(head, self.means(head | new, counts)))
+            if session.index == 0:
+                head["naming"]["centres"] = centres_of(means[named], rows[named])
+            named[pictured] &= suits(means, rows[pictured], counts, head["naming"]["centres"])
         # A class without images gets zeros, after the classes that come before it.
         gaps = session.old_classes + np.cumsum(pictured)[~pictured]
         filled = {name: np.insert(head[name], gaps, 0, 0) for name in WhitenedHead.class_tables}
@@ -61,14 +67,16 @@ class CompPlusHead(WhitenedHead, TextHead):
         row = super().merged(pair, counts)
         if "texts" in pair:
             whole, text = pair | {name: row[name][None] for name in row}, pair["texts"][:1]
-            row["named"] = text.any() & self._fit(whole, counts.sum(keepdims=True), text)[0]
+            total = counts.sum(keepdims=True)
+            mean = np.asarray(_pooled(pair, self.means(whole, total)))
+            row["named"] = text.any() & suits(mean, text, total, pair["naming"]["centres"])[0]
         return row
 
     def scores_of(self, head: Tree, descriptors: Float[Array, "B D"]) -> dict[str, Array]:
         scores = super().scores_of(head, descriptors)
         if "texts" not in head:
             return scores
-        images, names = scores["whitened"], _cosines(head, descriptors, head["texts"])
+        images, names = scores["whitened"], jnp.matmul(_pooled(head, descriptors), head["texts"].T)
         words = self.name_weight * names
         # A class that lacks one of the two borrows it from the image's best class that has both.
         by_name, by_images = (
@@ -86,38 +94,11 @@ class CompPlusHead(WhitenedHead, TextHead):
     def compares_classes(self, head: Tree) -> bool:
         return "texts" in head and not _has_both(head).all()
 
-    def _check_name_alone(self, head: Tree, session: Session) -> None:
-        name = session.class_names[session.old_classes + session.counts.argmin()]
-        if not self.name_weight:
-            raise UserError(f"The class {name!r} has no images, and comp_plus.name_weight is 0.")
-        if not (session.index and "texts" in head and _has_both(head).any()):
-            raise UserError(
-                f"The class {name!r} has no images. comp_plus weighs a name against base classes "
-                "that have both images and a readable name, and needs two. Set names.readable "
-                "for the run, or use head=zero_shot or bimc."
-            )
 
-    def _fit(
-        self, head: Tree, counts: np.ndarray, texts: Float[np.ndarray, "C d"]
-    ) -> Bool[np.ndarray, " C"]:
-        """Whether each name suits its class's images nearly as well as the best base name does.
-
-        One that says nothing of their looks, as a pet's, would lose them to other classes.
-        """
-        means = self.means(head, counts)
-        own = np.asarray(_cosines(head, means, texts)).diagonal()
-        others = np.asarray(_cosines(head, means, head["naming"]["base"]))
-        usual = others.mean(axis=1)
-        return own - usual >= _LEAST_FIT * (others.max(axis=1) - usual)
-
-
-def _cosines(
-    head: Tree, descriptors: Float[ArrayLike, "B D"], texts: Float[ArrayLike, "C d"]
-) -> Float[Array, "B C"]:
-    """The pooled feature is a descriptor's last block."""
+def _pooled(head: Tree, descriptors: Float[ArrayLike, "B D"]) -> Float[Array, "B d"]:
+    """The direction of the pooled feature, which is a descriptor's last block, in text's space."""
     columns = head["naming"]["columns"]
-    pooled = jnp.asarray(descriptors)[:, -len(columns) :] * columns[None]
-    return jnp.matmul(normalise(pooled), jnp.transpose(texts))
+    return normalise(jnp.asarray(descriptors)[:, -len(columns) :] * columns[None])
 
 
 def _has_both(head: Tree) -> Bool[Array, " C"]:

@@ -93,6 +93,10 @@ class Head(Options):
     def enrol(self, params: Tree, session: Session) -> Tree:
         """Give the `head` branch with the session's classes added."""
 
+    def upgraded(self, head: Tree) -> Tree:
+        """Give a loaded branch in its present layout, if that has changed since it was saved."""
+        return head
+
     def other_backbones(self, params: Tree) -> dict[str, Tree]:
         """Give more weights for the backbone, by name. `scores` gets their features as keywords."""
         return {}

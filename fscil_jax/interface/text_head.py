@@ -1,8 +1,10 @@
 """Heads that read the classes' names."""
 
-from typing import ClassVar
+from typing import ClassVar, NoReturn
 
+from fscil_jax.core.errors import UserError
 from fscil_jax.interface.head import Head
+from fscil_jax.interface.session import Session
 
 
 class TextHead(Head):
@@ -20,3 +22,17 @@ class TextHead(Head):
 
     needs_names: ClassVar[bool] = True
     uses_images: ClassVar[bool] = True
+
+    @property
+    def uses_names(self) -> bool:
+        """If false, its fields have turned names off, and it is treated as any other head."""
+        return True
+
+
+def refuse_name_alone(session: Session) -> NoReturn:
+    name = session.class_names[session.old_classes + session.counts.argmin()]
+    raise UserError(
+        f"The class {name!r} has no images. Its name would be weighed against the base classes' "
+        "names, but those are missing or say too little of their images. Give it images, or run "
+        "again with names.readable set to what the base classes show, or with head=zero_shot."
+    )

@@ -18,7 +18,6 @@ from fscil_jax.data.dataset import Examples
 from fscil_jax.data.held_out import FEWEST
 from fscil_jax.data.images import ImageLike
 from fscil_jax.data.names import ByClass, Naming
-from fscil_jax.heads.whitened import WhitenedHead
 from fscil_jax.interface import Tree
 from fscil_jax.learner import (
     calibrating,
@@ -86,9 +85,7 @@ def restore(folder: RunFolder, session: int | None) -> tuple[Model, Tree, Manife
         config["backbone"] = config["backbone"] | {"revision": manifest.weights_commit}
     model = Model(Settings.of(config, needs_data=False), manifest.architecture)
     params = complete(folder.load_session(session))
-    if isinstance(model.head, WhitenedHead):
-        params["head"] = model.head.upgraded(params["head"])
-    return model, params, manifest
+    return model, params | {"head": model.head.upgraded(params["head"])}, manifest
 
 
 class Learner:

@@ -44,6 +44,8 @@ def why_unused(settings: Settings, architecture: Architecture) -> str | None:
     """Why no name reaches the scores, if none does."""
     if not isinstance(settings.chosen_head, TextHead):
         return f"the head {settings.head!r} does not use names. The heads zero_shot and bimc do"
+    if not settings.chosen_head.uses_names:
+        return f"the fields of the head {settings.head!r} turn names off"
     return _why_no_tower(settings, architecture)
 
 

@@ -1,7 +1,37 @@
-"""Scores of classes that have only a name, beside those of classes that have images."""
+"""Which names to trust, and scores for classes that have nothing else."""
 
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int
+
+from fscil_jax.scores.transforms import normalise
+
+Rows = Float[np.ndarray, "C d"]
+Centres = Float[np.ndarray, "2 1 d"]
+
+# With SigLIP on training images of CIFAR-100 and of birds, 98 % of true names scored above 0.22,
+# and 98 % of arbitrary words below 0.15.
+_LEAST_AGREEMENT = 0.2
+
+
+def centres_of(means: Rows, texts: Rows) -> Centres:
+    """The average directions of some classes' mean images and of their names. It takes two."""
+    if len(means) < 2:
+        return np.zeros((2, 1, means.shape[1]), np.float32)
+    return np.asarray(normalise(np.stack([means, texts]))).mean(axis=1, keepdims=True)
+
+
+def suits(
+    means: Rows, texts: Rows, counts: Int[np.ndarray, " C"], centres: Centres
+) -> Bool[np.ndarray, " C"]:
+    """Whether each name differs from the usual name as its images do from the usual image.
+
+    One that says nothing of their looks, as a pet's, does not. A mean of few images is noisy, so
+    less is asked of it. A name passes if there are no images or no centres to judge it by.
+    """
+    images, names = np.asarray(normalise(normalise(np.stack([means, texts])) - centres))
+    agrees = (images * names).sum(axis=1) >= _LEAST_AGREEMENT * counts / (counts + 1)
+    return agrees | (counts == 0) | (not centres.any())
 
 
 def with_names_alone(

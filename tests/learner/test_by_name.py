@@ -17,7 +17,7 @@ from fscil_jax.experiment import initialisation
 from fscil_jax.heads.prototype import PrototypeHead
 from fscil_jax.learner import naming
 from fscil_jax.plugins import TextHead, register
-from fscil_jax.scores.names import with_names_alone
+from fscil_jax.scores.names import centres_of, suits, with_names_alone
 from fscil_jax.training.features import Extractor
 from tests.analysis.support import restamped
 from tests.backbones.towers import MODELS
@@ -111,6 +111,28 @@ def test_a_name_alone_wins_where_it_beats_the_name_of_the_best_class_with_images
     np.testing.assert_allclose(
         with_names_alone(scores, by_text, np.zeros(5, bool)), by_text, rtol=1e-6
     )
+
+
+def test_arbitrary_names_are_told_from_true_ones_across_the_gap_between_images_and_text():
+    looks, noise, arbitrary = np.random.default_rng(0).normal(size=(3, 30, 512))
+    means, counts = looks + 2, np.full(30, 5)
+    for texts, expected in ((looks + 2 * noise - 2, True), (arbitrary - 2, False)):
+        for base in (2, 20):
+            found = suits(means, texts, counts, centres_of(means[:base], texts[:base]))
+            assert found[:base].tolist() == [expected] * base
+        assert found.tolist() == [expected] * 30
+
+
+def test_a_name_alone_takes_no_image_from_a_class_whose_name_says_nothing(bimc):
+    names, named = np.array(bimc.class_names), bimc.params["head"]["named"]
+    before, after = (each.scores(IMAGES) for each in (bimc, bimc.add_classes({"wolf": []})))
+    texts = np.vstack([all_words(bimc), words_of(bimc, "wolf")])
+    cosines, best = unit(bimc.embed(IMAGES)) @ unit(texts).T, before.argmax(axis=1)
+    by_name = cosines[:, 8] > cosines[range(8), best]
+    assert (by_name & ~named[best]).any()
+    np.testing.assert_array_equal(after.argmax(axis=1) == 8, by_name & named[best])
+    with pytest.raises(UserError, match=r"'wolf' has no images.*say too little"):
+        bimc.remove_classes(names[named].tolist()).add_classes({"wolf": []})
 
 
 def test_a_name_and_then_shots_equal_both_at_once(bimc, tmp_path):

@@ -47,10 +47,9 @@ def test_a_name_counts_if_it_suits_its_images(learner, photos):
     files = [list((photos / f"train/class {label}").iterdir()) for label in range(4)]
     files += [[photos / name for name in shots[start : start + 3]] for start in range(0, 12, 3)]
     means = unit(np.array([unit(learner.embed(some)).mean(axis=0) for some in files]))
-    fits = means @ unit(all_words(learner)).T
-    leads = fits - fits[:, :4].mean(axis=1, keepdims=True)
-    expected = leads.diagonal() >= 0.8 * leads[:, :4].max(axis=1)
-    assert 0 < expected.sum() < 8
+    images, names = (unit(x - x[:4].mean(axis=0)) for x in (means, unit(all_words(learner))))
+    expected = [images[c] @ names[c] >= 0.2 * len(files[c]) / (len(files[c]) + 1) for c in range(8)]
+    assert 0 < sum(expected) < 8
     np.testing.assert_array_equal(learner.params["head"]["named"], expected)
 
 
@@ -84,11 +83,13 @@ def test_a_name_and_then_shots_equal_both_at_once(learner):
 
 
 def test_a_name_alone_needs_a_whole_class_to_be_weighed_against(without_names, photos, tmp_path):
-    with pytest.raises(UserError, match="name_weight is 0"):
+    with pytest.raises(UserError, match="turn names off"):
         without_names.add_classes({"wolf": []})
+    with pytest.raises(UserError, match="would have no effect"):
+        without_names.add_classes({"n021": WOLVES}, readable={"n021": "wolf"})
     named_run(photos, tmp_path, "comp_plus", names__readable={}, names__descriptions={}, **SMALL)
     numbered = fscil_jax.load(tmp_path)
     assert numbered.class_names == list(READABLE)
     np.testing.assert_allclose(numbered.scores(IMAGES), without_names.scores(IMAGES), atol=1e-5)
-    with pytest.raises(UserError, match="both images and a readable name"):
+    with pytest.raises(UserError, match="missing or say too little"):
         numbered.add_classes({"wolf": []})
