@@ -3,9 +3,11 @@
 docs/composition.md derives it.
 """
 
+from typing import Any
+
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike, Bool, Float
+from jaxtyping import Array, Bool, Float
 from pydantic import NonNegativeFloat
 
 from fscil_jax.backbones import Features
@@ -21,7 +23,7 @@ from fscil_jax.scores.transforms import normalise
 class CompPlusHead(WhitenedHead, TextHead):
     """With a text tower, a class also has a row of `texts`, which counts if it is `named`.
 
-    `naming` then holds the base classes' `centres`, and marks the pooled feature's text `columns`.
+    `naming` then holds the base classes' `centres`, by which a name is judged.
     """
 
     needs_names = False
@@ -45,16 +47,12 @@ class CompPlusHead(WhitenedHead, TextHead):
         if texts is None or (session.index == 0 and texts.named.sum() < 2):
             return head
         rows, named = np.asarray(normalise(texts.names + texts.described)), texts.named.copy()
-        if session.index == 0:
-            columns = np.zeros(rows.shape[1], np.float32)
-            columns[texts.columns] = 1
-            head["naming"] = {"columns": columns}
         if pictured.any():
             new = {name: head[name][session.old_classes :] for name in ("weights", "lengths")}
             counts = session.counts[pictured]
-            means = np.asarray(_pooled(head, self.means(head | new, counts)))
+            means = _pooled(self.means(head | new, counts), rows)
             if session.index == 0:
-                head["naming"]["centres"] = centres_of(means[named], rows[named])
+                head["naming"] = {"centres": centres_of(means[named], rows[named])}
             named[pictured] &= suits(means, rows[pictured], counts, head["naming"]["centres"])
         # A class without images gets zeros, after the classes that come before it.
         gaps = session.old_classes + np.cumsum(pictured)[~pictured]
@@ -68,7 +66,7 @@ class CompPlusHead(WhitenedHead, TextHead):
         if "texts" in pair:
             whole, text = pair | {name: row[name][None] for name in row}, pair["texts"][:1]
             total = counts.sum(keepdims=True)
-            mean = np.asarray(_pooled(pair, self.means(whole, total)))
+            mean = _pooled(self.means(whole, total), text)
             row["named"] = text.any() & suits(mean, text, total, pair["naming"]["centres"])[0]
         return row
 
@@ -76,7 +74,8 @@ class CompPlusHead(WhitenedHead, TextHead):
         scores = super().scores_of(head, descriptors)
         if "texts" not in head:
             return scores
-        images, names = scores["whitened"], jnp.matmul(_pooled(head, descriptors), head["texts"].T)
+        images, texts = scores["whitened"], head["texts"]
+        names = jnp.matmul(_pooled(descriptors, texts), texts.T)
         words = self.name_weight * names
         # A class that lacks one of the two borrows it from the image's best class that has both.
         by_name, by_images = (
@@ -95,10 +94,9 @@ class CompPlusHead(WhitenedHead, TextHead):
         return "texts" in head and not _has_both(head).all()
 
 
-def _pooled(head: Tree, descriptors: Float[ArrayLike, "B D"]) -> Float[Array, "B d"]:
-    """The direction of the pooled feature, which is a descriptor's last block, in text's space."""
-    columns = head["naming"]["columns"]
-    return normalise(jnp.asarray(descriptors)[:, -len(columns) :] * columns[None])
+def _pooled(descriptors: Float[Any, "B D"], texts: Float[Any, "C d"]) -> Float[Any, "B d"]:
+    """The unit pooled feature is a descriptor's last block."""
+    return descriptors[:, -texts.shape[1] :]
 
 
 def _has_both(head: Tree) -> Bool[Array, " C"]:

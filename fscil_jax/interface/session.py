@@ -31,23 +31,20 @@ class Extract(Protocol):
 class Texts(NamedTuple):
     """The words for a session's new classes, embedded by the backbone's text tower.
 
-    Each row has unit length, and is as wide as `Features.pooled`. The config's `names` says what
-    the words are.
+    Each row has unit length, and is as wide as `Features.pooled`. Where backbones are joined, it
+    is zero in the other members' columns. The config's `names` says what the words are.
 
     Attributes:
         named: Which classes have a readable name. The others' rows of `names` are zero.
         names: The mean direction of the templates, with each class's name filled in.
         described: The mean direction of each class's descriptions. Without any, that of its name.
         descriptions: For each class, a row for each of its descriptions.
-        columns: The slice of `Features.pooled` that is in the text's space. Where backbones are
-            joined, every row is zero outside it.
     """
 
     named: Bool[np.ndarray, " C"]
     names: Float[np.ndarray, "C d"]
     described: Float[np.ndarray, "C d"]
     descriptions: tuple[Float[np.ndarray, "k d"], ...]
-    columns: slice
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -37,7 +37,7 @@ def texts(model: Model, classes: Sequence[str]) -> Texts | None:
     means = np.asarray(normalise(np.stack([some.sum(axis=0) for some in by_group])))
     names, described = np.split(means, 2)
     described = np.where(described.any(axis=1, keepdims=True), described, names)
-    return Texts(named, names, described, tuple(by_group[len(classes) :]), columns)
+    return Texts(named, names, described, tuple(by_group[len(classes) :]))
 
 
 def why_unused(settings: Settings, architecture: Architecture) -> str | None:

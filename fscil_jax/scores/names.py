@@ -18,7 +18,7 @@ def centres_of(means: Rows, texts: Rows) -> Centres:
     """The average directions of some classes' mean images and of their names. It takes two."""
     if len(means) < 2:
         return np.zeros((2, 1, means.shape[1]), np.float32)
-    return np.asarray(normalise(np.stack([means, texts]))).mean(axis=1, keepdims=True)
+    return _directions(means, texts).mean(axis=1, keepdims=True)
 
 
 def suits(
@@ -29,9 +29,14 @@ def suits(
     One that says nothing of their looks, as a pet's, does not. A mean of few images is noisy, so
     less is asked of it. A name passes if there are no images or no centres to judge it by.
     """
-    images, names = np.asarray(normalise(normalise(np.stack([means, texts])) - centres))
+    images, names = np.asarray(normalise(_directions(means, texts) - centres))
     agrees = (images * names).sum(axis=1) >= _LEAST_AGREEMENT * counts / (counts + 1)
     return agrees | (counts == 0) | (not centres.any())
+
+
+def _directions(means: Rows, texts: Rows) -> Float[np.ndarray, "2 C d"]:
+    # Texts are zero in the columns of a joined backbone's other members.
+    return np.asarray(normalise(np.stack([means * (texts != 0), texts])))
 
 
 def with_names_alone(

@@ -130,7 +130,7 @@ def _enrol(model: Model, params: Tree, session: Session) -> Tree:
 
     def texts() -> Texts:
         rows = np.asarray(normalise(tables.pooled_means(session.features(params))))
-        return Texts(np.ones(len(rows), bool), rows, rows, tuple(rows[:, None]), slice(None))
+        return Texts(np.ones(len(rows), bool), rows, rows, tuple(rows[:, None]))
 
     return learning.enrol(model, params, replace(session, texts=texts))
 

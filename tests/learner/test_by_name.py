@@ -115,8 +115,9 @@ def test_a_name_alone_wins_where_it_beats_the_name_of_the_best_class_with_images
 
 def test_arbitrary_names_are_told_from_true_ones_across_the_gap_between_images_and_text():
     looks, noise, arbitrary = np.random.default_rng(0).normal(size=(3, 30, 512))
-    means, counts = looks + 2, np.full(30, 5)
-    for texts, expected in ((looks + 2 * noise - 2, True), (arbitrary - 2, False)):
+    means, counts = np.hstack([9 * noise, looks + 2]), np.full(30, 5)  # Of two joined backbones.
+    for words, expected in ((looks + 2 * noise - 2, True), (arbitrary - 2, False)):
+        texts = np.hstack([0 * noise, words])
         for base in (2, 20):
             found = suits(means, texts, counts, centres_of(means[:base], texts[:base]))
             assert found[:base].tolist() == [expected] * base
