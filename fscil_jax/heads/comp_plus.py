@@ -16,21 +16,21 @@ from fscil_jax.heads.whitened import WhitenedHead
 from fscil_jax.interface import Session, TextHead, Tree, tables
 from fscil_jax.interface.text_head import refuse_name_alone
 from fscil_jax.scores.attribution import Terms
-from fscil_jax.scores.names import centres_of, suits, with_names_alone
+from fscil_jax.scores.names import centres_of, need, suits, with_names_alone
 from fscil_jax.scores.transforms import normalise
 
 
 class CompPlusHead(WhitenedHead, TextHead):
     """With a text tower, a class also has a row of `texts`, which counts if it is `named`.
 
-    `naming` then holds the base classes' `centres`, by which a name is judged.
+    `naming` then holds the base classes' `centres`, by which a name is judged, and their `need`.
     """
 
     needs_names = False
     class_tables = (*WhitenedHead.class_tables, "texts", "named")
 
     name_weight: HeadField[NonNegativeFloat] = 6.0
-    """The weight of the cosine with a class's name, if there is a text tower. 0 uses no name."""
+    """The greatest weight of a class's name, if there is a text tower. 0 uses no name."""
 
     @property
     def uses_names(self) -> bool:
@@ -50,9 +50,12 @@ class CompPlusHead(WhitenedHead, TextHead):
         if pictured.any():
             new = {name: head[name][session.old_classes :] for name in ("weights", "lengths")}
             counts = session.counts[pictured]
-            means = _pooled(self.means(head | new, counts), rows)
+            means = _pooled(self.means(head | new, counts), rows) / self.token_weight
             if session.index == 0:
-                head["naming"] = {"centres": centres_of(means[named], rows[named])}
+                head["naming"] = {
+                    "centres": centres_of(means[named], rows[named]),
+                    "need": np.array(need(means, counts), np.float32),
+                }
             named[pictured] &= suits(means, rows[pictured], counts, head["naming"]["centres"])
         # A class without images gets zeros, after the classes that come before it.
         gaps = session.old_classes + np.cumsum(pictured)[~pictured]
@@ -76,7 +79,7 @@ class CompPlusHead(WhitenedHead, TextHead):
             return scores
         images, texts = scores["whitened"], head["texts"]
         names = jnp.matmul(_pooled(descriptors, texts), texts.T)
-        words = self.name_weight * names
+        words = self.name_weight * head["naming"]["need"] * names
         # A class that lacks one of the two borrows it from the image's best class that has both.
         by_name, by_images = (
             with_names_alone(images + words, own, _has_both(head)) for own in (words, images)

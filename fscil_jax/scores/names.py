@@ -12,6 +12,7 @@ Centres = Float[np.ndarray, "2 1 d"]
 # With SigLIP on training images of CIFAR-100 and of birds, 98 % of true names scored above 0.22,
 # and 98 % of arbitrary words below 0.15.
 _LEAST_AGREEMENT = 0.2
+_LEAST_SPREAD = 0.2  # A class with only a name needs names to count for something.
 
 
 def centres_of(means: Rows, texts: Rows) -> Centres:
@@ -32,6 +33,19 @@ def suits(
     images, names = np.asarray(normalise(_directions(means, texts) - centres))
     agrees = (images * names).sum(axis=1) >= _LEAST_AGREEMENT * counts / (counts + 1)
     return agrees | (counts == 0) | (not centres.any())
+
+
+def need(means: Rows, counts: Int[np.ndarray, " C"]) -> float:
+    """How much classes like these need their names, up to 1. The means are of unit features.
+
+    Where images vary less within classes than between them, a few shots settle a class, and names
+    would mostly confuse ones that are called alike.
+    """
+    spare, between = (counts - 1).sum(), means.var(axis=0, ddof=1).sum()
+    if not (spare and between):
+        return 1
+    within = counts @ (1 - np.square(means).sum(axis=1)) / spare
+    return np.clip(within / between, _LEAST_SPREAD, 1) ** 2
 
 
 def _directions(means: Rows, texts: Rows) -> Float[np.ndarray, "2 C d"]:

@@ -7,6 +7,7 @@ import pytest
 import fscil_jax
 from fscil_jax import UserError
 from fscil_jax.heads.comp_plus import CompPlusHead
+from fscil_jax.scores.names import need
 from tests.learner.test_by_name import (
     IMAGES,
     READABLE,
@@ -51,6 +52,18 @@ def test_a_name_counts_if_it_suits_its_images(learner, photos):
     expected = [images[c] @ names[c] >= 0.2 * len(files[c]) / (len(files[c]) + 1) for c in range(8)]
     assert 0 < sum(expected) < 8
     np.testing.assert_array_equal(learner.params["head"]["named"], expected)
+    base = np.array([unit(learner.embed(some)) for some in files[:4]])
+    spread = base.var(axis=1, ddof=1).mean(axis=0).sum() / base.mean(axis=1).var(0, ddof=1).sum()
+    stored = learner.params["head"]["naming"]["need"]
+    assert stored == pytest.approx(np.clip(spread, 0.2, 1) ** 2, abs=0.01)
+
+
+@pytest.mark.parametrize(("spread", "expected"), [(0.01, 0.04), (0.5, 0.25), (3, 1)])
+def test_names_count_for_less_where_a_class_varies_little(spread, expected):
+    rng = np.random.default_rng(0)
+    features = unit(rng.normal(size=(20, 1, 500)) + spread**0.5 * rng.normal(size=(20, 50, 500)))
+    assert need(features.mean(axis=1), np.full(20, 50)) == pytest.approx(expected, rel=0.1)
+    assert need(features[:, 0], np.ones(20, int)) == 1
 
 
 @pytest.mark.slow
@@ -59,7 +72,8 @@ def test_a_class_borrows_what_it_lacks_from_the_best_whole_class(learner, withou
     more = learner.add_classes({"wolf": []} | pictured | {"lynx": []})
     images = np.insert(without_names.add_classes(pictured).scores(IMAGES), [8, 9], np.nan, axis=1)
     texts = [*all_words(learner), *(words_of(learner, name) for name in ("wolf", "none", "lynx"))]
-    words = CompPlusHead().name_weight * unit(learner.embed(IMAGES)) @ unit(np.array(texts)).T
+    weight = CompPlusHead().name_weight * learner.params["head"]["naming"]["need"]
+    words = weight * unit(learner.embed(IMAGES)) @ unit(np.array(texts)).T
     named = np.append(learner.params["head"]["named"], [True, False, True])
     expected = slow_scores(images, words, np.isfinite(images[0]), named)
     np.testing.assert_allclose(more.scores(IMAGES), expected, atol=1e-4)
