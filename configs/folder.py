@@ -13,8 +13,8 @@ from fscil_jax.config import Recipe
 
 def get_config(keys: str = "") -> ConfigDict:
     # Our best head is that of `comp_plus`. A head that is named goes on `comp`, as in every config.
-    method = "comp" if Recipe.parse(keys, backbone="dinov2_small").head else "comp_plus"
-    recipe = Recipe.parse(keys, backbone="dinov2_small", method=method)
+    method = "comp" if Recipe.parse(keys, backbone="siglip_base").head else "comp_plus"
+    recipe = Recipe.parse(keys, backbone="siglip_base", method=method)
     # These serve the backbones that train from scratch; a pretrained one brings its own.
     return recipe.config(
         {

@@ -63,7 +63,9 @@ def plot(finding: PaperTable | Table | Gallery | Explanation | RunLike) -> Figur
 def overlay(
     picture: UInt8[np.ndarray, "H W 3"], heat_map: Float[np.ndarray, "h w"]
 ) -> UInt8[np.ndarray, "H W 3"]:
-    heat = heat_map.clip(0) / (max(heat_map.max(), 0) or 1)
+    # What every patch has, such as its share of a class token, would hide their differences.
+    excess = (heat_map - max(heat_map.min(), 0)).clip(0)
+    heat = excess / (excess.max() or 1)
     smooth = Image.fromarray(heat.astype(np.float32)).resize(
         picture.shape[1::-1], Image.Resampling.BILINEAR
     )

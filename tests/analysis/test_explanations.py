@@ -6,6 +6,7 @@ from PIL import Image
 
 import fscil_jax
 from fscil_jax import UserError
+from fscil_jax.analysis.figures import overlay
 from fscil_jax.cli import main
 from fscil_jax.data.sources import digits
 from tests.support import picture, run, save
@@ -66,6 +67,12 @@ def test_the_command_prints_and_draws(finished, tmp_path, capsys):
 
     assert main(["explain", str(finished), image, f"--out={image}"]) == 1
     assert "must name a new" in capsys.readouterr().err
+
+
+def test_a_picture_leaves_out_what_all_patches_share():
+    black, heat = np.zeros((2, 2, 3), np.uint8), np.array([[0.0, 1], [2, 4]])
+    assert (np.diff(overlay(black, heat).sum(axis=2, dtype=int).ravel()) > 50).all()
+    np.testing.assert_array_equal(overlay(black, heat + 100), overlay(black, heat))
 
 
 def test_mistakes_are_named(finished):
