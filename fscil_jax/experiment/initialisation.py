@@ -142,7 +142,7 @@ def from_donor(settings: Settings, plan: Plan, reused: LastUsed) -> Initialisati
     return Initialisation(
         settings,
         manifest.architecture,
-        params if has_head else params | {"head": {}},
+        params | {"head": settings.chosen_head.upgraded(params["head"]) if has_head else {}},
         Work.NOTHING if has_head else Work.ENROL if shared.whole else Work.TRAIN,
         shared.stages,
         manifest.base_config or manifest.config,

@@ -23,7 +23,6 @@ from fscil_jax.learner.model import Model
 from fscil_jax.learner.seen import Digests, digests
 from fscil_jax.storage.run_folder import RunFolder
 from fscil_jax.storage.schemas import Calibration, Manifest
-from fscil_jax.training.partition import complete
 
 _FEWEST_STAND_INS = 10
 _STAND_IN_SHOTS = 40  # Half as many will do.
@@ -143,7 +142,7 @@ class _Calibrator:
         return examples[~np.isin(ours, theirs)]
 
     def _params(self, session: int) -> Tree:
-        return complete(self._folder.load_session(session))
+        return self._model.restored(self._folder.load_session(session))
 
 
 def _drawn(examples: Examples, each: int) -> Examples:

@@ -24,7 +24,7 @@ from fscil_jax.learner.model import Model
 from fscil_jax.learner.seen import Digests, digests
 from fscil_jax.storage.run_folder import RunFolder
 from fscil_jax.storage.schemas import Seen, assemble_results
-from fscil_jax.training import devices, partition
+from fscil_jax.training import devices
 
 
 class Experiment:
@@ -98,7 +98,7 @@ class Experiment:
         params = self._initial.params or self._model.random_params()
         for index in range(first, len(self._tasks)):
             if index <= self._resolved.saved:
-                params = partition.complete(self._folder.load_session(index))
+                params = self._model.restored(self._folder.load_session(index))
             else:
                 params = self._learn(params, index, stopwatch := Stopwatch())
                 self._times.add(stopwatch.seconds, self._initial)

@@ -11,6 +11,7 @@ from jaxtyping import Array, Bool, Float
 from pydantic import NonNegativeFloat
 
 from fscil_jax.backbones import Features
+from fscil_jax.core.errors import UserError
 from fscil_jax.core.options import HeadField
 from fscil_jax.heads.whitened import WhitenedHead
 from fscil_jax.interface import Session, TextHead, Tree, tables
@@ -40,13 +41,19 @@ class CompPlusHead(WhitenedHead, TextHead):
         head, pictured = params["head"], session.counts > 0
         uses_names = "texts" in head if session.index else self.uses_names
         texts = session.texts() if uses_names and session.backbone.has_class_token else None
-        if not (pictured.all() or (session.index and "texts" in head and _has_both(head).any())):
+        if not (pictured.all() or session.index):
+            raise UserError(
+                "comp_plus needs images of every class of the first session. For names alone, use "
+                "head=zero_shot or bimc."
+            )
+        if not (pictured.all() or ("texts" in head and _has_both(head).any())):
             refuse_name_alone(session)
         if pictured.any():
             head = super().enrol(params, session)
         if texts is None or (session.index == 0 and texts.named.sum() < 2):
             return head
-        rows, named = np.asarray(normalise(texts.names + texts.described)), texts.named.copy()
+        named = texts.named.copy()
+        rows = np.asarray(normalise(texts.names + texts.described)) * named[:, None]
         if pictured.any():
             new = {name: head[name][session.old_classes :] for name in ("weights", "lengths")}
             counts = session.counts[pictured]

@@ -99,7 +99,7 @@ class WhitenedHead(DescriptorHead):
             )
             basis = self._basis(frame, token=session.backbone.has_class_token)
         else:
-            head, basis = self.upgraded(head), self.basis(head)
+            basis = self.basis(head)
         described = (
             (self._balanced(rows, basis["axes"]), labels)
             for rows, labels in session.descriptors(params, basis)

@@ -42,7 +42,6 @@ from fscil_jax.storage import lock
 from fscil_jax.storage.run_folder import ZOO_PREFIX, RunFolder
 from fscil_jax.storage.schemas import FORMAT, Calibration, Manifest, Seen, SessionRecord
 from fscil_jax.training import devices
-from fscil_jax.training.partition import complete
 
 
 def load(run: str | os.PathLike[str], session: int | None = None) -> "Learner":
@@ -84,8 +83,7 @@ def restore(folder: RunFolder, session: int | None) -> tuple[Model, Tree, Manife
     if manifest.weights_commit:  # A branch may have moved, and its text tower with it.
         config["backbone"] = config["backbone"] | {"revision": manifest.weights_commit}
     model = Model(Settings.of(config, needs_data=False), manifest.architecture)
-    params = complete(folder.load_session(session))
-    return model, params | {"head": model.head.upgraded(params["head"])}, manifest
+    return model, model.restored(folder.load_session(session)), manifest
 
 
 class Learner:

@@ -118,6 +118,10 @@ class Model:
     def seed(self, purpose: str, *position: int) -> int:
         return int(generator(self.settings.seed, purpose, *position).integers(2**31))
 
+    def restored(self, stored: Tree) -> Tree:
+        params = partition.complete(stored)
+        return params | {"head": self.head.upgraded(params["head"])}
+
     def random_params(self) -> Tree:
         size, train = self.summary.image_size, self.settings.train
         memory.check_fits("The backbone", memory.size_of(self.summary.variables))

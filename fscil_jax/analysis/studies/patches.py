@@ -42,7 +42,7 @@ def activation_maps(*runs: RunLike, classes: Sequence[str] | None = None) -> Gal
     return Gallery(
         title="Class activation maps",
         note="Each patch's part in the true class's score, on that class's first test image. "
-        "Bright is large, and negative parts count as zero.",
+        "Bright is large. Black is zero or less, or else the least part.",
         rows=rows,
         columns=[first.class_names[label] for label in labels],
         pictures=np.stack([first.pictures(positions)] * len(rows)),
