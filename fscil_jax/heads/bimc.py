@@ -51,10 +51,13 @@ class Bimc(TextHead):
         head = params["head"] if session.index else {"base": base}
         rows = {"texts": words, "means": means, "is_novel": np.full(len(means), session.index > 0)}
         head = tables.appended(head, self._completed(rows, session.counts, head["base"]))
-        has_images = np.any(head["means"], axis=1)
-        if not pictured.all() and has_images.any() and not (has_images & head["named"]).any():
+        if not pictured.all() and self.strands_a_name(head):
             refuse_name_alone(session)
         return head
+
+    def strands_a_name(self, head: Tree) -> bool:
+        has_images = np.any(head["means"], axis=1)
+        return 0 < has_images.sum() < len(has_images) and not (has_images & head["named"]).any()
 
     def merged(self, pair: Tree, counts: np.ndarray) -> Tree:
         rows = {name: pair[name][:1] for name in ("texts", "is_novel")}

@@ -100,6 +100,9 @@ class CompPlusHead(WhitenedHead, TextHead):
         scores = self.scores(head, features)
         return self.terms(head, features, scores["whitened"] - scores["images"])
 
+    def strands_a_name(self, head: Tree) -> bool:
+        return "texts" in head and not (head["lengths"].all() or _has_both(head).any())
+
     def compares_classes(self, head: Tree) -> bool:
         return "texts" in head and not _has_both(head).all()
 

@@ -3,6 +3,7 @@
 from typing import ClassVar, NoReturn
 
 from fscil_jax.core.errors import UserError
+from fscil_jax.core.trees import Tree
 from fscil_jax.interface.head import Head
 from fscil_jax.interface.session import Session
 
@@ -27,6 +28,10 @@ class TextHead(Head):
     def uses_names(self) -> bool:
         """If false, its fields have turned names off, and it is treated as any other head."""
         return True
+
+    def strands_a_name(self, head: Tree) -> bool:
+        """Say whether a class without images has no class left to be weighed against."""
+        return False
 
 
 def refuse_name_alone(session: Session) -> NoReturn:

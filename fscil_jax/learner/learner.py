@@ -18,7 +18,7 @@ from fscil_jax.data.dataset import Examples
 from fscil_jax.data.held_out import FEWEST
 from fscil_jax.data.images import ImageLike
 from fscil_jax.data.names import ByClass, Naming
-from fscil_jax.interface import Tree
+from fscil_jax.interface import TextHead, Tree
 from fscil_jax.learner import (
     calibrating,
     editing,
@@ -268,9 +268,14 @@ class Learner:
         """Give a learner without these classes. The backbone keeps what it learnt from them."""
         kept = np.ones(len(self.class_names), bool)
         kept[[self._label(name) for name in ([names] if isinstance(names, str) else names)]] = False
-        return self._with(
-            *editing.keeping(self._model, self._params, self._manifest.sessions, kept)
-        )
+        params, sessions = editing.keeping(self._model, self._params, self._manifest.sessions, kept)
+        head = self._model.head
+        if isinstance(head, TextHead) and head.strands_a_name(params["head"]):
+            raise UserError(
+                "A class with only a name would have no well-named class left to be weighed "
+                "against. Give it images first, or remove it too."
+            )
+        return self._with(params, sessions)
 
     def calibrate(self, held_out: Mapping[str, Images]) -> "Learner":
         """Give a learner whose `temperature` and `threshold` are fitted to these images.

@@ -134,6 +134,8 @@ def test_a_name_alone_takes_no_image_from_a_class_whose_name_says_nothing(bimc):
     np.testing.assert_array_equal(after.argmax(axis=1) == 8, by_name & named[best])
     with pytest.raises(UserError, match=r"'wolf' has no images.*say too little"):
         bimc.remove_classes(names[named].tolist()).add_classes({"wolf": []})
+    with pytest.raises(UserError, match="no well-named class left"):
+        bimc.add_classes({"wolf": []}).remove_classes(names[named].tolist())
 
 
 def test_a_name_and_then_shots_equal_both_at_once(bimc, tmp_path):

@@ -96,6 +96,14 @@ def test_a_name_and_then_shots_equal_both_at_once(learner):
     np.testing.assert_allclose(parts.scores(IMAGES), whole.scores(IMAGES), atol=1e-4)
 
 
+def test_the_last_whole_class_stays_while_a_name_alone_needs_it(learner):
+    whole = np.array(learner.class_names)[learner.params["head"]["named"]].tolist()
+    with_wolf = learner.add_classes({"wolf": []})
+    with pytest.raises(UserError, match="no well-named class left"):
+        with_wolf.remove_classes(whole)
+    assert len(with_wolf.remove_classes([*whole, "wolf"]).class_names) == 8 - len(whole)
+
+
 def test_a_name_alone_needs_a_whole_class_to_be_weighed_against(without_names, photos, tmp_path):
     with pytest.raises(UserError, match="turn names off"):
         without_names.add_classes({"wolf": []})
