@@ -132,6 +132,7 @@ TABLES: dict[str, Callable[[], list[Row]]] = {
     "headline_times": lambda: times(_HEADLINE_TIMES),
     "full": lambda: _only(by_label("full"), *_FIGURES, "Last, by seed", "Published last"),
     "weights": lambda: _only(by_label("weights"), "Run", "Last", "Published last"),
+    "foundation": lambda: _only(by_label("foundation"), *_FIGURES, "Published last"),
     "times": times,
     "steps": steps,
     "cpu_steps": cpu_steps,

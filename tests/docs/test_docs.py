@@ -63,7 +63,7 @@ def test_accuracies_are_consistent_and_only_full_runs_stand_beside_published_one
         if sessions := row["by_session"].split():
             assert (sessions[0], sessions[-1]) == (row["first"], row["last"])
         if row["published"]:
-            assert row["group"] in ("full", "weights", "never_run")
+            assert row["group"] in ("full", "weights", "foundation", "never_run")
             assert set(row["published"].split(";")) <= published.keys()
 
 

@@ -36,7 +36,8 @@ def test_an_entry_is_small_listed_and_still_what_its_command_trains(name):
     shared = sharing.compare(today, Settings.of(shipped))
     assert shared.whole and not shared.refusal
     # The entries predate these, which act only on large JPEGs and on short trainings.
-    assert set(shared.unlike) <= {"view.quick_decoding", "train.settle"}
+    # Some were trained in bfloat16, which is the default only on an accelerator.
+    assert set(shared.unlike) <= {"view.quick_decoding", "train.settle", "train.precision"}
     assert shared.head or shipped["head"] == "prototype"
 
 
