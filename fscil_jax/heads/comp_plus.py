@@ -17,18 +17,18 @@ from fscil_jax.heads.whitened import WhitenedHead
 from fscil_jax.interface import Session, TextHead, Tree, tables
 from fscil_jax.interface.text_head import refuse_name_alone
 from fscil_jax.scores.attribution import Terms
-from fscil_jax.scores.names import centres_of, need, suits, with_names_alone
+from fscil_jax.scores.names import centres_of, need, trust
 from fscil_jax.scores.transforms import normalise
 
 
 class CompPlusHead(WhitenedHead, TextHead):
-    """With a text tower, a class also has a row of `texts`, which counts if it is `named`.
+    """With a text tower, a class also has a row of `texts`, and the `trust` placed in it.
 
     `naming` then holds the base classes' `centres`, by which a name is judged, and their `need`.
     """
 
     needs_names = False
-    class_tables = (*WhitenedHead.class_tables, "texts", "named")
+    class_tables = (*WhitenedHead.class_tables, "texts", "trust")
 
     name_weight: HeadField[NonNegativeFloat] = 6.0
     """The greatest weight of a class's name, if there is a text tower. 0 uses no name."""
@@ -52,7 +52,7 @@ class CompPlusHead(WhitenedHead, TextHead):
             head = super().enrol(params, session)
         if texts is None or (session.index == 0 and texts.named.sum() < 2):
             return head
-        named = texts.named.copy()
+        named, trusted = texts.named, texts.named.astype(np.float32)
         rows = np.asarray(normalise(texts.names + texts.described)) * named[:, None]
         if pictured.any():
             new = {name: head[name][session.old_classes :] for name in ("weights", "lengths")}
@@ -63,11 +63,11 @@ class CompPlusHead(WhitenedHead, TextHead):
                     "centres": centres_of(means[named], rows[named]),
                     "need": np.array(need(means, counts), np.float32),
                 }
-            named[pictured] &= suits(means, rows[pictured], counts, head["naming"]["centres"])
+            trusted[pictured] *= trust(means, rows[pictured], counts, head["naming"]["centres"])
         # A class without images gets zeros, after the classes that come before it.
         gaps = session.old_classes + np.cumsum(pictured)[~pictured]
         filled = {name: np.insert(head[name], gaps, 0, 0) for name in WhitenedHead.class_tables}
-        return tables.appended(head | filled, {"texts": rows, "named": named})
+        return tables.appended(head | filled, {"texts": rows, "trust": trusted})
 
     def merged(self, pair: Tree, counts: np.ndarray) -> Tree:
         if not counts[0]:
@@ -77,7 +77,7 @@ class CompPlusHead(WhitenedHead, TextHead):
             whole, text = pair | {name: row[name][None] for name in row}, pair["texts"][:1]
             total = counts.sum(keepdims=True)
             mean = _pooled(self.means(whole, total), text)
-            row["named"] = text.any() & suits(mean, text, total, pair["naming"]["centres"])[0]
+            row["trust"] = text.any() * trust(mean, text, total, pair["naming"]["centres"])[0]
         return row
 
     def scores_of(self, head: Tree, descriptors: Float[Array, "B D"]) -> dict[str, Array]:
@@ -86,12 +86,12 @@ class CompPlusHead(WhitenedHead, TextHead):
             return scores
         images, texts = scores["whitened"], head["texts"]
         names = jnp.matmul(_pooled(descriptors, texts), texts.T)
-        words = self.name_weight * head["naming"]["need"] * names
-        # A class that lacks one of the two borrows it from the image's best class that has both.
-        by_name, by_images = (
-            with_names_alone(images + words, own, _has_both(head)) for own in (words, images)
-        )
-        both = jnp.where(head["named"][None], by_name, by_images)
+        # Names are weighed against that of the best class by images, so that one which is trusted
+        # more gains nothing by that alone. A class without images starts from that class's score.
+        best = jnp.where(_has_both(head)[None], images, -jnp.inf).argmax(axis=1, keepdims=True)
+        start = jnp.where(head["lengths"][None] > 0, images, jnp.take_along_axis(images, best, 1))
+        lead = names - jnp.take_along_axis(names, best, 1)
+        both = start + self.name_weight * head["naming"]["need"] * head["trust"][None] * lead
         return {"whitened": both, "images": images, "names": names}
 
     def contributions(self, head: Tree, features: Features) -> Terms:
@@ -104,7 +104,7 @@ class CompPlusHead(WhitenedHead, TextHead):
         return "texts" in head and not (head["lengths"].all() or _has_both(head).any())
 
     def compares_classes(self, head: Tree) -> bool:
-        return "texts" in head and not _has_both(head).all()
+        return "texts" in head
 
 
 def _pooled(descriptors: Float[Any, "B D"], texts: Float[Any, "C d"]) -> Float[Any, "B d"]:
@@ -113,4 +113,4 @@ def _pooled(descriptors: Float[Any, "B D"], texts: Float[Any, "C d"]) -> Float[A
 
 
 def _has_both(head: Tree) -> Bool[Array, " C"]:
-    return head["named"] & (head["lengths"] > 0)
+    return (head["trust"] > 0) & (head["lengths"] > 0)

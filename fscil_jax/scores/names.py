@@ -13,6 +13,7 @@ Centres = Float[np.ndarray, "2 1 d"]
 # and 98 % of arbitrary words below 0.15.
 _LEAST_AGREEMENT = 0.2
 _LEAST_SPREAD = 0.2  # A class with only a name needs names to count for something.
+_HALF_TRUST_AT = 20  # Images.
 
 
 def centres_of(means: Rows, texts: Rows) -> Centres:
@@ -33,6 +34,14 @@ def suits(
     images, names = np.asarray(normalise(_directions(means, texts) - centres))
     agrees = (images * names).sum(axis=1) >= _LEAST_AGREEMENT * counts / (counts + 1)
     return agrees | (counts == 0) | (not centres.any())
+
+
+def trust(
+    means: Rows, texts: Rows, counts: Int[np.ndarray, " C"], centres: Centres
+) -> Float[np.ndarray, " C"]:
+    """How far to go by each name, up to 1. The more images a class has, the less its name adds."""
+    fading = _HALF_TRUST_AT / (_HALF_TRUST_AT + counts)
+    return (suits(means, texts, counts, centres) * fading).astype(np.float32)
 
 
 def need(means: Rows, counts: Int[np.ndarray, " C"]) -> float:

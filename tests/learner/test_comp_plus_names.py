@@ -35,15 +35,15 @@ def without_names(photos, tmp_path_factory):
     return fscil_jax.load(folder)
 
 
-def slow_scores(images, words, pictured, named):
-    scores = images + words
+def slow_scores(images, words, trust):
+    scores = np.empty_like(images)
     for row, (own, text) in enumerate(zip(images, words, strict=True)):
-        best = max(np.flatnonzero(pictured & named), key=scores[row].__getitem__)
-        scores[row] = np.where(pictured, own, own[best]) + np.where(named, text, text[best])
+        best = max(np.flatnonzero(np.isfinite(own) & (trust > 0)), key=own.__getitem__)
+        scores[row] = np.nan_to_num(own, nan=own[best]) + trust * (text - text[best])
     return scores
 
 
-def test_a_name_counts_if_it_suits_its_images(learner, photos):
+def test_a_name_counts_if_it_suits_its_images_and_less_if_they_are_many(learner, photos):
     shots = [name for session in learner._manifest.sessions for name in session.shots]
     files = [list((photos / f"train/class {label}").iterdir()) for label in range(4)]
     files += [[photos / name for name in shots[start : start + 3]] for start in range(0, 12, 3)]
@@ -51,7 +51,8 @@ def test_a_name_counts_if_it_suits_its_images(learner, photos):
     images, names = (unit(x - x[:4].mean(axis=0)) for x in (means, unit(all_words(learner))))
     expected = [images[c] @ names[c] >= 0.2 * len(files[c]) / (len(files[c]) + 1) for c in range(8)]
     assert 0 < sum(expected) < 8
-    np.testing.assert_array_equal(learner.params["head"]["named"], expected)
+    trust = [suits * 20 / (20 + len(some)) for suits, some in zip(expected, files, strict=True)]
+    np.testing.assert_allclose(learner.params["head"]["trust"], trust, atol=1e-6)
     base = np.array([unit(learner.embed(some)) for some in files[:4]])
     spread = base.var(axis=1, ddof=1).mean(axis=0).sum() / base.mean(axis=1).var(0, ddof=1).sum()
     stored = learner.params["head"]["naming"]["need"]
@@ -67,15 +68,14 @@ def test_names_count_for_less_where_a_class_varies_little(spread, expected):
 
 
 @pytest.mark.slow
-def test_a_class_borrows_what_it_lacks_from_the_best_whole_class(learner, without_names, tmp_path):
+def test_names_are_weighed_against_that_of_the_best_whole_class(learner, without_names, tmp_path):
     pictured = {"n021": [picture(21, 0)]}
     more = learner.add_classes({"wolf": []} | pictured | {"lynx": []})
     images = np.insert(without_names.add_classes(pictured).scores(IMAGES), [8, 9], np.nan, axis=1)
     texts = [*all_words(learner), *(words_of(learner, name) for name in ("wolf", "none", "lynx"))]
     weight = CompPlusHead().name_weight * learner.params["head"]["naming"]["need"]
     words = weight * unit(learner.embed(IMAGES)) @ unit(np.array(texts)).T
-    named = np.append(learner.params["head"]["named"], [True, False, True])
-    expected = slow_scores(images, words, np.isfinite(images[0]), named)
+    expected = slow_scores(images, words, np.append(learner.params["head"]["trust"], [1, 0, 1]))
     np.testing.assert_allclose(more.scores(IMAGES), expected, atol=1e-4)
     np.testing.assert_allclose(learner.scores(IMAGES), expected[:, :8], atol=1e-4)
     for name in ("class 0", "wolf", "n021"):
@@ -97,7 +97,7 @@ def test_a_name_and_then_shots_equal_both_at_once(learner):
 
 
 def test_the_last_whole_class_stays_while_a_name_alone_needs_it(learner):
-    whole = np.array(learner.class_names)[learner.params["head"]["named"]].tolist()
+    whole = np.array(learner.class_names)[learner.params["head"]["trust"] > 0].tolist()
     with_wolf = learner.add_classes({"wolf": []})
     with pytest.raises(UserError, match="no well-named class left"):
         with_wolf.remove_classes(whole)
