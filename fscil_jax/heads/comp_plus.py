@@ -86,13 +86,23 @@ class CompPlusHead(WhitenedHead, TextHead):
             return scores
         images, texts = scores["whitened"], head["texts"]
         names = jnp.matmul(_pooled(descriptors, texts), texts.T)
-        # Names are weighed against that of the best class by images, so that one which is trusted
-        # more gains nothing by that alone. A class without images starts from that class's score.
-        best = jnp.where(_has_both(head)[None], images, -jnp.inf).argmax(axis=1, keepdims=True)
-        start = jnp.where(head["lengths"][None] > 0, images, jnp.take_along_axis(images, best, 1))
-        lead = names - jnp.take_along_axis(names, best, 1)
-        both = start + self.name_weight * head["naming"]["need"] * head["trust"][None] * lead
-        return {"whitened": both, "images": images, "names": names}
+        return {"whitened": self._both(head, images, names), "images": images, "names": names}
+
+    def as_unknown(
+        self, head: Tree, scores: Tree, own: Bool[np.ndarray, "B C"]
+    ) -> Float[np.ndarray, "B C"]:
+        if "texts" in head:  # Its own name would otherwise lower every other score.
+            both = self._both(head, jnp.where(own, -jnp.inf, scores["images"]), scores["names"])
+            scores = {"whitened": both}
+        return super().as_unknown(head, scores, own)
+
+    def upgraded(self, head: Tree) -> Tree:
+        if "named" in head:
+            raise UserError(
+                "An unreleased version made this head, and weighed its names in another way. "
+                "Run it again in a new folder."
+            )
+        return super().upgraded(head)
 
     def contributions(self, head: Tree, features: Features) -> Terms:
         if "texts" not in head:
@@ -105,6 +115,16 @@ class CompPlusHead(WhitenedHead, TextHead):
 
     def compares_classes(self, head: Tree) -> bool:
         return "texts" in head
+
+    def _both(
+        self, head: Tree, images: Float[Array, "B C"], names: Float[Array, "B C"]
+    ) -> Float[Array, "B C"]:
+        # Names are weighed against that of the best class by images, so that one which is trusted
+        # more gains nothing by that alone. A class without images starts from that class's score.
+        best = jnp.where(_has_both(head)[None], images, -jnp.inf).argmax(axis=1, keepdims=True)
+        start = jnp.where(head["lengths"][None] > 0, images, jnp.take_along_axis(images, best, 1))
+        lead = names - jnp.take_along_axis(names, best, 1)
+        return start + self.name_weight * head["naming"]["need"] * head["trust"][None] * lead
 
 
 def _pooled(descriptors: Float[Any, "B D"], texts: Float[Any, "C d"]) -> Float[Any, "B d"]:

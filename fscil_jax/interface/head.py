@@ -113,6 +113,12 @@ class Head(Options):
         """Say whether a class's `contributions` need the others' rows. By default they get none."""
         return False
 
+    def as_unknown(
+        self, head: Tree, scores: Tree, own: Bool[np.ndarray, "B C"]
+    ) -> Float[np.ndarray, "B C"]:
+        """Give the headline scores as if each image's `own` class were unknown, and scored -inf."""
+        return np.where(own, -np.inf, scores[self.headline])
+
     def keep_classes(self, head: Tree, kept: Bool[np.ndarray, " C"]) -> Tree:
         """Give the branch with only the classes that `kept` marks, for `remove_classes`.
 

@@ -19,10 +19,12 @@ _MOST_CHANGE = 0.25
 
 def fit(model: Model, params: Tree, unseen: Examples, classes: Collection[str]) -> Calibration:
     batches = scoring.scores(model, params, unseen)
-    scores = np.concatenate([batch[model.head.headline] for batch in batches])
+    named = jax.tree.map(lambda *parts: np.concatenate(parts), *batches)
+    scores = named[model.head.headline]
+    own = np.arange(scores.shape[1]) == unseen.labels[:, None]
     return Calibration(
         temperature=calibration.temperature(scores, unseen.labels),
-        threshold=calibration.threshold(scores, unseen.labels),
+        threshold=calibration.threshold(scores, model.head.as_unknown(params["head"], named, own)),
         images=len(unseen),
         classes=tuple(classes),
     )

@@ -268,14 +268,8 @@ class Learner:
         """Give a learner without these classes. The backbone keeps what it learnt from them."""
         kept = np.ones(len(self.class_names), bool)
         kept[[self._label(name) for name in ([names] if isinstance(names, str) else names)]] = False
-        params, sessions = editing.keeping(self._model, self._params, self._manifest.sessions, kept)
-        head = self._model.head
-        if isinstance(head, TextHead) and head.strands_a_name(params["head"]):
-            raise UserError(
-                "A class with only a name would have no well-named class left to be weighed "
-                "against. Give it images first, or remove it too."
-            )
-        return self._with(params, sessions)
+        edited = editing.keeping(self._model, self._params, self._manifest.sessions, kept)
+        return self._with(*edited)
 
     def calibrate(self, held_out: Mapping[str, Images]) -> "Learner":
         """Give a learner whose `temperature` and `threshold` are fitted to these images.
@@ -394,6 +388,12 @@ class Learner:
         return Learner(model, self._params, manifest, self._fitted, self._seen)
 
     def _with(self, params: Tree, sessions: editing.Sessions, *shots: Examples) -> "Learner":
+        head = self._model.head
+        if isinstance(head, TextHead) and head.strands_a_name(params["head"]):
+            raise UserError(
+                "A class with only a name would have no well-named class left to be weighed "
+                "against. Give it images first, or remove it."
+            )
         manifest = self._manifest.model_copy(update={"sessions": sessions})
         learnt_from = seen.with_shots(self._seen, self._model, *shots)
         return Learner(self._model, params, manifest, self._fitted, learnt_from)

@@ -7,8 +7,10 @@ import pytest
 import fscil_jax
 from fscil_jax import UserError
 from fscil_jax.heads.comp_plus import CompPlusHead
+from fscil_jax.scores.estimators import calibration
 from fscil_jax.scores.names import need
 from tests.learner.test_by_name import (
+    HELD_OUT,
     IMAGES,
     READABLE,
     WOLVES,
@@ -25,6 +27,15 @@ SMALL = {"comp_plus__axes": 3, "data__calibration_images": 0}
 @pytest.fixture(scope="module")
 def learner(photos, tmp_path_factory):
     named_run(photos, folder := tmp_path_factory.mktemp("named"), "comp_plus", **SMALL)
+    return fscil_jax.load(folder)
+
+
+@pytest.fixture(scope="module")
+def well_named(photos, tmp_path_factory):
+    """The random tower happens to find each of these names fitting."""
+    words = "hen", "table", "snake", "house", "emu", "seal", "toad", "otter"
+    names = {"names__readable": dict(zip(READABLE, words, strict=True)), "names__descriptions": {}}
+    named_run(photos, folder := tmp_path_factory.mktemp("well"), "comp_plus", **names, **SMALL)
     return fscil_jax.load(folder)
 
 
@@ -89,6 +100,27 @@ def test_names_are_weighed_against_that_of_the_best_whole_class(learner, without
     np.testing.assert_allclose(exported.call(pixels), more.scores(pixels), atol=1e-4)
 
 
+def test_each_name_has_its_own_weight(well_named):
+    head = well_named.params["head"]
+    assert head["trust"].all() and np.ptp(head["trust"]) > 0.05
+    images, names = (well_named.scores(IMAGES, part) for part in ("images", "names"))
+    words = CompPlusHead().name_weight * head["naming"]["need"] * names
+    expected = slow_scores(images, words, head["trust"])
+    np.testing.assert_allclose(well_named.scores(IMAGES), expected, atol=1e-4)
+
+
+def test_the_threshold_is_fitted_to_scores_that_unknown_images_get(well_named):
+    known = well_named.scores([image for some in HELD_OUT.values() for image in some])
+    unknown = [well_named.remove_classes(name).scores(some) for name, some in HELD_OUT.items()]
+    expected = calibration.threshold(known, np.concatenate(unknown))
+    assert well_named.calibrate(HELD_OUT).threshold == pytest.approx(expected, abs=1e-4)
+
+
+def test_a_head_with_names_of_one_weight_is_refused(learner):
+    with pytest.raises(UserError, match="Run it again"):
+        CompPlusHead().upgraded(learner.params["head"] | {"named": np.ones(8, bool)})
+
+
 def test_a_name_and_then_shots_equal_both_at_once(learner):
     named = learner.add_classes({"wolf": []})
     parts = named.add_shots({"wolf": WOLVES[:1]}).add_shots({"wolf": WOLVES[1:]})
@@ -101,6 +133,8 @@ def test_the_last_whole_class_stays_while_a_name_alone_needs_it(learner):
     with_wolf = learner.add_classes({"wolf": []})
     with pytest.raises(UserError, match="no well-named class left"):
         with_wolf.remove_classes(whole)
+    with pytest.raises(UserError, match="no well-named class left"):
+        with_wolf.add_shots({name: [picture(0, 900 + i) for i in range(40)] for name in whole})
     assert len(with_wolf.remove_classes([*whole, "wolf"]).class_names) == 8 - len(whole)
 
 

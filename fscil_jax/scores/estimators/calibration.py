@@ -28,12 +28,9 @@ def temperature(scores: Scores, labels: Labels) -> float:
     return unit / float(np.exp(optimize.minimize_scalar(loss, bounds=(-7, 7)).x))
 
 
-def threshold(scores: Scores, labels: Labels) -> float:
-    """The top score that best tells known classes from unknown ones, were they equally common.
-
-    Without its own class's column, an image stands for one of an unknown class.
-    """
-    known, unknown = np.sort(scores.max(axis=1)), np.sort(_without_own(scores, labels).max(axis=1))
+def threshold(of_known: Scores, of_unknown: Scores) -> float:
+    """The top score that best tells known classes from unknown ones, given as many of each."""
+    known, unknown = np.sort(of_known.max(axis=1)), np.sort(of_unknown.max(axis=1))
     values = np.unique([known, unknown]).astype(float)
     cuts = (values + np.append(values[0], values[:-1])) / 2
     merit = np.searchsorted(unknown, cuts) - np.searchsorted(known, cuts)
