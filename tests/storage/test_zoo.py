@@ -16,7 +16,7 @@ from fscil_jax.experiment import sharing
 from fscil_jax.storage.run_folder import RunFolder
 from tests.data.trees import small_cifar
 from tests.support import ROOT, assert_same_checkpoints
-from tools.tables import accuracies
+from tools.tables import accuracies, read
 from tools.zoo import MOST_BYTES, ship, size_of
 
 RECIPE = "cifar:backbone=resnet20,method=comp_plus"
@@ -101,18 +101,15 @@ def test_another_method_is_told_the_entry_s_command(tmp_path):
 
 @pytest.mark.long
 @pytest.mark.skipif("FSCIL_TEST_CIFAR" not in os.environ, reason="FSCIL_TEST_CIFAR is not set")
-@pytest.mark.parametrize(
-    ("name", "config"), [("comp", "cifar:backbone=resnet20"), ("comp_plus", RECIPE)]
-)
-def test_a_cifar_entry_gives_its_row_in_the_manual(name, config, tmp_path):
-    fields = {
-        "init_from": f"zoo:cifar-resnet20-{name}",
-        "data.path": os.environ["FSCIL_TEST_CIFAR"],
-    }
+@pytest.mark.parametrize("name", [name for name in NAMES if name.startswith("cifar")])
+def test_a_cifar_entry_gives_its_row_in_the_manual(name, tmp_path):
+    (row,) = [row for row in accuracies("full") if row["name"] == name]
+    config = row["command"].removeprefix("fscil run --config=").split()[0]
+    fields = {"init_from": f"zoo:{name}", "data.path": os.environ["FSCIL_TEST_CIFAR"]}
     results = fscil_jax.run(read_config(config, fields), tmp_path)
-    (row,) = [row for row in accuracies("full") if row["name"] == f"cifar-resnet20-{name}"]
     listed = [float(figure) for figure in row["by_session"].split()]
     np.testing.assert_allclose([each["accuracy"] for each in results["sessions"]], listed, atol=0.1)
-    everything, *_ = analysis.calibration(analysis.Run(tmp_path)).rows
-    measured = {"comp": 1.96, "comp_plus": 6.55}  # The expected calibration error.
-    assert everything[3] == pytest.approx(measured[name], abs=0.5)
+    errors = {each["command"]: float(each["error"]) for each in read("results/calibration.csv")}
+    if row["command"] in errors:
+        everything, *_ = analysis.calibration(analysis.Run(tmp_path)).rows
+        assert everything[3] == pytest.approx(errors[row["command"]], abs=0.2)
