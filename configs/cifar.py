@@ -55,10 +55,10 @@ METHODS = {
         "train": cosine(600, batch_size=256),
         "view": {"transforms": ("autoaugment", "cutout")},
     },
-    "savc": {"train": cosine(600, nesterov=False)},
+    "savc": {"train": cosine(600)},
     "alice": {"train": stepped(100, 60, 70, learning_rate=0.01)},
     "softnet": {"train": stepped(240, 120, 120, nesterov=False, batch_size=256)},
-    "warp": {"train": stepped(210, 120, 150, 180, nesterov=False)},
+    "warp": {"train": stepped(210, 120, 150, 180)},
     # --config=cifar:method=aper, and so on: likewise, on a frozen ViT.
     "aper": {
         "train": cosine(20, learning_rate=0.01, batch_size=48, nesterov=False),

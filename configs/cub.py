@@ -74,7 +74,7 @@ METHODS = {
         "fact": {"virtual_classes": 100, "virtual_weight": 0.01, "mixing": 2.0},
     },
     "savc": {
-        "train": stepped(120, 60, 80, 100, nesterov=False, learning_rate=0.002),
+        "train": stepped(120, 60, 80, 100, learning_rate=0.002),
         "backbone": {"rate_factor": 1.0},
         "savc": {
             "small_side": 96 / 224,
@@ -89,7 +89,7 @@ METHODS = {
         "alice": {"shuffles": 0},
     },
     "warp": {
-        "train": stepped(120, 30, 60, 90, nesterov=False, learning_rate=0.01),
+        "train": stepped(120, 30, 60, 90, learning_rate=0.01),
         "backbone": {"rate_factor": 1.0},
         "warp": {"blocks": 4},
     },

@@ -65,7 +65,7 @@ METHODS = {
         "fact": {"virtual_weight": 0.01, "virtual_from": 0.15},
     },
     "savc": {
-        "train": stepped(120, 40, 70, 100, nesterov=False),
+        "train": stepped(120, 40, 70, 100),
         "view": {"size": 84},
         "savc": {
             "transforms": 12,
@@ -86,7 +86,7 @@ METHODS = {
         "softnet": {"major": 0.8},
     },
     "warp": {
-        "train": stepped(210, 120, 150, 180, nesterov=False),
+        "train": stepped(210, 120, 150, 180),
         "view": {"size": 84},
         "warp": {"blocks": 4},
     },

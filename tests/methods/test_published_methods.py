@@ -208,11 +208,10 @@ def test_softnet_changes_minor_weights_alone(photos, tmp_path):
 @pytest.mark.parametrize("config", ["cifar", "mini", "cub"])
 def test_a_benchmarks_config_gives_each_its_authors_schedule(config):
     methods = "cec", "fact", "savc", "alice", "softnet", "warp"
-    epochs = [
-        Settings.of(read_config(f"{config}:backbone=resnet18,method={m}")).train.epochs
-        for m in methods
+    trainings = [
+        Settings.of(read_config(f"{config}:backbone=resnet18,method={m}")).train for m in methods
     ]
-    assert (
-        epochs[:3]
-        == {"cifar": [100, 600, 600], "mini": [100, 1000, 120], "cub": [100, 400, 120]}[config]
-    )
+    epochs = {"cifar": [100, 600, 600], "mini": [100, 1000, 120], "cub": [100, 400, 120]}
+    assert [training.epochs for training in trainings[:3]] == epochs[config]
+    # Each release but SoftNet's builds its optimiser with `nesterov=True`.
+    assert all(t.nesterov for m, t in zip(methods, trainings, strict=True) if m != "softnet")
