@@ -1,14 +1,19 @@
 """Adds a run's base session to those that ship with the package.
 
-python -m tools.zoo RUN NAME --command=TEXT --hardware=TEXT [--data=PATH] [--head=NAME]
+python -m tools.zoo RUN NAME --command=TEXT --hardware=TEXT [--data=PATH] [FIELD=VALUE ...]
 
-Where the run's own head is too large, name a small one. `init_from` fits any other again.
+Where the run is too large, set fields that make it smaller and train nothing, with `head=prototype`
+among them. `init_from` then fits the rest again.
 """
 
 import argparse
 import shutil
 import tempfile
+from collections.abc import Iterable
 from pathlib import Path
+
+import yaml
+from flax.traverse_util import flatten_dict, unflatten_dict
 
 import fscil_jax
 from fscil_jax.core.resources import ZOO
@@ -30,12 +35,13 @@ def ship(
     hardware: str,
     data: str | None,
     zoo: Path = ZOO,
-    head: str | None = None,
+    fields: Iterable[str] = (),
 ) -> None:
     """An entry is a run of the base session alone, without this machine's paths."""
     trained = RunFolder(run).read_manifest()
     config: Tree = trained.config | {"name": name, "init_from": run}
-    config["head"] = head or config["head"]
+    changed = {field: yaml.safe_load(value) for field, value in (f.split("=") for f in fields)}
+    config = unflatten_dict(flatten_dict(config, sep=".") | changed, sep=".")
     config["data"] = config["data"] | ({"path": data} if data else {})
     config["protocol"] = config["protocol"] | {"sessions": 0}
     with tempfile.TemporaryDirectory() as scratch:
@@ -68,5 +74,5 @@ if __name__ == "__main__":
     parser.add_argument("--command", required=True)
     parser.add_argument("--hardware", required=True)
     parser.add_argument("--data")
-    parser.add_argument("--head")
-    ship(**vars(parser.parse_args()))
+    parser.add_argument("fields", nargs="*")
+    ship(**vars(parser.parse_intermixed_args()))

@@ -29,8 +29,11 @@ class Warp(SessionTuning, PrototypeHead):
     """The share of the entries, by importance, that each session freezes."""
 
     def stages_done_by(self, other: Method) -> int:
-        """It can begin from any backbone that the base classes have trained."""
-        return int(not (isinstance(other, Warp) or other.has_own_embed))
+        """It can begin from any backbone that the base classes have trained.
+
+        That includes its own with other fields, since none of them acts on that training.
+        """
+        return int(not other.has_own_embed)
 
     def begin(self, params: Tree, session: Session) -> Tree:
         self.tuned_kernels(params, session)

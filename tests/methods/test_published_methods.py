@@ -23,7 +23,7 @@ from fscil_jax.interface import Batch, Network, Session
 from fscil_jax.methods import alice, cec, fact, savc, warp
 from fscil_jax.methods.prototype import CosineTraining
 from fscil_jax.methods.session_tuning import kernels
-from tests.support import assert_identical, run
+from tests.support import assert_identical, assert_same_checkpoints, run
 from tests.training.steps import IMAGES, model_of, start_params
 
 RNG = np.random.default_rng(0)
@@ -181,6 +181,16 @@ def test_warp_moves_only_free_entries_and_only_ever_freezes_more(photos, finishe
         moved = np.abs(warp.rotated(change, flatten_dict(before["method"]["bases"])[keys]))
         assert moved[~free].max(initial=0) < 1e-3 * moved[free].max()
         assert not (flatten_dict(after["method"]["free"])[keys] & ~free).any()
+
+
+@pytest.mark.long
+def test_warp_takes_its_own_base_session_with_other_fields(photos, tmp_path):
+    fields = {"protocol__sessions": 1, "warp__session_epochs": 2, "train__epochs": 1}
+    run(photos, tmp_path / "donor", "method=warp", warp__blocks=1, **fields)
+    run(photos, tmp_path / "fresh", "method=warp", warp__blocks=2, **fields)
+    donor = str(tmp_path / "donor")
+    run(photos, tmp_path / "taker", "method=warp", warp__blocks=2, init_from=donor, **fields)
+    assert_same_checkpoints(tmp_path / "fresh", tmp_path / "taker", sessions=2)
 
 
 @pytest.mark.long

@@ -34,7 +34,7 @@ def test_an_entry_is_small_listed_and_still_what_its_command_trains(name):
     shipped = RunFolder(f"zoo:{name}").read_manifest().config
     today = Settings.of(read_config(config)).following(Settings.of(shipped))
     shared = sharing.compare(today, Settings.of(shipped))
-    assert shared.whole and not shared.refusal
+    assert (shared.whole or shared.stages) and not shared.refusal
     # The entries predate these, which act only on large JPEGs and on short trainings.
     # Some were trained in bfloat16, which is the default only on an accelerator.
     assert set(shared.unlike) <= {"view.quick_decoding", "train.settle", "train.precision"}
@@ -45,7 +45,7 @@ def test_an_entry_is_small_listed_and_still_what_its_command_trains(name):
 def test_an_entry_without_its_head_gives_the_run_that_made_it(tmp_path):
     fields = small_cifar(tmp_path / "data")
     expected = fscil_jax.run(read_config(RECIPE, fields), trained := tmp_path / "trained")
-    ship(str(trained), "entry", "a command", "a CPU", None, tmp_path, head="prototype")
+    ship(str(trained), "entry", "a command", "a CPU", None, tmp_path, ["head=prototype"])
     assert fscil_jax.load(tmp_path / "entry").params["head"].keys() == {"prototypes"}
     taking = read_config(RECIPE, fields | {"init_from": str(tmp_path / "entry")})
     assert fscil_jax.run(taking, tmp_path / "taker")["sessions"] == expected["sessions"]
