@@ -22,6 +22,7 @@ class Reference:
         hardware: where it ran.
         time: what to expect, with the hardware that it is for.
         needs: any file or copy of the data that it needs, in words.
+        note: what else to know of it, such as how it departs from its paper.
     """
 
     name: str
@@ -34,6 +35,7 @@ class Reference:
     hardware: str
     time: str
     needs: str
+    note: str
 
     @property
     def earlier(self) -> str | None:
@@ -79,6 +81,7 @@ def references() -> dict[str, Reference]:
             hardware=row["hardware"],
             time=time,
             needs=row["needs"],
+            note=row["note"],
         )
     return found
 

@@ -39,11 +39,11 @@ def listing(rows: Sequence[Reference]) -> Table:
     return Table(
         title="Reference rows, with the last session's accuracy (%)",
         note='A time with "about" is an estimate that nobody has timed. The others were measured.',
-        columns=["row", "data", "ran on", "time", "stored", "published", "held to"],
+        columns=["row", "data", "ran on", "time", "stored", "published", "held to", "after"],
         rows=[
             [
                 *(row.name, ", ".join(_inputs(row)), row.hardware or "never run", row.time),
-                *(row.stored, row.published, _held_to(row)),
+                *(row.stored, row.published, _held_to(row), row.earlier),
             ]
             for row in rows
         ],
@@ -76,6 +76,8 @@ def reproduce(
             failures[row.name] = f"It ends at {ours:.2f}, and is held to {_held_to(row)}."
             if row.needs and not row.earlier:
                 failures[row.name] += f" It needs {row.needs}."
+            if row.note:
+                failures[row.name] += f" {row.note}"
         lines.append([row.name, ours, row.stored, row.published, _held_to(row), verdict])
     table = Table(
         title="Accuracy in the last session (%)",

@@ -18,7 +18,8 @@ def unknown(kind: str, name: str, known: Iterable[str]) -> UserError:
     """The error for a name that is not among `known`, with a guess at the typo."""
     known = sorted(known)
     close = difflib.get_close_matches(name, known, n=1, cutoff=0.7)
-    advice = f"Did you mean {close[0]!r}?" if close else f"Choose from: {', '.join(known)}."
+    choices = f"Choose from: {', '.join(known)}." if known else "There are none to choose from."
+    advice = f"Did you mean {close[0]!r}?" if close else choices
     return UserError(f"Unknown {kind} {name!r}. {advice}")
 
 

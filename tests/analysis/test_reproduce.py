@@ -77,11 +77,13 @@ def test_the_list_marks_what_never_ran_and_puts_it_first(fscil, stored):
         old={"last": 40, "tolerance": 1, "hardware": "CPU", "published": FACT},
         other={"last": 40},
         new={"tolerance": 2, "published": FACT, "flags": "--config.backbone.weights=a.pth"},
+        next={"flags": "--config.init_from=runs/reproduce/new"},
     )
     _, _, *listed, _ = fscil("reproduce", "--list").out.splitlines()
     assert [" ".join(line.split()) for line in listed] == [
-        "new stripes, a.pth never run about 1 min on H100 - 52.10 50.10 or more",
-        "old stripes CPU about 1 min on H100 40.00 52.10 39.00 to 41.00",
+        "new stripes, a.pth never run about 1 min on H100 - 52.10 50.10 or more -",
+        "next stripes never run about 1 min on H100 - - - new",
+        "old stripes CPU about 1 min on H100 40.00 52.10 39.00 to 41.00 -",
     ]
 
 
@@ -109,9 +111,10 @@ def test_rows_run_after_those_they_need_resume_and_are_held_to_their_figures(
         ({"published": "low;high"}, 0),
         ({"published": "high"}, 1),
     ):
-        stored(base=row | {"tolerance": 0.5})
+        stored(base=row | {"tolerance": 0.5, "note": "It lacks mixup."})
         printed = fscil("reproduce", data, f"--workdir={root}", status=status)
         assert lines(printed)["base"][-1] == ("OUTSIDE" if status else "ok")
+        assert ("It lacks mixup." in printed.err) == bool(status)
     assert contents(root) == before
 
 

@@ -67,6 +67,7 @@ def test_a_finished_run_prints_one_table_with_its_headline_marked(fscil, photos,
         (["--config=folder", "--config.backbone.name=resnet20"], "folder:backbone=resnet20"),
         (["--config=demo", "--hosts=2"], "go together"),
         (["--config=mini"], "miniimagenet is missing. It comes from"),
+        (["--config=mini", "--config.data.path=absent"], "correct its path"),
     ],
 )
 def test_a_mistake_is_one_line(fscil, arguments, message, tmp_path, monkeypatch):

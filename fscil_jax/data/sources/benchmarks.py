@@ -25,11 +25,11 @@ class Benchmark:
     shot: int = 5
     has_lists: bool = True  # Of official shots.
 
-    @property
-    def advice(self) -> str:
+    def advice(self, *, path_given: bool) -> str:
+        usual = "put it under $FSCIL_DATA or ./data, or name it with --config.data.path"
+        remedy = "correct its path" if path_given else usual
         return (
-            f"It comes from {self.origin}. Expected {self.folder}/ with {self.contents}: "
-            "put it under $FSCIL_DATA or ./data, or name it with --config.data.path."
+            f"It comes from {self.origin}. Expected {self.folder}/ with {self.contents}: {remedy}."
         )
 
 

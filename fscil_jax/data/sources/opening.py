@@ -148,14 +148,15 @@ def _open(data: Data) -> Dataset:
                 f"There is no {location}. Set --config.data.path to a folder that holds one folder "
                 "of images a class, or to a CSV file of paths and labels."
             )
+        advice = benchmark.advice(path_given=bool(data.path))
         # A path that the user typed is more likely mistyped than waiting for a download.
         if (
             data.path
             or data.name not in downloads.manifest()["archives"]
             or paths.is_remote(location)
         ):
-            raise UserError(f"{location} is missing. {benchmark.advice}")
-        downloads.archive(data.name, Path(location), benchmark.advice)
+            raise UserError(f"{location} is missing. {advice}")
+        downloads.archive(data.name, Path(location), advice)
     if data.own_shots:  # They are read, though not here.
         own = glob.escape(paths.expanded(data.own_shots).name)
         data = data.model_copy(update={"ignore": (*names_in(data.ignore), own)})
