@@ -48,8 +48,8 @@ METHODS = {
         "comp_plus": {"half_turn": True, "second_weight": 1.0},
     },
     "comp_plus on resnet20": {"comp_plus": {"shrinkage": 0.3, "calibration": 0.3}},
-    # --config=cifar:backbone=resnet20,method=cec is cifar-resnet20-cec.
-    # It and the rows below are their authors' recipes.
+    # Their authors' recipes. --config=cifar:backbone=resnet20,method=cec is cifar-resnet20-cec,
+    # and likewise for `warp`.
     "cec": {"train": stepped(100, 60, 70)},
     "fact": {
         "train": cosine(600, batch_size=256),
