@@ -49,7 +49,7 @@ METHODS = {
     },
     "comp_plus on resnet20": {"comp_plus": {"shrinkage": 0.3, "calibration": 0.3}},
     # Their authors' recipes. --config=cifar:backbone=resnet20,method=cec is cifar-resnet20-cec,
-    # and likewise for `warp`.
+    # and likewise for `warp` and `fact`.
     "cec": {"train": stepped(100, 60, 70)},
     "fact": {
         "train": cosine(600, batch_size=256),
